@@ -1,0 +1,179 @@
+#include "pjrt/client.h"
+
+#include <numeric>
+#include <string_view>
+
+#include "pjrt/compile_options.h"
+
+namespace lockstep::pjrt {
+namespace {
+
+void await(const Release& release, PJRT_Event* event) {
+  const Owned<PJRT_Event> owned(event, release);
+  release.client->plugin().call(&PJRT_Api::PJRT_Event_Await, {.event = event});
+}
+
+// The result points into `option`.
+PJRT_NamedValue named_value(const Options::value_type& option) {
+  const auto& [name, value] = option;
+  PJRT_NamedValue named{
+      .struct_size = sizeof(named), .name = name.data(), .name_size = name.size(), .value_size = 1};
+  if (const auto* flag = std::get_if<bool>(&value)) {
+    named.type = PJRT_NamedValue_kBool;
+    named.bool_value = *flag;
+  } else if (const auto* integer = std::get_if<int64_t>(&value)) {
+    named.type = PJRT_NamedValue_kInt64;
+    named.int64_value = *integer;
+  } else if (const auto* real = std::get_if<double>(&value)) {
+    named.type = PJRT_NamedValue_kFloat;
+    named.float_value = static_cast<float>(*real);
+  } else {
+    const auto& text = std::get<std::string>(value);
+    named.type = PJRT_NamedValue_kString;
+    named.string_value = text.data();
+    named.value_size = text.size();
+  }
+  return named;
+}
+
+}  // namespace
+
+std::shared_ptr<const Client> Client::create(Plugin plugin, const Options& options) {
+  std::vector<PJRT_NamedValue> named;
+  for (const auto& option : options) named.push_back(named_value(option));
+  const auto created = plugin.call(&PJRT_Api::PJRT_Client_Create,
+                                   {.create_options = named.data(), .num_options = named.size()});
+  return std::shared_ptr<const Client>(new Client(plugin, created.client));
+}
+
+Client::~Client() { plugin_.call_or_log(&PJRT_Api::PJRT_Client_Destroy, {.client = client_}); }
+
+std::string Client::platform() const {
+  const auto name = plugin_.call(&PJRT_Api::PJRT_Client_PlatformName, {.client = client_});
+  return {name.platform_name, name.platform_name_size};
+}
+
+std::span<PJRT_Device* const> Client::addressable_devices() const {
+  const auto found = plugin_.call(&PJRT_Api::PJRT_Client_AddressableDevices, {.client = client_});
+  return {found.addressable_devices, found.num_addressable_devices};
+}
+
+Buffer Client::upload(PJRT_Device* device, const void* data, PJRT_Buffer_Type type,
+                      std::span<const int64_t> dims) const {
+  const auto uploaded =
+      plugin_.call(&PJRT_Api::PJRT_Client_BufferFromHostBuffer,
+                   {.client = client_,
+                    .data = data,
+                    .type = type,
+                    .dims = dims.data(),
+                    .num_dims = dims.size(),
+                    .host_buffer_semantics = PJRT_HostBufferSemantics_kImmutableOnlyDuringCall,
+                    .device = device});
+  const Release release{shared_from_this()};
+  Buffer buffer({uploaded.buffer, release});
+  await(release, uploaded.done_with_host_buffer);
+  return buffer;
+}
+
+Executable Client::compile(PJRT_Device* device, std::string stablehlo,
+                           const Options& overrides) const {
+  auto* description =
+      plugin_.call(&PJRT_Api::PJRT_Device_GetDescription, {.device = device}).device_description;
+  const int device_id =
+      plugin_.call(&PJRT_Api::PJRT_DeviceDescription_Id, {.device_description = description}).id;
+  const std::string options = serialize_compile_options(device_id, overrides);
+  constexpr std::string_view kFormat = "mlir";
+  const PJRT_Program program{.struct_size = sizeof(program),
+                             .code = stablehlo.data(),
+                             .code_size = stablehlo.size(),
+                             .format = kFormat.data(),
+                             .format_size = kFormat.size()};
+  const auto compiled =
+      plugin_.call(&PJRT_Api::PJRT_Client_Compile, {.client = client_,
+                                                    .program = &program,
+                                                    .compile_options = options.data(),
+                                                    .compile_options_size = options.size()});
+  return {{compiled.executable, Release{shared_from_this()}}, device};
+}
+
+void Release::operator()(PJRT_Buffer* buffer) const noexcept {
+  client->plugin().call_or_log(&PJRT_Api::PJRT_Buffer_Destroy, {.buffer = buffer});
+}
+
+void Release::operator()(PJRT_LoadedExecutable* executable) const noexcept {
+  client->plugin().call_or_log(&PJRT_Api::PJRT_LoadedExecutable_Destroy,
+                               {.executable = executable});
+}
+
+void Release::operator()(PJRT_Executable* executable) const noexcept {
+  client->plugin().call_or_log(&PJRT_Api::PJRT_Executable_Destroy, {.executable = executable});
+}
+
+void Release::operator()(PJRT_Event* event) const noexcept {
+  client->plugin().call_or_log(&PJRT_Api::PJRT_Event_Destroy, {.event = event});
+}
+
+const void* Buffer::host_view() const {
+  const Release& release = handle_.get_deleter();
+  const Plugin& plugin = release.client->plugin();
+  if (!plugin.call(&PJRT_Api::PJRT_Buffer_IsOnCpu, {.buffer = get()}).is_on_cpu) return nullptr;
+  await(release, plugin.call(&PJRT_Api::PJRT_Buffer_ReadyEvent, {.buffer = get()}).event);
+  return plugin.call(&PJRT_Api::PJRT_Buffer_OpaqueDeviceMemoryDataPointer, {.buffer = get()})
+      .device_memory_ptr;
+}
+
+void Buffer::download(std::span<std::byte> row_major) const {
+  const Release& release = handle_.get_deleter();
+  const Plugin& plugin = release.client->plugin();
+  // Without a layout the plugin would keep the device's own.
+  std::vector<int64_t> minor_to_major(
+      plugin.call(&PJRT_Api::PJRT_Buffer_Dimensions, {.buffer = get()}).num_dims);
+  std::iota(minor_to_major.rbegin(), minor_to_major.rend(), 0);
+  PJRT_Buffer_MemoryLayout layout{.struct_size = sizeof(layout),
+                                  .tiled = {.struct_size = sizeof(layout.tiled),
+                                            .minor_to_major = minor_to_major.data(),
+                                            .minor_to_major_size = minor_to_major.size()},
+                                  .type = PJRT_Buffer_MemoryLayout_Type_Tiled};
+  const auto transfer =
+      plugin.call(&PJRT_Api::PJRT_Buffer_ToHostBuffer, {.src = get(),
+                                                        .host_layout = &layout,
+                                                        .dst = row_major.data(),
+                                                        .dst_size = row_major.size()});
+  await(release, transfer.event);
+}
+
+Executable::Executable(Owned<PJRT_LoadedExecutable> handle, PJRT_Device* device)
+    : handle_(std::move(handle)), device_(device) {
+  const Release& release = handle_.get_deleter();
+  const Plugin& plugin = release.client->plugin();
+  const auto unloaded = plugin.call(&PJRT_Api::PJRT_LoadedExecutable_GetExecutable,
+                                    {.loaded_executable = handle_.get()});
+  const Owned<PJRT_Executable> owned(unloaded.executable, release);
+  output_count_ =
+      plugin.call(&PJRT_Api::PJRT_Executable_NumOutputs, {.executable = owned.get()}).num_outputs;
+}
+
+std::vector<Buffer> Executable::run(std::span<PJRT_Buffer* const> arguments) const {
+  const Release& release = handle_.get_deleter();
+  std::vector<PJRT_Buffer*> handles(output_count_);
+  PJRT_Buffer* const* const argument_list = arguments.data();
+  PJRT_Buffer** const output_list = handles.data();
+  PJRT_ExecuteOptions options{.struct_size = sizeof(options)};
+  PJRT_Event* finished = nullptr;
+  release.client->plugin().call(&PJRT_Api::PJRT_LoadedExecutable_Execute,
+                                {.executable = handle_.get(),
+                                 .options = &options,
+                                 .argument_lists = &argument_list,
+                                 .num_devices = 1,
+                                 .num_args = arguments.size(),
+                                 .output_lists = &output_list,
+                                 .device_complete_events = &finished,
+                                 .execute_device = device_});
+  std::vector<Buffer> outputs;
+  outputs.reserve(handles.size());
+  for (PJRT_Buffer* handle : handles) outputs.emplace_back(Owned<PJRT_Buffer>(handle, release));
+  await(release, finished);
+  return outputs;
+}
+
+}  // namespace lockstep::pjrt

@@ -1,0 +1,93 @@
+// Owning handles for a plugin's client, buffers and executables. All are thread-safe.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <span>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "pjrt/plugin.h"
+
+namespace lockstep::pjrt {
+
+using Options = std::map<std::string, std::variant<bool, int64_t, double, std::string>>;
+
+class Buffer;
+class Executable;
+
+class Client : public std::enable_shared_from_this<Client> {
+ public:
+  static std::shared_ptr<const Client> create(Plugin plugin, const Options& options);
+
+  Client(const Client&) = delete;
+  Client& operator=(const Client&) = delete;
+  ~Client();
+
+  const Plugin& plugin() const { return plugin_; }
+  std::string platform() const;
+  std::span<PJRT_Device* const> addressable_devices() const;
+
+  // Copies row-major `data`, which the caller may reuse as soon as this returns.
+  Buffer upload(PJRT_Device* device, const void* data, PJRT_Buffer_Type type,
+                std::span<const int64_t> dims) const;
+
+  // `overrides` are fields of XLA's DebugOptions.
+  Executable compile(PJRT_Device* device, std::string stablehlo, const Options& overrides) const;
+
+ private:
+  Client(Plugin plugin, PJRT_Client* client) : plugin_(plugin), client_(client) {}
+
+  Plugin plugin_;
+  PJRT_Client* client_;
+};
+
+// Frees a handle, and keeps its client alive until then.
+struct Release {
+  std::shared_ptr<const Client> client;
+
+  void operator()(PJRT_Buffer* buffer) const noexcept;
+  void operator()(PJRT_LoadedExecutable* executable) const noexcept;
+  void operator()(PJRT_Executable* executable) const noexcept;
+  void operator()(PJRT_Event* event) const noexcept;
+};
+
+template <class Handle>
+using Owned = std::unique_ptr<Handle, Release>;
+
+class Buffer {
+ public:
+  Buffer() = default;
+  explicit Buffer(Owned<PJRT_Buffer> handle) : handle_(std::move(handle)) {}
+
+  explicit operator bool() const { return handle_ != nullptr; }
+  PJRT_Buffer* get() const { return handle_.get(); }
+
+  // The row-major contents where they lie, or null unless that is host memory. Unlike
+  // `download`, this does not wait for unrelated programs.
+  const void* host_view() const;
+  void download(std::span<std::byte> row_major) const;
+
+  // Drops the handle without calling the plugin, whose threads a forked child lacks.
+  void abandon() { static_cast<void>(handle_.release()); }
+
+ private:
+  Owned<PJRT_Buffer> handle_;
+};
+
+class Executable {
+ public:
+  Executable(Owned<PJRT_LoadedExecutable> handle, PJRT_Device* device);
+
+  // Returns when the program has finished. Donated arguments are unusable afterwards.
+  std::vector<Buffer> run(std::span<PJRT_Buffer* const> arguments) const;
+
+ private:
+  Owned<PJRT_LoadedExecutable> handle_;
+  PJRT_Device* device_;
+  size_t output_count_;
+};
+
+}  // namespace lockstep::pjrt
