@@ -1,0 +1,278 @@
+#include "graph/builder.h"
+
+#include <algorithm>
+#include <bit>
+#include <stdexcept>
+
+#include "graph/arithmetic.h"
+
+namespace lockstep::graph {
+namespace {
+
+Ints to_ints(IntSpan numbers) { return {numbers.begin(), numbers.end()}; }
+
+const char* combining_op(Combiner combiner, DType dtype) {
+  const bool logical = dtype == DType::kBool;
+  switch (combiner) {
+    case Combiner::kSum: return logical ? "stablehlo.or" : "stablehlo.add";
+    case Combiner::kProduct: return logical ? "stablehlo.and" : "stablehlo.multiply";
+    case Combiner::kMax: return logical ? "stablehlo.or" : "stablehlo.maximum";
+    case Combiner::kMin: return logical ? "stablehlo.and" : "stablehlo.minimum";
+  }
+  return nullptr;
+}
+
+Value neutral_element(Combiner combiner, DType dtype) {
+  switch (combiner) {
+    case Combiner::kSum: return constant(dtype, 0);
+    case Combiner::kProduct: return constant(dtype, 1);
+    case Combiner::kMax: return lowest(dtype);
+    case Combiner::kMin: return highest(dtype);
+  }
+  return {};
+}
+
+// Puts equally shaped values side by side along a new last dim.
+Value stack_last(const Values& parts) {
+  const Ints column = joined(parts.front().dims(), Ints{1});
+  Values columns;
+  for (const Value& part : parts) columns.push_back(reshape(part, column));
+  return concatenate(columns, parts.front().rank());
+}
+
+Shape gathered_shape(const Value& x, const Values& indices, IntSpan dims) {
+  expect(!indices.empty() && indices.size() == dims.size(), "one index for each indexed dim");
+  return {x.dtype(), joined(indices.front().dims(), pick(x.dims(), other_dims(x.rank(), dims)))};
+}
+
+Value scatter_with(const char* op, const Value& x, const Values& indices, IntSpan dims,
+                   const Value& updates) {
+  expect(updates.shape() == gathered_shape(x, indices, dims), "updates match the indexed elements",
+         {x.shape(), indices.front().shape(), updates.shape()});
+  if (updates.size() == 0) return x;
+  return Node::make(Op::kScatter, x.shape(), {x, stack_last(indices), updates}, to_ints(dims), op);
+}
+
+// StableHLO's bitcast, between real types that are not bool.
+Value bitcast_vector(const Value& vector, DType dtype) {
+  const int64_t from = byte_size(vector.dtype());
+  const int64_t to = byte_size(dtype);
+  if (from == to) return Node::make(Op::kBitcast, vector.shape().with(dtype), {vector});
+  if (from > to)
+    return flatten(Node::make(Op::kBitcast, {dtype, {vector.size(), from / to}}, {vector}));
+  const int64_t count = vector.size() * from / to;
+  return Node::make(Op::kBitcast, {dtype, {count}}, {reshape(vector, Ints{count, to / from})});
+}
+
+}  // namespace
+
+void expect(bool condition, const char* rule, std::initializer_list<Shape> shapes) {
+  if (condition) return;
+  std::string message = std::string("a bug in Lockstep broke the rule \"") + rule + "\"";
+  for (const Shape& shape : shapes) message += " " + shape.text();
+  throw std::logic_error(message);
+}
+
+Value data(Shape shape, std::shared_ptr<Data> contents) {
+  Value value = Node::make(Op::kData, shape, {});
+  value.result().data = std::move(contents);
+  return value;
+}
+
+Value parameter(Shape shape) { return Node::make(Op::kParameter, shape, {}); }
+
+Value token() { return Node::make(Op::kToken, Shape(), {}); }
+
+Value scalar(DType dtype, uint64_t bits) {
+  expect(!is_complex(dtype), "scalars are real");
+  return Node::make(Op::kScalar, {dtype, {}}, {}, {std::bit_cast<int64_t>(bits)});
+}
+
+Value index_scalar(int64_t number) { return scalar(DType::kI64, std::bit_cast<uint64_t>(number)); }
+
+Value constant(DType dtype, double number) {
+  const DType written = math_type(real_type(dtype));
+  if (!is_float(written)) return integer_constant(dtype, static_cast<int64_t>(number));
+  return convert(Node::make(Op::kConstant, {written, {}}, {}, {std::bit_cast<int64_t>(number)}),
+                 dtype);
+}
+
+Value integer_constant(DType dtype, int64_t number) {
+  expect(is_integer(dtype) || dtype == DType::kBool, "an integer constant has an integer type");
+  return Node::make(Op::kConstant, {dtype, {}}, {}, {number});
+}
+
+Value zeros(Shape shape) { return broadcast(constant(shape.dtype(), 0), shape.dims()); }
+
+Value iota(Shape shape, int64_t dim) { return Node::make(Op::kIota, shape, {}, {dim}); }
+
+Value reshape(const Value& x, IntSpan dims) {
+  if (std::ranges::equal(x.dims(), dims)) return x;
+  const Shape shape(x.dtype(), dims);
+  expect(shape.size() == x.size(), "reshape keeps the size", {x.shape(), shape});
+  return Node::make(Op::kReshape, shape, {x});
+}
+
+Value flatten(const Value& x) { return reshape(x, Ints{x.size()}); }
+
+Value transpose(const Value& x, IntSpan permutation) {
+  expect(std::ssize(permutation) == x.rank(), "transpose names every dim", {x.shape()});
+  if (std::ranges::is_sorted(permutation)) return x;
+  return Node::make(Op::kTranspose, {x.dtype(), pick(x.dims(), permutation)}, {x},
+                    to_ints(permutation));
+}
+
+Value reverse(const Value& x, IntSpan dims) {
+  return dims.empty() ? x : Node::make(Op::kReverse, x.shape(), {x}, to_ints(dims));
+}
+
+Value broadcast_in_dims(const Value& x, IntSpan dims, IntSpan placement) {
+  const Shape shape(x.dtype(), dims);
+  bool fits = std::ssize(placement) == x.rank() && x.rank() <= shape.rank();
+  for (int64_t i = 0; fits && i < x.rank(); ++i) {
+    fits = x.dim(i) == 1 || x.dim(i) == dims[placement[i]];
+  }
+  expect(fits, "broadcast repeats only dims of size 1", {x.shape(), shape});
+  if (shape == x.shape()) return x;
+  return Node::make(Op::kBroadcast, shape, {x}, to_ints(placement));
+}
+
+Value broadcast(const Value& x, IntSpan dims) {
+  if (std::ranges::equal(x.dims(), dims)) return x;
+  return broadcast_in_dims(x, dims, range(std::ssize(dims) - x.rank(), std::ssize(dims)));
+}
+
+Value slice(const Value& x, IntSpan starts, IntSpan sizes) {
+  const Shape shape(x.dtype(), sizes);
+  if (shape == x.shape()) return x;
+  for (int64_t i = 0; i < x.rank(); ++i) {
+    expect(starts[i] >= 0 && starts[i] + sizes[i] <= x.dim(i), "a slice lies within its operand",
+           {x.shape(), shape});
+  }
+  return Node::make(Op::kSlice, shape, {x}, to_ints(starts));
+}
+
+Value narrow(const Value& x, int64_t dim, int64_t start, int64_t size) {
+  Ints starts(x.rank());
+  Ints sizes = x.dims();
+  starts[dim] = start;
+  sizes[dim] = size;
+  return slice(x, starts, sizes);
+}
+
+Value dynamic_slice(const Value& x, const Values& starts, IntSpan sizes) {
+  const Shape shape(x.dtype(), sizes);
+  if (shape == x.shape()) return x;
+  Values operands{x};
+  operands.insert(operands.end(), starts.begin(), starts.end());
+  return Node::make(Op::kDynamicSlice, shape, std::move(operands));
+}
+
+Value dynamic_update_slice(const Value& x, const Value& update, const Values& starts) {
+  if (update.shape() == x.shape()) return update;
+  expect(update.dtype() == x.dtype() && update.rank() == x.rank(), "an update matches its target",
+         {x.shape(), update.shape()});
+  Values operands{x, update};
+  operands.insert(operands.end(), starts.begin(), starts.end());
+  return Node::make(Op::kDynamicUpdateSlice, x.shape(), std::move(operands));
+}
+
+Value pad(const Value& x, const Value& fill, IntSpan low, IntSpan high) {
+  Ints dims = x.dims();
+  for (int64_t i = 0; i < x.rank(); ++i) dims[i] += low[i] + high[i];
+  if (dims == x.dims() && std::ranges::count(low, 0) == x.rank()) return x;
+  return Node::make(Op::kPad, {x.dtype(), dims}, {x, fill}, to_ints(low));
+}
+
+Value concatenate(const Values& parts, int64_t dim) {
+  if (parts.size() == 1) return parts.front();
+  Ints dims = parts.front().dims();
+  int64_t length = 0;
+  for (const Value& part : parts) {
+    dims[dim] = part.dim(dim);
+    expect(part.dims() == dims && part.dtype() == parts.front().dtype(),
+           "concatenated values differ in one dim only", {parts.front().shape(), part.shape()});
+    length += part.dim(dim);
+  }
+  dims[dim] = length;
+  return Node::make(Op::kConcatenate, {parts.front().dtype(), dims}, parts, {dim});
+}
+
+Value reinterpret(const Value& vector, DType dtype) {
+  if (vector.dtype() == dtype) return vector;
+  expect(vector.rank() == 1 && vector.shape().bytes() % byte_size(dtype) == 0,
+         "reinterpret takes a vector of whole elements", {vector.shape()});
+  Value bits = vector;
+  if (is_complex(vector.dtype())) bits = flatten(stack_last({real(vector), imag(vector)}));
+  if (vector.dtype() == DType::kBool) bits = convert(vector, DType::kU8);
+
+  const DType plain = dtype == DType::kBool ? DType::kU8 : real_type(dtype);
+  if (bits.dtype() != plain) bits = bitcast_vector(bits, plain);
+  if (!is_complex(dtype)) return convert(bits, dtype);
+  const Value pairs = reshape(bits, Ints{bits.size() / 2, 2});
+  return flatten(complex(narrow(pairs, 1, 0, 1), narrow(pairs, 1, 1, 1)));
+}
+
+Value reduce(Combiner combiner, const Value& x, IntSpan dims) {
+  if (dims.empty()) return x;
+  Ints sorted = to_ints(dims);
+  std::ranges::sort(sorted);
+  return Node::make(Op::kReduce, {x.dtype(), pick(x.dims(), other_dims(x.rank(), dims))},
+                    {x, neutral_element(combiner, x.dtype())}, std::move(sorted),
+                    combining_op(combiner, x.dtype()));
+}
+
+Value unreduce(const Value& reduced, const Value& like, IntSpan dims) {
+  return broadcast_in_dims(reduced, like.dims(), other_dims(like.rank(), dims));
+}
+
+Value dot(const Value& left, const Value& right, int64_t batch_rank, int64_t left_dim,
+          int64_t right_dim) {
+  const Ints batch = range(0, batch_rank);
+  expect(left.dtype() == right.dtype() && left.dim(left_dim) == right.dim(right_dim) &&
+             pick(left.dims(), batch) == pick(right.dims(), batch),
+         "dot's operands agree", {left.shape(), right.shape()});
+  const Ints dims =
+      joined(pick(left.dims(), other_dims(left.rank(), Ints{left_dim})),
+             pick(right.dims(), other_dims(right.rank(), joined(batch, Ints{right_dim}))));
+  return Node::make(Op::kDot, {left.dtype(), dims}, {left, right},
+                    {batch_rank, left_dim, right_dim});
+}
+
+Value gather(const Value& x, const Values& indices, IntSpan dims) {
+  const Shape shape = gathered_shape(x, indices, dims);
+  if (shape.size() == 0) return zeros(shape);
+  expect(x.size() > 0, "gather has elements to choose from", {x.shape()});
+  return Node::make(Op::kGather, shape, {x, stack_last(indices)}, to_ints(dims));
+}
+
+Value scatter(const Value& x, const Values& indices, IntSpan dims, const Value& updates) {
+  return scatter_with(nullptr, x, indices, dims, updates);
+}
+
+Value scatter_add(const Value& x, const Values& indices, IntSpan dims, const Value& updates) {
+  return scatter_with(combining_op(Combiner::kSum, x.dtype()), x, indices, dims, updates);
+}
+
+Value check_index(const Value& indices, int64_t lowest, int64_t highest, const char* op) {
+  expect(indices.dtype() == DType::kI64, "checked indices are i64", {indices.shape()});
+  if (indices.size() == 0) return indices;
+  return Node::make(Op::kCheckIndex, indices.shape(), {indices}, {lowest, highest}, op);
+}
+
+std::array<Value, 2> sort(const Value& x, int64_t dim, bool descending) {
+  const std::array shapes{x.shape(), x.shape().with(DType::kI64)};
+  const Values sorted =
+      Node::make_many(Op::kSort, shapes, {x, iota(shapes[1], dim)}, {dim, descending ? 1 : 0});
+  return {sorted[0], sorted[1]};
+}
+
+Value barrier(const Value& x) { return Node::make(Op::kBarrier, x.shape(), {x}); }
+
+Values custom_call(const char* target, Values operands, std::span<const Shape> results,
+                   IntSpan parameters, int64_t in_place) {
+  return Node::make_many(Op::kCustomCall, results, std::move(operands),
+                         joined(Ints{in_place}, parameters), target);
+}
+
+}  // namespace lockstep::graph

@@ -1,0 +1,55 @@
+#include "graph/function.h"
+
+#include <unordered_map>
+
+namespace lockstep::graph {
+
+std::vector<Node*> Function::nodes() const {
+  Values roots = effects;
+  roots.insert(roots.end(), outputs.begin(), outputs.end());
+  return postorder(roots);
+}
+
+Values rebuild(const Node& node, Values operands) {
+  std::vector<Shape> shapes;
+  for (const Result& result : node.results()) shapes.push_back(result.shape);
+  return Node::make_many(node.op, shapes, std::move(operands), node.attributes, node.name);
+}
+
+Function rewrite(const Function& function, const Rule& rule) {
+  std::unordered_map<const Result*, Value> replacements;
+  const auto replaced = [&](Values values) {
+    for (Value& value : values) {
+      const auto found = replacements.find(&value.result());
+      if (found != replacements.end()) value = found->second;
+    }
+    return values;
+  };
+  for (const Node* node : function.nodes()) {
+    if (node->op == Op::kParameter) continue;
+    const Values results = rule(*node, replaced(node->operands));
+    for (size_t i = 0; i < results.size(); ++i) replacements[&node->results()[i]] = results[i];
+  }
+  return {function.parameters, function.donated, replaced(function.scalars),
+          replaced(function.outputs), replaced(function.effects)};
+}
+
+Ints find_dependents(const Function& function, std::span<const Node* const> sources) {
+  std::unordered_map<const Node*, int64_t> source_of;
+  for (int64_t i = 0; i < std::ssize(sources); ++i) source_of.emplace(sources[i], i);
+  const auto source = [&](const Value& value) -> int64_t {
+    const auto found = source_of.find(&value.node());
+    return found == source_of.end() ? -1 : found->second;
+  };
+  for (const Node* node : function.nodes()) {
+    for (const Value& operand : node->operands) {
+      if (const int64_t found = source(operand); found >= 0) source_of.emplace(node, found);
+    }
+  }
+  Ints dependents;
+  for (const Value& output : function.outputs) dependents.push_back(source(output));
+  for (const Value& effect : function.effects) dependents.push_back(source(effect));
+  return dependents;
+}
+
+}  // namespace lockstep::graph

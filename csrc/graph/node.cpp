@@ -1,0 +1,102 @@
+#include "graph/node.h"
+
+#include <algorithm>
+
+namespace lockstep::graph {
+
+Value Value::lock(Result& result) {
+  int32_t count = result.references.load();
+  while (count != 0) {
+    if (result.references.compare_exchange_weak(count, count + 1)) return Value(&result);
+  }
+  return {};
+}
+
+// Deleting a node releases its operands. They join a list instead of being deleted in turn, which
+// would overflow the stack on a long chain.
+void Value::release(Result& result) noexcept {
+  thread_local Node* dead = nullptr;
+  thread_local bool deleting = false;
+
+  result.data.reset();
+  Node* node = result.node;
+  if (node->live_results_.fetch_sub(1, std::memory_order_acq_rel) != 1) return;
+  node->next_dead_ = std::exchange(dead, node);
+  if (deleting) return;
+  deleting = true;
+  while (dead != nullptr) delete std::exchange(dead, dead->next_dead_);
+  deleting = false;
+}
+
+Node::Node(Op op, std::span<const Shape> shapes, Values operands, Ints attributes, const char* name)
+    : op(op),
+      name(name),
+      operands(std::move(operands)),
+      attributes(std::move(attributes)),
+      results_(new Result[shapes.size()]),
+      result_count_(shapes.size()),
+      live_results_(shapes.size()) {
+  // XLA fuses through these, and its compile time grows with the square of a fusion's length.
+  const bool computes = op == Op::kElementwise || op == Op::kCompare;
+  const bool fuses = computes || op == Op::kReshape || op == Op::kTranspose ||
+                     op == Op::kBroadcast || op == Op::kDynamicSlice ||
+                     op == Op::kDynamicUpdateSlice;
+  int32_t depth = 0;
+  if (fuses) {
+    for (const Value& operand : this->operands) {
+      depth = std::max(depth, operand.result().depth.load(std::memory_order_relaxed));
+    }
+    if (computes) ++depth;
+  }
+  for (size_t i = 0; i < shapes.size(); ++i) {
+    results_[i].shape = shapes[i];
+    results_[i].node = this;
+    results_[i].references.store(1, std::memory_order_relaxed);
+    results_[i].depth.store(depth, std::memory_order_relaxed);
+  }
+}
+
+Value Node::make(Op op, Shape shape, Values operands, Ints attributes, const char* name) {
+  const Node* node = new Node(op, {&shape, 1}, std::move(operands), std::move(attributes), name);
+  return Value(node->results().data());
+}
+
+Values Node::make_many(Op op, std::span<const Shape> shapes, Values operands, Ints attributes,
+                       const char* name) {
+  Values values;
+  if (shapes.empty()) return values;
+  values.reserve(shapes.size());
+  const Node* node = new Node(op, shapes, std::move(operands), std::move(attributes), name);
+  for (Result& result : node->results()) values.push_back(Value(&result));
+  return values;
+}
+
+std::vector<Node*> postorder(std::span<const Value> roots) {
+  static std::atomic<uint64_t> walks{0};
+  const uint64_t walk = ++walks;
+
+  struct Frame {
+    Node* node;
+    size_t next_operand;
+  };
+  std::vector<Node*> order;
+  std::vector<Frame> stack;
+  const auto enter = [&](const Value& value) {
+    if (std::exchange(value.node().visit, walk) != walk) stack.push_back({&value.node(), 0});
+  };
+  for (const Value& root : roots) {
+    enter(root);
+    while (!stack.empty()) {
+      Frame& top = stack.back();
+      if (top.next_operand < top.node->operands.size()) {
+        enter(top.node->operands[top.next_operand++]);
+      } else {
+        order.push_back(top.node);
+        stack.pop_back();
+      }
+    }
+  }
+  return order;
+}
+
+}  // namespace lockstep::graph

@@ -1,0 +1,127 @@
+#include "graph/shape.h"
+
+#include <algorithm>
+#include <array>
+#include <functional>
+#include <mutex>
+#include <numeric>
+#include <unordered_map>
+
+namespace lockstep::graph {
+namespace {
+
+struct TypeFacts {
+  std::string_view name;
+  int64_t bytes;
+};
+
+constexpr auto kTypes = std::to_array<TypeFacts>({{"bool", 1},
+                                                  {"i8", 1},
+                                                  {"i16", 2},
+                                                  {"i32", 4},
+                                                  {"i64", 8},
+                                                  {"u8", 1},
+                                                  {"u16", 2},
+                                                  {"u32", 4},
+                                                  {"u64", 8},
+                                                  {"f16", 2},
+                                                  {"bf16", 2},
+                                                  {"f32", 4},
+                                                  {"f64", 8},
+                                                  {"c64", 8},
+                                                  {"c128", 16},
+                                                  {"token", 0}});
+
+}  // namespace
+
+int64_t byte_size(DType type) { return kTypes[static_cast<size_t>(type)].bytes; }
+
+std::string_view name(DType type) { return kTypes[static_cast<size_t>(type)].name; }
+
+DType real_type(DType type) {
+  if (!is_complex(type)) return type;
+  return type == DType::kC64 ? DType::kF32 : DType::kF64;
+}
+
+DType math_type(DType type) {
+  return type == DType::kF16 || type == DType::kBF16 ? DType::kF32 : type;
+}
+
+Shape::Shape() {
+  static const Shape token(DType::kToken, {});
+  record_ = token.record_;
+}
+
+Shape::Shape(DType dtype, IntSpan dims) {
+  struct Table {
+    std::mutex mutex;
+    std::unordered_multimap<uint64_t, Record> records;
+  };
+  // Never freed: the launch thread may use shapes while static objects are destroyed.
+  static Table& table = *new Table;
+
+  auto hash = static_cast<uint64_t>(dtype);
+  for (const int64_t dim : dims) hash = (hash + 1) * 0x9e3779b97f4a7c15U + dim;
+
+  const std::scoped_lock lock(table.mutex);
+  for (auto [entry, end] = table.records.equal_range(hash); entry != end; ++entry) {
+    if (entry->second.dtype == dtype && std::ranges::equal(entry->second.dims, dims)) {
+      record_ = &entry->second;
+      return;
+    }
+  }
+  record_ = &table.records.emplace(hash, Record{dtype, {dims.begin(), dims.end()}, product(dims)})
+                 ->second;
+}
+
+std::string Shape::text() const {
+  return std::string(name(dtype())) + "[" + join(dims(), ",") + "]";
+}
+
+int64_t product(IntSpan numbers) {
+  return std::accumulate(numbers.begin(), numbers.end(), int64_t{1}, std::multiplies<>());
+}
+
+Ints range(int64_t first, int64_t last) {
+  Ints numbers(std::max<int64_t>(last - first, 0));
+  std::iota(numbers.begin(), numbers.end(), first);
+  return numbers;
+}
+
+Ints pick(IntSpan numbers, IntSpan positions) {
+  Ints picked;
+  picked.reserve(positions.size());
+  for (const int64_t position : positions) picked.push_back(numbers[position]);
+  return picked;
+}
+
+Ints other_dims(int64_t rank, IntSpan dims) {
+  Ints others;
+  for (int64_t dim = 0; dim < rank; ++dim) {
+    if (std::ranges::find(dims, dim) == dims.end()) others.push_back(dim);
+  }
+  return others;
+}
+
+Ints inverse_permutation(IntSpan permutation) {
+  Ints inverse(permutation.size());
+  for (int64_t i = 0; i < std::ssize(permutation); ++i) inverse[permutation[i]] = i;
+  return inverse;
+}
+
+Ints joined(IntSpan front, IntSpan back) {
+  Ints both(front.begin(), front.end());
+  both.insert(both.end(), back.begin(), back.end());
+  return both;
+}
+
+std::string join(IntSpan numbers, std::string_view separator) {
+  std::string text;
+  for (const int64_t number : numbers) {
+    if (!text.empty()) text += separator;
+    text += std::to_string(number);
+  }
+  return text;
+}
+
+}  // namespace lockstep::graph

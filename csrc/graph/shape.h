@@ -1,0 +1,85 @@
+// Element types and array shapes.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace lockstep::graph {
+
+using Ints = std::vector<int64_t>;
+using IntSpan = std::span<const int64_t>;
+
+// clang-format off
+enum class DType : uint8_t {
+  kBool,
+  kI8, kI16, kI32, kI64,
+  kU8, kU16, kU32, kU64,
+  kF16, kBF16, kF32, kF64,
+  kC64, kC128,
+  kToken,  // Carries no data; it orders side effects.
+};
+// clang-format on
+
+constexpr bool is_signed(DType type) { return type >= DType::kI8 && type <= DType::kI64; }
+constexpr bool is_integer(DType type) { return type >= DType::kI8 && type <= DType::kU64; }
+constexpr bool is_float(DType type) { return type >= DType::kF16 && type <= DType::kF64; }
+constexpr bool is_complex(DType type) { return type == DType::kC64 || type == DType::kC128; }
+
+int64_t byte_size(DType type);
+std::string_view name(DType type);
+
+// The type of a complex number's parts; any other type is its own.
+DType real_type(DType type);
+
+// The type that arithmetic on `type` is carried out in: f32 for the 16-bit floats.
+DType math_type(DType type);
+
+// Shapes are interned, so copying, comparing and keying one costs a word.
+class Shape {
+ public:
+  // A token's.
+  Shape();
+  Shape(DType dtype, IntSpan dims);
+  Shape(DType dtype, std::initializer_list<int64_t> dims) : Shape(dtype, IntSpan(dims)) {}
+
+  DType dtype() const { return record_->dtype; }
+  const Ints& dims() const { return record_->dims; }
+  int64_t rank() const { return std::ssize(record_->dims); }
+  int64_t size() const { return record_->size; }
+  int64_t bytes() const { return size() * byte_size(dtype()); }
+  Shape with(DType dtype) const { return dtype == this->dtype() ? *this : Shape(dtype, dims()); }
+
+  // As in "f32[32,128]".
+  std::string text() const;
+
+  bool operator==(const Shape&) const = default;
+
+ private:
+  struct Record {
+    DType dtype;
+    Ints dims;
+    int64_t size;
+  };
+
+  const Record* record_;
+};
+
+int64_t product(IntSpan numbers);
+
+// first, first + 1, ..., last - 1.
+Ints range(int64_t first, int64_t last);
+
+// numbers[i] for each i in `positions`.
+Ints pick(IntSpan numbers, IntSpan positions);
+
+// The dimensions below `rank` that are not in `dims`, in order.
+Ints other_dims(int64_t rank, IntSpan dims);
+
+Ints inverse_permutation(IntSpan permutation);
+Ints joined(IntSpan front, IntSpan back);
+std::string join(IntSpan numbers, std::string_view separator);
+
+}  // namespace lockstep::graph
