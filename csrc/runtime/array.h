@@ -1,0 +1,61 @@
+// The contents of a computed value, and their way to and from the host.
+#pragma once
+
+#include <atomic>
+#include <exception>
+#include <memory>
+
+#include "graph/node.h"
+#include "pjrt/client.h"
+#include "runtime/job_queue.h"
+
+namespace lockstep::runtime {
+
+// Something that went wrong on the launch thread. It is raised once by whichever read or sync
+// comes next, and again by every read of a value that it spoilt.
+struct Failure {
+  explicit Failure(std::exception_ptr error) : error(std::move(error)) {}
+
+  [[noreturn]] void raise();
+  std::string message() const;
+
+  std::exception_ptr error;
+  std::atomic<bool> raised{false};
+};
+
+// The launch thread fills this in; other threads may look once `ticket` is finished.
+struct Array final : graph::Data {
+  ~Array() override;
+
+  pjrt::Buffer buffer;
+  std::shared_ptr<Failure> failure;
+  JobQueue::Ticket ticket = 0;
+};
+
+// A PJRT device, with the client that it belongs to.
+struct Target {
+  pjrt::Buffer upload(graph::Shape shape, const void* row_major) const;
+
+  std::shared_ptr<const pjrt::Client> client;
+  PJRT_Device* device = nullptr;
+  // Whether programs may call host kernels.
+  bool is_host = false;
+};
+
+// A value's row-major contents in host memory. They are borrowed if the device is the host, so
+// the buffer must outlive this.
+class HostContents {
+ public:
+  HostContents(const pjrt::Buffer& buffer, graph::Shape shape);
+
+  const std::byte* data() const { return view_ != nullptr ? view_ : copy_.data(); }
+
+ private:
+  const std::byte* view_;
+  std::vector<std::byte> copy_;
+};
+
+// In a forked child the plugin's threads are gone, so buffers must not be handed back to it.
+void abandon_arrays();
+
+}  // namespace lockstep::runtime

@@ -1,0 +1,18 @@
+// What XLA's CPU compiler needs in order to be right and fast.
+#pragma once
+
+#include "graph/function.h"
+#include "pjrt/client.h"
+
+namespace lockstep::runtime {
+
+pjrt::Options cpu_compiler_options();
+
+// Rewrites the reductions that XLA's CPU compiler does not vectorise.
+graph::Function tune_for_cpu(const graph::Function& function);
+
+// Makes malloc keep freed memory. The plugin allocates a program's temporaries anew for each run,
+// and otherwise pays a page fault for every 4 KB of them in every step.
+void keep_freed_memory();
+
+}  // namespace lockstep::runtime

@@ -1,0 +1,118 @@
+// One device's recording state, and the cuts that turn it into queued programs.
+//
+// One mutex guards the state, because backward records on autograd's thread. Nothing waits or
+// calls Python while holding it.
+#pragma once
+
+#include <future>
+
+#include "runtime/program_cache.h"
+
+namespace lockstep::runtime {
+
+// Holds values on behalf of tensors. `sync` computes whatever is pending in any holder.
+class Holder {
+ public:
+  virtual ~Holder() = default;
+  virtual void append_pending(graph::Values& values) const = 0;
+
+ private:
+  friend class Device;
+  bool tracked_ = false;
+};
+
+// A loop that never syncs is cut at these limits, or at a host read past half of one.
+struct Limits {
+  int64_t writes = 20'000;
+  int64_t upload_bytes = int64_t{256} << 20;
+  int32_t elementwise_depth = 256;
+};
+
+class Device {
+ public:
+  Device(Target target, InterruptCheck check_interrupt, Limits limits = {});
+
+  const Target& target() const { return target_; }
+
+  graph::Value upload(graph::Shape shape, const void* row_major);
+
+  // Runs `look`, which reads holders, under the mutex.
+  template <class Look>
+  auto inspect(Look look) {
+    const std::scoped_lock lock(mutex_);
+    return look();
+  }
+
+  // Runs `change`, which puts `written` into `holder`, under the mutex. It may cut afterwards.
+  template <class Change>
+  void update(const std::shared_ptr<Holder>& holder, const graph::Value& written, Change change) {
+    std::unique_lock lock(mutex_);
+    change();
+    track(std::move(lock), holder, written);
+  }
+
+  // Records a node with a side effect. `build` takes the token of the previous one and returns the
+  // node's results with its own token last. Effects run in this order, each in the first cut after
+  // it, whether or not anything uses its results. Returns those results.
+  graph::Values record_effect(const std::function<graph::Values(graph::Value)>& build);
+
+  // Called on the launch thread when a failure keeps effects from running as they should.
+  void on_effects_failure(std::function<void(const std::string&)> handler);
+
+  // Queues all pending work, and raises any failure that is known by then.
+  void sync();
+
+  // Marks the end of a training step, and cuts if the program has not synced since the last one.
+  void end_step();
+
+  void submit_effects();
+
+  // Queues `job` behind all pending effects, and returns its outcome. The launch thread runs it
+  // alone, so it may do what an effect does.
+  struct HostJob {
+    JobQueue::Ticket ticket;
+    std::shared_future<void> outcome;
+  };
+  HostJob submit_host_job(std::function<void()> job);
+  void wait(const HostJob& job);
+
+  // Waits for queued work, without cutting.
+  void wait_until_idle();
+
+  // Computes `values`. Each must outlive its contents.
+  std::vector<HostContents> read(std::span<const graph::Value> values);
+
+  // For an exit by exception: queued programs are skipped, and only running work is waited for.
+  void cancel();
+
+ private:
+  using Lock = std::unique_lock<std::mutex>;
+
+  void track(Lock lock, const std::shared_ptr<Holder>& holder, const graph::Value& written);
+  void cut_all(Lock lock, graph::Values roots = {});
+  void cut(Lock lock, graph::Values roots);
+  void launch(const Program& program, const Launch& launch);
+  void raise_unseen_failure();
+
+  const Target target_;
+  const InterruptCheck check_interrupt_;
+  const Limits limits_;
+
+  std::mutex mutex_;
+  std::vector<std::weak_ptr<Holder>> written_;
+  graph::Value last_effect_;
+  int64_t writes_ = 0;
+  int64_t upload_bytes_ = 0;
+  bool synced_in_step_ = true;
+  ProgramCache cache_;
+  int64_t program_count_ = 0;
+  std::vector<std::shared_ptr<Failure>> failures_;
+  std::function<void(const std::string&)> effects_failure_handler_;
+  std::atomic<bool> cancelled_{false};
+
+  // Compiling has its own thread so that it overlaps the running program and can be interrupted.
+  JobQueue compiler_{"xla-compile"};
+  JobQueue launcher_{"xla-launch"};
+};
+
+}  // namespace lockstep::runtime

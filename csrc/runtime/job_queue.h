@@ -1,0 +1,48 @@
+// A thread that runs jobs in the order they were pushed.
+#pragma once
+
+#include <condition_variable>
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <mutex>
+#include <string>
+#include <thread>
+
+namespace lockstep::runtime {
+
+// Called now and then by a waiting thread, with no lock held. It throws to end the wait.
+using InterruptCheck = std::function<void()>;
+
+class JobQueue {
+ public:
+  // Jobs are numbered from 1, so ticket 0 is always finished.
+  using Ticket = uint64_t;
+
+  explicit JobQueue(const char* thread_name);
+  JobQueue(const JobQueue&) = delete;
+  JobQueue& operator=(const JobQueue&) = delete;
+  // Runs what is left first.
+  ~JobQueue();
+
+  // Never blocks. The job must not throw.
+  Ticket push(std::function<void()> job);
+
+  Ticket last_pushed() const;
+  bool is_finished(Ticket ticket) const;
+  void wait(Ticket ticket, const InterruptCheck& check_interrupt = {}) const;
+
+ private:
+  void serve();
+
+  mutable std::mutex mutex_;
+  std::condition_variable pushed_;
+  mutable std::condition_variable finished_;
+  std::deque<std::function<void()>> jobs_;
+  Ticket last_pushed_ = 0;
+  Ticket last_finished_ = 0;
+  bool closing_ = false;
+  std::thread thread_;
+};
+
+}  // namespace lockstep::runtime

@@ -1,0 +1,157 @@
+#include "runtime/program.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <filesystem>
+#include <fstream>
+
+#include "graph/donation.h"
+#include "graph/layout.h"
+#include "graph/stablehlo.h"
+#include "runtime/cpu_tuning.h"
+#include "runtime/metrics.h"
+#include "runtime/scalars.h"
+
+namespace lockstep::runtime {
+namespace {
+
+Array& array(const std::shared_ptr<graph::Data>& data) { return static_cast<Array&>(*data); }
+
+pjrt::Options compiler_options(const Target& target) {
+  // Excess precision would make bf16 results depend on what XLA fuses.
+  pjrt::Options options{{"xla_allow_excess_precision", false}};
+  if (target.is_host) options.merge(cpu_compiler_options());
+  return options;
+}
+
+void dump_if_asked(const std::string& name, const std::string& text) {
+  const char* folder = std::getenv("LOCKSTEP_DUMP_DIR");
+  if (folder == nullptr) return;
+  std::error_code ignored;
+  std::filesystem::create_directories(folder, ignored);
+  const auto path =
+      std::filesystem::path(folder) / (std::to_string(getpid()) + "_" + name + ".mlir");
+  if (!(std::ofstream(path) << text)) {
+    std::fprintf(stderr, "torch_xla: LOCKSTEP_DUMP_DIR: cannot write %s\n", path.c_str());
+  }
+}
+
+}  // namespace
+
+void Program::compile(const Target& target) noexcept {
+  try {
+    const metrics::Timer timer("CompileTime");
+    graph::Function function = graph::decode(key_);
+    has_effects_ = !function.effects.empty();
+    for (const graph::Value& parameter : function.parameters) {
+      parameter_shapes_.push_back(parameter.shape());
+    }
+    for (const graph::Node* check : find_index_checks(function)) {
+      checks_.push_back({check->name, check->attributes[0], check->attributes[1]});
+    }
+    function = sink_transposes(bind_scalars(lower_index_checks(function), target.is_host));
+    if (target.is_host) function = tune_for_cpu(function);
+    std::string text = to_stablehlo(function, pair_donations(function), name());
+    dump_if_asked(name(), text);
+    executable_.emplace(
+        target.client->compile(target.device, std::move(text), compiler_options(target)));
+  } catch (const std::exception& error) {
+    compile_error_ = error.what();
+  }
+}
+
+Outcome Program::run(const Target& target, const Launch& launch) const noexcept {
+  try {
+    if (!executable_) throw std::runtime_error("it did not compile: " + compile_error_);
+    return execute(target, launch);
+  } catch (const std::exception& error) {
+    const auto failure = std::make_shared<Failure>(
+        std::make_exception_ptr(std::runtime_error(name() + " failed: " + error.what())));
+    Outcome outcome = fail_all(launch, failure);
+    outcome.failure = failure;
+    return outcome;
+  }
+}
+
+Outcome Program::execute(const Target& target, const Launch& launch) const {
+  const metrics::Timer timer("ExecuteTime");
+  std::vector<pjrt::Buffer> temporaries;
+  std::vector<PJRT_Buffer*> arguments;
+  bool spoilt = false;
+  for (size_t i = 0; i < launch.arguments.size(); ++i) {
+    const Array& argument = array(launch.arguments[i]);
+    if (!argument.failure) {
+      arguments.push_back(argument.buffer.get());
+      continue;
+    }
+    // Peers must never be sent numbers that were computed from a stand-in.
+    if (has_effects_) return fail_all(launch, argument.failure);
+    spoilt = true;
+    const std::vector<std::byte> stand_in(parameter_shapes_[i].bytes());
+    arguments.push_back(
+        temporaries.emplace_back(target.upload(parameter_shapes_[i], stand_in.data())).get());
+  }
+  if (!launch.scalars.empty()) {
+    const graph::Shape shape = packed_scalars_shape(launch.scalars.size());
+    arguments.push_back(
+        temporaries.emplace_back(target.upload(shape, launch.scalars.data())).get());
+  }
+
+  std::vector<pjrt::Buffer> results = executable_->run(arguments);
+  for (size_t i = 0; i < launch.outputs.size(); ++i) {
+    array(launch.outputs[i]).buffer = std::move(results[i]);
+  }
+
+  std::vector<std::shared_ptr<Failure>> bad_checks(checks_.size());
+  if (!checks_.empty()) {
+    const HostContents contents(results.back(), {graph::DType::kI64, {2 * std::ssize(checks_)}});
+    const auto* extremes = reinterpret_cast<const int64_t*>(contents.data());
+    for (size_t i = 0; i < checks_.size(); ++i) {
+      if (const auto error = checks_[i].verdict(extremes[2 * i], extremes[(2 * i) + 1])) {
+        bad_checks[i] = std::make_shared<Failure>(error);
+        spoilt = true;
+      }
+    }
+  }
+  return spoilt ? spoil_dependents(launch, std::move(bad_checks)) : Outcome{};
+}
+
+Outcome Program::fail_all(const Launch& launch, const std::shared_ptr<Failure>& failure) const {
+  for (const auto& output : launch.outputs) array(output).failure = failure;
+  return {.effects_failure = has_effects_ ? failure : nullptr};
+}
+
+Outcome Program::spoil_dependents(const Launch& launch,
+                                  std::vector<std::shared_ptr<Failure>> bad_checks) const {
+  const graph::Function function = graph::decode(key_);
+  std::vector<const graph::Node*> sources;
+  std::vector<std::shared_ptr<Failure>> failures;
+  for (size_t i = 0; i < launch.arguments.size(); ++i) {
+    if (const auto& failure = array(launch.arguments[i]).failure) {
+      sources.push_back(&function.parameters[i].node());
+      failures.push_back(failure);
+    }
+  }
+  Outcome outcome;
+  const std::vector<const graph::Node*> checks = find_index_checks(function);
+  for (size_t i = 0; i < checks.size(); ++i) {
+    if (!bad_checks[i]) continue;
+    // An index that was itself computed from spoilt values is no error of its own.
+    const graph::Function up_to_check{.outputs = checks[i]->operands};
+    if (find_dependents(up_to_check, sources).front() >= 0) continue;
+    if (!outcome.failure) outcome.failure = bad_checks[i];
+    sources.push_back(checks[i]);
+    failures.push_back(std::move(bad_checks[i]));
+  }
+  const graph::Ints dependents = find_dependents(function, sources);
+  for (size_t i = 0; i < dependents.size(); ++i) {
+    if (dependents[i] < 0) continue;
+    (i < launch.outputs.size() ? array(launch.outputs[i]).failure : outcome.effects_failure) =
+        failures[dependents[i]];
+  }
+  return outcome;
+}
+
+}  // namespace lockstep::runtime
