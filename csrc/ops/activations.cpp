@@ -1,0 +1,119 @@
+// Activation functions and their gradients.
+
+#include <ATen/ops/gelu_backward_meta.h>
+#include <ATen/ops/gelu_meta.h>
+#include <ATen/ops/hardsigmoid_backward_meta.h>
+#include <ATen/ops/hardsigmoid_meta.h>
+#include <ATen/ops/leaky_relu_backward_meta.h>
+#include <ATen/ops/leaky_relu_meta.h>
+#include <ATen/ops/sigmoid_backward_meta.h>
+#include <ATen/ops/sigmoid_meta.h>
+#include <ATen/ops/silu_backward_meta.h>
+#include <ATen/ops/silu_meta.h>
+#include <ATen/ops/softplus_backward_meta.h>
+#include <ATen/ops/softplus_meta.h>
+#include <ATen/ops/tanh_backward_meta.h>
+#include <ATen/ops/threshold_backward_meta.h>
+#include <ATen/ops/threshold_meta.h>
+
+#include <numbers>
+
+#include "ops/pointwise.h"
+
+namespace lockstep::ops {
+namespace {
+
+constexpr double kSqrtHalf = std::numbers::sqrt2 / 2;
+constexpr double kSqrtTwoOverPi = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
+constexpr double kGeluCubic = 0.044715;
+
+// Tests for the dead zone, not its complement, so NaN passes through.
+Value threshold(const Value& x, const Value& limit, const Value& fill) {
+  return select(x <= limit, fill, x);
+}
+
+Value threshold_backward(const Value& grad, const Value& x, const Value& limit) {
+  return select(x <= limit, 0, grad);
+}
+
+Value gelu_tanh(const Value& x) { return tanh(kSqrtTwoOverPi * (x + kGeluCubic * (x * x * x))); }
+
+bool is_tanh(std::string_view approximate) {
+  require(approximate == "none" || approximate == "tanh");
+  return approximate == "tanh";
+}
+
+Value gelu(const Value& x, std::string_view approximate) {
+  return 0.5 * x * (1 + (is_tanh(approximate) ? gelu_tanh(x) : erf(x * kSqrtHalf)));
+}
+
+Value gelu_backward(const Value& grad, const Value& x, std::string_view approximate) {
+  if (!is_tanh(approximate)) {
+    const Value density = (kSqrtTwoOverPi / 2) * exp(-0.5 * square(x));
+    return grad * (0.5 * (1 + erf(x * kSqrtHalf)) + x * density);
+  }
+  const Value t = gelu_tanh(x);
+  const Value inner_slope = kSqrtTwoOverPi * (1 + (3 * kGeluCubic) * square(x));
+  return grad * (0.5 * (1 + t) + 0.5 * x * (1 - square(t)) * inner_slope);
+}
+
+Value silu_backward(const Value& grad, const Value& x) {
+  const Value s = sigmoid(x);
+  return grad * s * (1 + x * (1 - s));
+}
+
+Value softplus(const Value& x, const Value& beta, const Value& limit) {
+  return select(x * beta > limit, x, log1p(exp(x * beta)) / beta);
+}
+
+Value softplus_backward(const Value& grad, const Value& x, const Value& beta, const Value& limit) {
+  return select(x * beta > limit, grad, grad * sigmoid(x * beta));
+}
+
+Value hardtanh_backward(const Value& grad, const Value& x, const Value& low, const Value& high) {
+  return select((x <= low) | (x >= high), 0, grad);
+}
+
+Value hardsigmoid(const Value& x) { return min(max(x + 3, 0), 6) / 6; }
+
+Value hardswish_backward(const Value& grad, const Value& x) {
+  return select(x <= -3, 0, select(x < 3, grad * (x / 3 + 0.5), grad));
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(aten, XLA, m) {
+  using namespace at::meta;
+  using V = const Value&;
+
+  pointwise<UnaryMeta>(m, "relu", kNumbers, [](V x) { return max(x, 0); });
+  pointwise<structured_threshold>(m, "threshold", kNumbers, threshold);
+  pointwise<structured_threshold_backward>(m, "threshold_backward", kNumbers, threshold_backward);
+  pointwise<structured_leaky_relu>(m, "leaky_relu", kFloats,
+                                   [](V x, V slope) { return select(x > 0, x, x * slope); });
+  pointwise<structured_leaky_relu_backward>(
+      m, "leaky_relu_backward", kFloats,
+      [](V grad, V x, V slope) { return select(x > 0, grad, grad * slope); });
+  pointwise<structured_sigmoid>(m, "sigmoid", kFloats, graph::sigmoid);
+  pointwise<structured_sigmoid_backward>(m, "sigmoid_backward", kFloats,
+                                         [](V grad, V y) { return grad * (1 - y) * y; });
+  pointwise<structured_tanh_backward>(m, "tanh_backward", kFloats,
+                                      [](V grad, V y) { return grad * (1 - square(y)); });
+  pointwise<structured_gelu>(m, "gelu", kFloats, gelu);
+  pointwise<structured_gelu_backward>(m, "gelu_backward", kFloats, gelu_backward);
+  pointwise<structured_silu>(m, "silu", kFloats, [](V x) { return x * sigmoid(x); });
+  pointwise<structured_silu_backward>(m, "silu_backward", kFloats, silu_backward);
+  pointwise<structured_softplus>(m, "softplus", kFloats, softplus);
+  pointwise<structured_softplus_backward>(m, "softplus_backward", kFloats, softplus_backward);
+  pointwise<UnaryMeta>(m, "hardtanh", kFloats,
+                       [](V x, V low, V high) { return min(max(x, low), high); });
+  pointwise<BinaryMeta>(m, "hardtanh_backward", kFloats, hardtanh_backward);
+  pointwise<structured_hardsigmoid>(m, "hardsigmoid", kFloats, hardsigmoid);
+  pointwise<structured_hardsigmoid_backward>(m, "hardsigmoid_backward", kFloats, [](V grad, V x) {
+    return select((x > -3) & (x < 3), grad / 6, 0);
+  });
+  pointwise<UnaryMeta>(m, "hardswish", kFloats, [](V x) { return x * hardsigmoid(x); });
+  pointwise<BinaryMeta>(m, "hardswish_backward", kFloats, hardswish_backward);
+}
+
+}  // namespace lockstep::ops

@@ -1,0 +1,192 @@
+// Elementwise arithmetic and the elementary functions.
+
+#include <ATen/ops/add_meta.h>
+#include <ATen/ops/addcdiv_meta.h>
+#include <ATen/ops/addcmul_meta.h>
+#include <ATen/ops/ceil_meta.h>
+#include <ATen/ops/clamp_max_meta.h>
+#include <ATen/ops/clamp_meta.h>
+#include <ATen/ops/clamp_min_meta.h>
+#include <ATen/ops/cos_meta.h>
+#include <ATen/ops/div_meta.h>
+#include <ATen/ops/erf_meta.h>
+#include <ATen/ops/exp_meta.h>
+#include <ATen/ops/expm1_meta.h>
+#include <ATen/ops/floor_meta.h>
+#include <ATen/ops/lerp_meta.h>
+#include <ATen/ops/log1p_meta.h>
+#include <ATen/ops/log_meta.h>
+#include <ATen/ops/maximum_meta.h>
+#include <ATen/ops/minimum_meta.h>
+#include <ATen/ops/mul_meta.h>
+#include <ATen/ops/neg_meta.h>
+#include <ATen/ops/pow_meta.h>
+#include <ATen/ops/reciprocal_meta.h>
+#include <ATen/ops/remainder_meta.h>
+#include <ATen/ops/result_type.h>
+#include <ATen/ops/round_meta.h>
+#include <ATen/ops/rsqrt_meta.h>
+#include <ATen/ops/sgn_meta.h>
+#include <ATen/ops/sign_meta.h>
+#include <ATen/ops/sin_meta.h>
+#include <ATen/ops/sqrt_meta.h>
+#include <ATen/ops/sub_meta.h>
+#include <ATen/ops/tanh_meta.h>
+#include <ATen/ops/trunc_meta.h>
+
+#include "ops/pointwise.h"
+
+namespace lockstep::ops {
+namespace {
+
+Value add(const Value& a, const Value& b, const Alpha& alpha) { return a + alpha.times(b); }
+
+Value sub(const Value& a, const Value& b, const Alpha& alpha) { return a - alpha.times(b); }
+
+Value addcmul(const Value& x, const Value& a, const Value& b, const Alpha& scale) {
+  return x + scale.times(a) * b;
+}
+
+Value addcdiv(const Value& x, const Value& a, const Value& b, const Alpha& scale) {
+  return x + scale.times(a) / b;
+}
+
+// Measures from the nearer end, so that weights 0 and 1 are exact.
+Value lerp(const Value& start, const Value& end, const Value& weight) {
+  const Value span = end - start;
+  return select(abs(weight) < 0.5, start + weight * span, end - span * (1 - weight));
+}
+
+Value trunc(const Value& x) { return select(x < 0, ceil(x), floor(x)); }
+
+Value sign(const Value& x) { return convert(x > 0, x.dtype()) - convert(x < 0, x.dtype()); }
+
+// True where a truncating division and a flooring one differ.
+Value floors_differently(const Value& truncated_remainder, const Value& divisor) {
+  return (truncated_remainder != 0) & ((truncated_remainder < 0) ^ (divisor < 0));
+}
+
+Value remainder(const Value& a, const Value& b) {
+  const Value rest = a % b;
+  return select(floors_differently(rest, b), rest + b, rest);
+}
+
+Value rounded_div(const Value& a, const Value& b, optional<std::string_view> mode) {
+  if (!mode) return a / b;
+  if (is_float(a.dtype())) {
+    require(mode == "trunc");
+    return trunc(a / b);
+  }
+  return mode == "trunc" ? a / b : a / b - convert(floors_differently(a % b, b), a.dtype());
+}
+
+// XLA makes up a result for an integer divided by zero, so the divisor must be known to be safe.
+template <class Meta>
+struct SafeDivisor : Meta {
+  void require_safe(const Tensor& divisor) const {
+    require(at::isFloatingType(this->common_dtype()) ||
+            (divisor.is_cpu() && divisor.to(this->common_dtype()).is_nonzero()));
+  }
+};
+
+struct RemainderMeta : SafeDivisor<at::meta::structured_remainder_Tensor> {
+  void meta(const Tensor& self, const Tensor& other) {
+    SafeDivisor::meta(self, other);
+    require_safe(other);
+  }
+};
+
+struct RoundedDivMeta : SafeDivisor<at::meta::structured_div_Tensor_mode> {
+  void meta(const Tensor& self, const Tensor& other, optional<std::string_view> mode) {
+    SafeDivisor::meta(self, other, mode);
+    require_safe(other);
+  }
+};
+
+// The common exponents select cheaper and more exact formulas, so they are structure.
+Value power(const Value& x, const Scalar& exponent) {
+  if (exponent.equal(0)) return constant_like(x, 1);
+  if (exponent.equal(1)) return x;
+  if (exponent.equal(2)) return x * x;
+  if (exponent.equal(3)) return x * x * x;
+  require(is_float(x.dtype()));
+  if (exponent.equal(0.5)) return sqrt(x);
+  if (exponent.equal(-0.5)) return rsqrt(x);
+  if (exponent.equal(-1)) return 1 / x;
+  if (exponent.equal(-2)) return 1 / (x * x);
+  return pow(x, tensor::scalar(exponent, x.dtype()));
+}
+
+struct ScalarBaseMeta : at::meta::structured_pow_Scalar {
+  at::ScalarType common_dtype() const { return dtype; }
+
+  void meta(const Scalar& base, const Tensor& exponent) {
+    structured_pow_Scalar::meta(base, exponent);
+    dtype = at::result_type(base, exponent);
+    require(maybe_get_output(0).scalar_type() == dtype);
+  }
+
+  at::ScalarType dtype = at::ScalarType::Undefined;
+};
+
+Value clamp(const Value& x, const Value& low, const Value& high) {
+  const Value raised = low ? max(x, low) : x;
+  return high ? min(raised, high) : raised;
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(aten, XLA, m) {
+  using namespace at::meta;
+  using V = const Value&;
+  const auto larger = [](V a, V b) { return max(a, b); };
+  const auto smaller = [](V a, V b) { return min(a, b); };
+  const auto raised = [](V a, V b) { return pow(a, b); };
+
+  pointwise<structured_add_Tensor>(m, "add.Tensor", kReals | kRoundScalars, add);
+  pointwise<structured_sub_Tensor>(m, "sub.Tensor", kNumbers | kRoundScalars, sub);
+  pointwise<structured_sub_Tensor>(m, "rsub.Tensor", kNumbers | kRoundScalars,
+                                   [](V a, V b, const Alpha& alpha) { return sub(b, a, alpha); });
+  pointwise<structured_mul_Tensor>(m, "mul.Tensor", kReals, [](V a, V b) { return a * b; });
+  pointwise<structured_div_Tensor>(m, "div.Tensor", kFloats, [](V a, V b) { return a / b; });
+  pointwise<RoundedDivMeta>(m, "div.Tensor_mode", kNumbers, rounded_div);
+  pointwise<RemainderMeta>(m, "remainder.Tensor", kNumbers | kRoundScalars, remainder);
+  pointwise<structured_addcmul>(m, "addcmul", kNumbers, addcmul);
+  pointwise<structured_addcdiv>(m, "addcdiv", kFloats, addcdiv);
+  pointwise<structured_lerp_Scalar>(m, "lerp.Scalar", kFloats, lerp);
+  pointwise<structured_lerp_Tensor>(m, "lerp.Tensor", kFloats, lerp);
+  pointwise<structured_pow_Tensor_Scalar>(m, "pow.Tensor_Scalar", kNumbers, power);
+  pointwise<structured_pow_Tensor_Tensor>(m, "pow.Tensor_Tensor", kFloats | kRoundScalars, raised);
+  pointwise<ScalarBaseMeta>(m, "pow.Scalar", kFloats | kRoundScalars, raised);
+
+  pointwise<structured_maximum>(m, "maximum", kReals, larger);
+  pointwise<structured_minimum>(m, "minimum", kReals, smaller);
+  pointwise<structured_clamp>(m, "clamp", kNumbers, clamp);
+  pointwise<structured_clamp_Tensor>(m, "clamp.Tensor", kNumbers, clamp);
+  pointwise<structured_clamp_min>(m, "clamp_min", kNumbers, larger);
+  pointwise<structured_clamp_min_Tensor>(m, "clamp_min.Tensor", kNumbers, larger);
+  pointwise<structured_clamp_max>(m, "clamp_max", kNumbers, smaller);
+  pointwise<structured_clamp_max_Tensor>(m, "clamp_max.Tensor", kNumbers, smaller);
+
+  pointwise<UnaryMeta>(m, "abs", kNumbers, graph::abs);
+  pointwise<structured_neg>(m, "neg", kNumbers, [](V x) { return -x; });
+  pointwise<structured_sign>(m, "sign", kNumbers, sign);
+  pointwise<structured_sgn>(m, "sgn", kNumbers, sign);
+  pointwise<structured_floor>(m, "floor", kFloats, graph::floor);
+  pointwise<structured_ceil>(m, "ceil", kFloats, graph::ceil);
+  pointwise<structured_round>(m, "round", kFloats, graph::round);
+  pointwise<structured_trunc>(m, "trunc", kFloats, trunc);
+  pointwise<structured_reciprocal>(m, "reciprocal", kFloats, [](V x) { return 1 / x; });
+  pointwise<structured_sqrt>(m, "sqrt", kFloats, graph::sqrt);
+  pointwise<structured_rsqrt>(m, "rsqrt", kFloats, graph::rsqrt);
+  pointwise<structured_exp>(m, "exp", kFloats, graph::exp);
+  pointwise<structured_expm1>(m, "expm1", kFloats, graph::expm1);
+  pointwise<structured_log>(m, "log", kFloats, graph::log);
+  pointwise<structured_log1p>(m, "log1p", kFloats, graph::log1p);
+  pointwise<structured_sin>(m, "sin", kFloats, graph::sin);
+  pointwise<structured_cos>(m, "cos", kFloats, graph::cos);
+  pointwise<structured_tanh>(m, "tanh", kFloats, graph::tanh);
+  pointwise<structured_erf>(m, "erf", kFloats, graph::erf);
+}
+
+}  // namespace lockstep::ops

@@ -1,0 +1,124 @@
+// Scaled dot-product attention.
+//
+// Where eager would use its fused CPU op, so do we, since that op has a gradient formula and saves
+// only a vector for each row. The other cases take PyTorch's decomposition into matrix products.
+
+#include <ATen/Context.h>
+#include <ATen/ExpandUtils.h>
+#include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu.h>
+#include <ATen/ops/scaled_dot_product_attention_native.h>
+#include <ATen/ops/zeros_like.h>
+
+#include <cmath>
+
+#include "ops/lowering.h"
+
+namespace lockstep::ops {
+namespace {
+
+// Operands are [batch, head, position, feature].
+constexpr int64_t kBatchRank = 2;
+constexpr int64_t kRows = 2;
+constexpr int64_t kColumns = 3;
+
+bool is_fusable(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& mask) {
+  const auto matches = [&](const Tensor& x) {
+    return x.is_xla() && x.dim() == 4 && x.numel() > 0 && x.dtype() == query.dtype() &&
+           x.size(0) == query.size(0) && x.size(1) == query.size(1) && x.size(3) == query.size(3);
+  };
+  if (query.dim() != 4 || !query.is_floating_point() || !matches(query) || !matches(key) ||
+      !matches(value) || key.size(2) != value.size(2)) {
+    return false;
+  }
+  return !mask.defined() || ((mask.dim() == 2 || mask.dim() == 4) &&
+                             (mask.dtype() == query.dtype() || mask.scalar_type() == at::kBool) &&
+                             at::is_expandable_to(mask.sizes(), {query.size(0), query.size(1),
+                                                                 query.size(2), key.size(2)}));
+}
+
+Tensor attention(const Tensor& query, const Tensor& key, const Tensor& value,
+                 const optional<Tensor>& given_mask, double dropout, bool causal,
+                 optional<double> scale, bool grouped_heads) {
+  Tensor mask = given_mask.value_or(Tensor());
+  if (dropout != 0 || (mask.defined() && (causal || mask.requires_grad())) ||
+      !at::globalContext().userEnabledFlashSDP() || !is_fusable(query, key, value, mask)) {
+    return at::native::scaled_dot_product_attention(query, key, value, given_mask, dropout, causal,
+                                                    scale, grouped_heads);
+  }
+  if (mask.defined() && mask.scalar_type() == at::kBool) {
+    mask = at::zeros_like(mask, query.scalar_type()).masked_fill_(mask.logical_not(), -INFINITY);
+  }
+  return std::get<0>(at::_scaled_dot_product_flash_attention_for_cpu(
+      query, key, value, 0, causal, mask.defined() ? optional(mask) : std::nullopt, scale));
+}
+
+// The operands of the fused op and of its gradient, widened.
+struct Heads {
+  Heads(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& mask,
+        double dropout, bool causal, optional<double> given_scale) {
+    require(dropout == 0 && is_fusable(query, key, value, mask) &&
+            (!mask.defined() || mask.is_floating_point()));
+    q = to_math(tensor::read(query));
+    k = to_math(tensor::read(key));
+    v = to_math(tensor::read(value));
+    scale = given_scale ? tensor::scalar(*given_scale, q.dtype())
+                        : constant_like(q, 1 / std::sqrt(static_cast<double>(q.dim(kColumns))));
+    scores = dot(q, k, kBatchRank, kColumns, kColumns) * scale;
+    if (mask.defined()) scores = scores + broadcast(to_math(tensor::read(mask)), scores.dims());
+    if (causal) {
+      const graph::Shape grid = scores.shape().with(DType::kI32);
+      scores = select(iota(grid, kColumns) <= iota(grid, kRows), scores, lowest(scores.dtype()));
+    }
+  }
+
+  Value across_row(const Value& x) const { return unreduce(x, scores, Ints{kColumns}); }
+
+  Value q, k, v, scale, scores;
+};
+
+Values fused_attention(Outputs& out, const Tensor& query, const Tensor& key, const Tensor& value,
+                       double dropout, bool causal, const Tensor& mask, optional<double> scale) {
+  const Heads heads(query, key, value, mask, dropout, causal, scale);
+  const Ints row{kColumns};
+  Value top = reduce(graph::Combiner::kMax, heads.scores, row);
+  // A row that is masked throughout attends to nothing.
+  const Value is_empty = top == lowest(top.dtype());
+  top = select(is_empty, 0, top);
+  const Value weights = exp(heads.scores - heads.across_row(top));
+  const Value total = select(is_empty, 1, sum(weights, row));
+  const Value mixed = dot(weights, heads.v, kBatchRank, kColumns, kRows);
+  out.declare_like(0, query, at::MemoryFormat::Preserve);
+  return {mixed / unreduce(total, mixed, row), top + log(total)};
+}
+
+Values fused_attention_backward(Outputs& out, const Value& grad_output, const Tensor& query,
+                                const Tensor& key, const Tensor& value, const Value& output,
+                                const Value& log_total, double dropout, bool causal,
+                                const Tensor& mask, optional<double> scale) {
+  const Heads heads(query, key, value, mask, dropout, causal, scale);
+  const Value grad = to_math(grad_output);
+  const Value p = exp(heads.scores - heads.across_row(log_total));
+  const Value grad_p = dot(grad, heads.v, kBatchRank, kColumns, kColumns);
+  const Value expected = heads.across_row(sum(grad * to_math(output), Ints{kColumns}));
+  const Value grad_scores = p * (grad_p - expected) * heads.scale;
+  size_t index = 0;
+  for (const Tensor* input : {&query, &key, &value})
+    out.declare_like(index++, *input, at::MemoryFormat::Preserve);
+  return {dot(grad_scores, heads.k, kBatchRank, kColumns, kRows),
+          dot(grad_scores, heads.q, kBatchRank, kRows, kRows),
+          dot(p, grad, kBatchRank, kRows, kRows)};
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(aten, XLA, m) {
+  m.impl("scaled_dot_product_attention", TORCH_FN(attention));
+  lower(m, "_scaled_dot_product_flash_attention_for_cpu", fused_attention);
+  lower(m, "_scaled_dot_product_flash_attention_for_cpu_backward", fused_attention_backward);
+}
+
+TORCH_LIBRARY_IMPL(aten, AutogradXLA, m) {
+  m.impl("scaled_dot_product_attention", TORCH_FN(attention));
+}
+
+}  // namespace lockstep::ops

@@ -1,0 +1,168 @@
+#include "ops/fallback.h"
+
+#include <ATen/MemoryOverlap.h>
+#include <ATen/native/Resize.h>
+#include <torch/library.h>
+
+#include <cstdlib>
+#include <unordered_set>
+
+#include "ops/call_checks.h"
+#include "runtime/metrics.h"
+#include "tensor/copies.h"
+#include "tensor/generator.h"
+#include "tensor/values.h"
+
+namespace lockstep::ops {
+namespace {
+
+using at::Tensor;
+using c10::IValue;
+
+void report(const std::string& op) {
+  const char* setting = std::getenv("LOCKSTEP_FALLBACK");
+  const std::string_view policy = setting == nullptr ? "warn" : setting;
+  TORCH_CHECK_VALUE(policy == "warn" || policy == "allow" || policy == "error",
+                    "LOCKSTEP_FALLBACK is '", policy, "', but must be warn, allow or error");
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      policy != "error", op,
+      " has no XLA lowering for these arguments, and LOCKSTEP_FALLBACK=error "
+      "forbids running it on the CPU");
+  runtime::metrics::count(op);
+
+  static std::mutex mutex;
+  static std::unordered_set<std::string> warned;
+  std::unique_lock lock(mutex);
+  if (policy == "allow" || !warned.insert(op).second) return;
+  lock.unlock();
+  TORCH_WARN(op,
+             " has no XLA lowering for these arguments, so it runs on the CPU, which waits for "
+             "the device and splits the step. Set LOCKSTEP_FALLBACK=allow to silence this.");
+}
+
+template <class Convert>
+IValue map_tensors(const IValue& value, const Convert& convert) {
+  const auto map_one = [&](const IValue& item) {
+    return item.isTensor() && item.toTensor().defined() ? IValue(convert(item.toTensor())) : item;
+  };
+  if (!value.isList()) return map_one(value);
+  c10::impl::GenericList list(value.toList().elementType());
+  for (const IValue& item : value.toListRef()) list.push_back(map_one(item));
+  return list;
+}
+
+// The CPU copy of each xla tensor in a call. A tensor that is passed twice is copied once, since
+// kernels test whether an output is an input.
+class Twins {
+ public:
+  explicit Twins(std::span<const IValue> arguments) {
+    for_each_tensor(arguments, [&](const Tensor& tensor) {
+      if (tensor.is_xla() &&
+          index_.emplace(tensor.unsafeGetTensorImpl(), originals_.size()).second) {
+        originals_.push_back(tensor);
+      }
+    });
+    copies_ = tensor::to_cpu(originals_);
+  }
+
+  const Tensor& on_cpu(const Tensor& tensor) const {
+    return tensor.is_xla() ? copies_[index_.at(tensor.unsafeGetTensorImpl())] : tensor;
+  }
+
+  Tensor on_device(const Tensor& result) const {
+    for (size_t i = 0; i < copies_.size(); ++i) {
+      if (result.is_same(copies_[i])) return originals_[i];
+    }
+    return result.to(tensor::kDevice);
+  }
+
+ private:
+  std::unordered_map<const c10::TensorImpl*, size_t> index_;
+  std::vector<Tensor> originals_;
+  std::vector<Tensor> copies_;
+};
+
+bool takes_generator(const c10::Argument& parameter) {
+  const auto optional = parameter.type()->cast<c10::OptionalType>();
+  return optional && optional->getElementType()->kind() == c10::TypeKind::GeneratorType;
+}
+
+// Batch norm updates its running statistics, although its schema does not say so.
+bool is_changed(const c10::Argument& parameter) {
+  return is_written(parameter) || parameter.name().starts_with("running_");
+}
+
+torch::jit::Stack call_on_cpu(const c10::OperatorHandle& op, std::span<const IValue> arguments) {
+  const std::vector<c10::Argument>& parameters = op.schema().arguments();
+  check_devices(op.schema(), arguments);
+  const Twins twins(arguments);
+  torch::jit::Stack stack;
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    if (arguments[i].isDevice()) {
+      stack.emplace_back(c10::Device(at::kCPU));
+    } else if (takes_generator(parameters[i])) {
+      stack.emplace_back(tensor::cpu_generator_from(arguments[i].toOptional<at::Generator>()));
+    } else {
+      stack.push_back(map_tensors(arguments[i], [&](const Tensor& x) { return twins.on_cpu(x); }));
+    }
+  }
+  op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
+  // Only now, so that a call which eager rejects too gets eager's error and is not counted.
+  report(op.schema().name());
+
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    if (!is_changed(parameters[i])) continue;
+    for_each_tensor(arguments.subspan(i, 1), [&](const Tensor& target) {
+      const Tensor& result = twins.on_cpu(target);
+      if (target.sizes() != result.sizes()) {
+        target.resize_(result.sizes());
+        if (result.is_non_overlapping_and_dense())
+          target.as_strided_(result.sizes(), result.strides());
+      }
+      target.copy_(result);
+    });
+  }
+  for (IValue& result : stack) {
+    result = map_tensors(result, [&](const Tensor& x) { return twins.on_device(x); });
+  }
+  return stack;
+}
+
+// Core withholds these kernels from XLA because they use views and in-place ops. Ours are real, so
+// they serve, except for those of structured ops, which only call the `out=` form.
+bool is_composed_of_other_ops(const c10::OperatorHandle& op) {
+  return op.hasKernelForDispatchKey(c10::DispatchKey::CompositeExplicitAutogradNonFunctional) &&
+         !op.hasKernelForDispatchKey(c10::DispatchKey::CPU);
+}
+
+void run_unlowered(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  if (is_composed_of_other_ops(op)) {
+    op.callBoxedForDispatchKey(c10::DispatchKey::CompositeExplicitAutogradNonFunctional, *stack);
+  } else {
+    run_on_cpu(op, stack);
+  }
+}
+
+}  // namespace
+
+void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const c10::FunctionSchema& schema = op.schema();
+  for (const c10::Argument& result : schema.returns()) {
+    TORCH_CHECK_NOT_IMPLEMENTED(result.alias_info() == nullptr || is_written(result), schema.name(),
+                                " is not supported on xla tensors: it returns a view, which a CPU "
+                                "copy cannot provide");
+  }
+  const torch::jit::Stack arguments = torch::jit::pop(*stack, schema.arguments().size());
+  try {
+    for (IValue& result : call_on_cpu(op, arguments)) stack->push_back(std::move(result));
+  } catch (c10::Error& error) {
+    add_call_to_error(error, schema, arguments);
+    throw;
+  }
+}
+
+TORCH_LIBRARY_IMPL(_, XLA, library) {
+  library.fallback(torch::CppFunction::makeFromBoxedFunction<&run_unlowered>());
+}
+
+}  // namespace lockstep::ops

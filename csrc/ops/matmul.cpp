@@ -1,0 +1,55 @@
+// Matrix products.
+
+#include <ATen/ExpandUtils.h>
+#include <ATen/ops/addmm_meta.h>
+#include <ATen/ops/addmv_meta.h>
+#include <ATen/ops/baddbmm_meta.h>
+#include <ATen/ops/bmm_meta.h>
+#include <ATen/ops/mm_meta.h>
+
+#include "ops/lowering.h"
+
+namespace lockstep::ops {
+namespace {
+
+// Contracts the left's last dim, and leaves 16-bit floats widened for the caller to add to.
+Value product(const Value& a, const Value& b) {
+  TORCH_CHECK(a.dtype() == b.dtype(), "expected both operands to have the same dtype, but got ",
+              tensor::to_scalar_type(a.dtype()), " and ", tensor::to_scalar_type(b.dtype()));
+  require(is_float(a.dtype()) || is_integer(a.dtype()));
+  const int64_t batch_rank = a.rank() == 3 ? 1 : 0;
+  return dot(to_math(a), to_math(b), batch_rank, a.rank() - 1, batch_rank);
+}
+
+Value scaled(const Value& x, const Scalar& factor) {
+  const bool is_default = factor.isIntegral(false) && factor.equal(1);
+  return is_default ? x : x * tensor::checked_scalar(factor, x.dtype());
+}
+
+Value add_product(const Value& bias, const Value& a, const Value& b, const Scalar& beta,
+                  const Scalar& alpha) {
+  const Value result = scaled(product(a, b), alpha);
+  require(bias.dtype() == a.dtype() && at::is_expandable_to(bias.dims(), result.dims()));
+  // A beta of 0 discards the bias, NaN and all.
+  if (beta.equal(0)) return result;
+  return result + scaled(broadcast(to_math(bias), result.dims()), beta);
+}
+
+Value inner_product(const Value& a, const Value& b) {
+  require(a.rank() == 1 && a.shape() == b.shape());
+  return convert(product(a, b), a.dtype());
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(aten, XLA, m) {
+  using namespace at::meta;
+  lower<structured_mm>(m, "mm", product);
+  lower<structured_bmm>(m, "bmm", product);
+  lower<structured_addmm>(m, "addmm", add_product);
+  lower<structured_baddbmm>(m, "baddbmm", add_product);
+  lower<structured_addmv>(m, "addmv", add_product);
+  lower(m, "dot", inner_product);
+}
+
+}  // namespace lockstep::ops

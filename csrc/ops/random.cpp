@@ -1,0 +1,98 @@
+// Random draws, each a function of the generator's uniform bits.
+
+#include <ATen/MemoryOverlap.h>
+
+#include <cmath>
+#include <numbers>
+
+#include "ops/lowering.h"
+#include "tensor/generator.h"
+
+namespace lockstep::ops {
+namespace {
+
+using Generator = optional<at::Generator>;
+
+int significand_bits(DType dtype) {
+  switch (dtype) {
+    case DType::kBF16: return 8;
+    case DType::kF16: return 11;
+    case DType::kF32: return 24;
+    default: return 53;
+  }
+}
+
+Value bits_for(const Tensor& self, const Generator& generator) {
+  at::assert_no_internal_overlap(self);
+  return tensor::random_bits(self.sizes(), generator);
+}
+
+// In [0, 1), on a grid that `dtype` holds exactly, so that no rounding can reach 1.
+Value unit(const Tensor& self, DType dtype, const Generator& generator) {
+  const int bits = significand_bits(dtype);
+  const Value integers =
+      convert(bits_for(self, generator) >> (64 - bits), bits < 32 ? DType::kI32 : DType::kI64);
+  return convert(integers, math_type(dtype)) * std::ldexp(1.0, -bits);
+}
+
+Value uniform(const Tensor& self, double from, double to, const Generator& generator) {
+  const DType dtype = tensor::dtype_of(self);
+  require(is_float(dtype) && from <= to && std::isfinite(static_cast<float>(to - from)));
+  const Value low = tensor::checked_scalar(from, dtype);
+  const Value high = tensor::checked_scalar(to, dtype);
+  const Value draws =
+      convert(to_math(low) + unit(self, dtype, generator) * (to_math(high) - to_math(low)), dtype);
+  return select(draws < high, draws, low);
+}
+
+// Box and Muller's transform.
+Value normal(const Tensor& self, double mean, double deviation, const Generator& generator) {
+  require(is_float(tensor::dtype_of(self)) && deviation >= 0);
+  const DType dtype = math_type(tensor::dtype_of(self));
+  const Value radius = sqrt(-2 * log(1 - unit(self, dtype, generator)));
+  const Value angle = (2 * std::numbers::pi) * unit(self, dtype, generator);
+  return convert(
+      tensor::scalar(mean, dtype) + tensor::scalar(deviation, dtype) * radius * cos(angle),
+      tensor::dtype_of(self));
+}
+
+Value bernoulli(const Tensor& self, double probability, const Generator& generator) {
+  require(probability >= 0 && probability <= 1 && !self.is_complex());
+  return convert(unit(self, DType::kF32, generator) < tensor::scalar(probability, DType::kF32),
+                 tensor::dtype_of(self));
+}
+
+Value random_integers(const Tensor& self, int64_t from, optional<int64_t> to,
+                      const Generator& generator) {
+  const DType dtype = tensor::dtype_of(self);
+  require(is_integer(dtype) && to && from < *to);
+  tensor::checked_scalar(from, dtype);
+  tensor::checked_scalar(*to - 1, dtype);
+  const uint64_t count = static_cast<uint64_t>(*to) - static_cast<uint64_t>(from);
+  // Beyond this, the remainder would favour small numbers measurably.
+  require(count <= uint64_t{1} << 40);
+  const Value offsets = bits_for(self, generator) % graph::scalar(DType::kU64, count);
+  return convert(convert(offsets, DType::kI64) + graph::index_scalar(from), dtype);
+}
+
+Value random_below(const Tensor& self, int64_t to, const Generator& generator) {
+  return random_integers(self, 0, to, generator);
+}
+
+Value permutation(Outputs& out, int64_t count, const Generator& generator) {
+  require(count >= 0 && (out.dtype() == DType::kI64 || out.dtype() == DType::kI32));
+  return convert(sort(tensor::random_bits(Ints{count}, generator), 0, false)[1], out.dtype());
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(aten, XLA, m) {
+  lower(m, "uniform_", uniform);
+  lower(m, "normal_", normal);
+  lower(m, "bernoulli_.float", bernoulli);
+  lower(m, "random_.from", random_integers);
+  lower(m, "random_.to", random_below);
+  lower(m, "randperm.generator_out", permutation);
+}
+
+}  // namespace lockstep::ops

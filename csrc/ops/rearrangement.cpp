@@ -1,0 +1,65 @@
+// Ops that join, order or mask elements without changing them.
+
+#include <ATen/core/IListRef.h>
+#include <ATen/ops/cat_meta.h>
+#include <ATen/ops/sort_meta.h>
+#include <ATen/ops/topk_meta.h>
+#include <ATen/ops/tril_meta.h>
+#include <ATen/ops/triu_meta.h>
+
+#include "ops/lowering.h"
+
+namespace lockstep::ops {
+namespace {
+
+Value cat(Outputs& out, const std::vector<Tensor>& tensors, int64_t dim) {
+  Values parts;
+  for (const Tensor& part : tensors) {
+    if (part.numel() > 0) parts.push_back(convert(tensor::read(part), out.dtype()));
+  }
+  if (parts.empty()) return {};
+  return concatenate(parts, c10::maybe_wrap_dim(dim, parts.front().rank()));
+}
+
+Value flip(Outputs& out, const Tensor& self, at::IntArrayRef dims) {
+  const Ints flipped = dims.empty() ? Ints() : wrap_dims(dims, self.dim());
+  out.declare_like(0, self, at::MemoryFormat::Preserve);
+  return reverse(tensor::read(self), flipped);
+}
+
+Values sort(const Value& self, optional<bool> /*stable*/, int64_t dim, bool descending) {
+  require(!is_complex(self.dtype()));
+  const Value x = self.rank() == 0 ? flatten(self) : self;
+  const auto [values, positions] = graph::sort(x, c10::maybe_wrap_dim(dim, x.rank()), descending);
+  return {values, positions};
+}
+
+Values topk(const Value& self, int64_t count, int64_t dim, bool largest) {
+  require(self.dtype() != DType::kBool && self.rank() > 0);
+  Values results = sort(self, true, dim, largest);
+  for (Value& result : results)
+    result = narrow(result, c10::maybe_wrap_dim(dim, self.rank()), 0, count);
+  return results;
+}
+
+template <bool lower_part>
+Value triangle(const Value& x, int64_t diagonal) {
+  const graph::Shape grid = x.shape().with(DType::kI64);
+  const Value above = iota(grid, x.rank() - 1) - iota(grid, x.rank() - 2);
+  const Value limit = graph::index_scalar(diagonal);
+  return select(lower_part ? above <= limit : above >= limit, x, 0);
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(aten, XLA, m) {
+  using namespace at::meta;
+  lower<structured_cat>(m, "cat", cat);
+  lower(m, "flip", flip);
+  lower<structured_sort_stable>(m, "sort.stable", sort);
+  lower<structured_topk>(m, "topk", topk);
+  lower<structured_tril>(m, "tril", triangle<true>);
+  lower<structured_triu>(m, "triu", triangle<false>);
+}
+
+}  // namespace lockstep::ops

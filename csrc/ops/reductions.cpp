@@ -1,0 +1,137 @@
+// Reductions. Each drops its dims; `Outputs` restores them for `keepdim`.
+
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/all_meta.h>
+#include <ATen/ops/amax_meta.h>
+#include <ATen/ops/amin_meta.h>
+#include <ATen/ops/any_meta.h>
+#include <ATen/ops/argmax_meta.h>
+#include <ATen/ops/argmin_meta.h>
+#include <ATen/ops/linalg_vector_norm_meta.h>
+#include <ATen/ops/max_meta.h>
+#include <ATen/ops/mean_meta.h>
+#include <ATen/ops/min_meta.h>
+#include <ATen/ops/sum_meta.h>
+
+#include <cmath>
+
+#include "ops/lowering.h"
+
+namespace lockstep::ops {
+namespace {
+
+using graph::Combiner;
+
+double count_of(const Value& x, const Ints& dims) {
+  return static_cast<double>(graph::product(graph::pick(x.dims(), dims)));
+}
+
+Value total(Outputs& out, const Value& x, at::IntArrayRef dims) {
+  require(!is_complex(x.dtype()) && !is_complex(out.dtype()));
+  return sum(to_math(convert(x, out.dtype())), wrap_dims(dims, x.rank()));
+}
+
+Value mean(Outputs& out, const Value& x, at::IntArrayRef dims) {
+  require(is_float(out.dtype()));
+  return total(out, x, dims) / count_of(x, wrap_dims(dims, x.rank()));
+}
+
+Value variance(Outputs& out, const Value& input, at::IntArrayRef given_dims,
+               const optional<Scalar>& correction, bool keepdim) {
+  const Ints dims = wrap_dims(given_dims, input.rank());
+  const double count = count_of(input, dims);
+  const double freedom = count - (correction ? correction->toDouble() : 1);
+  require(is_float(input.dtype()) && count > 0 && freedom > 0 && !out[0].defined());
+  Ints sizes = input.dims();
+  for (const int64_t dim : dims) sizes[dim] = 1;
+  if (!keepdim) sizes = graph::pick(sizes, graph::other_dims(input.rank(), dims));
+  out.declare(0, sizes, {}, tensor::to_scalar_type(input.dtype()));
+  const Value x = to_math(input);
+  return sum(square(x - unreduce(sum(x, dims) / count, x, dims)), dims) / freedom;
+}
+
+Value deviation(Outputs& out, const Value& x, at::IntArrayRef dims,
+                const optional<Scalar>& correction, bool keepdim) {
+  return sqrt(variance(out, x, dims, correction, keepdim));
+}
+
+template <Combiner combiner>
+Value extreme(const Value& x, at::IntArrayRef dims) {
+  require(!is_complex(x.dtype()) && x.size() > 0);
+  return reduce(combiner, x, wrap_dims(dims, x.rank()));
+}
+
+template <Combiner combiner>
+Value extreme_of_all(const Value& x) {
+  return extreme<combiner>(x, {});
+}
+
+// The first of equal extremes wins, and NaN beats every number.
+template <Combiner combiner>
+Values extreme_and_position(const Value& input, int64_t dim) {
+  const Value x = input.rank() == 0 ? flatten(input) : input;
+  const Ints dims = wrap_dims(dim, x.rank());
+  const Value best = extreme<combiner>(x, dims);
+  const Value positions = iota(x.shape().with(DType::kI64), dims[0]);
+  const Value wins = (x == unreduce(best, x, dims)) | is_nan(x);
+  return {best, reduce(Combiner::kMin, select(wins, positions, highest(DType::kI64)), dims)};
+}
+
+template <Combiner combiner>
+Value position(const Value& x, optional<int64_t> dim) {
+  require(x.dtype() != DType::kBool);
+  return extreme_and_position<combiner>(dim ? x : flatten(x), dim.value_or(0))[1];
+}
+
+template <class Whole, class Dim, class Dims, Combiner combiner>
+void lower_logical(torch::Library& library, const std::string& name) {
+  // Unlike other reductions, these take an empty list to mean no dims.
+  const auto over = [](const Value& x, at::OptionalIntArrayRef dims) {
+    const Value truth = convert(x, DType::kBool);
+    if (dims && dims->empty()) return truth;
+    return reduce(combiner, truth, wrap_dims(dims.value_or(at::IntArrayRef()), x.rank()));
+  };
+  lower<Whole>(library, name.c_str(), [over](const Value& x) { return over(x, std::nullopt); });
+  lower<Dim>(library, (name + ".dim").c_str(),
+             [over](const Value& x, int64_t dim) { return over(x, at::IntArrayRef(dim)); });
+  lower<Dims>(library, (name + ".dims").c_str(), over);
+}
+
+Value vector_norm(Outputs& out, const Value& input, const Scalar& given_order,
+                  at::IntArrayRef given_dims) {
+  require(is_float(input.dtype()) && input.size() > 0);
+  const Ints dims = wrap_dims(given_dims, input.rank());
+  const Value x = abs(to_math(convert(input, out.dtype())));
+  const double order = given_order.toDouble();
+  if (order == 0) return sum(convert(x != 0, x.dtype()), dims);
+  if (order == 1 || count_of(x, dims) == 1) return sum(x, dims);
+  if (order == 2) return sqrt(sum(square(x), dims));
+  if (std::isinf(order)) return reduce(order > 0 ? Combiner::kMax : Combiner::kMin, x, dims);
+  return pow(sum(pow(x, constant_like(x, order)), dims), constant_like(x, 1 / order));
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(aten, XLA, m) {
+  using namespace at::meta;
+  constexpr Combiner kMax = Combiner::kMax;
+  constexpr Combiner kMin = Combiner::kMin;
+
+  lower<structured_sum_dim_IntList>(m, "sum.dim_IntList", total);
+  lower<structured_mean_dim>(m, "mean.dim", mean);
+  lower(m, "var.correction", variance);
+  lower(m, "std.correction", deviation);
+  lower<structured_linalg_vector_norm>(m, "linalg_vector_norm", vector_norm);
+  lower(m, "max", extreme_of_all<kMax>);
+  lower(m, "min", extreme_of_all<kMin>);
+  lower<structured_amax>(m, "amax", extreme<kMax>);
+  lower<structured_amin>(m, "amin", extreme<kMin>);
+  lower<structured_max_dim>(m, "max.dim", extreme_and_position<kMax>);
+  lower<structured_min_dim>(m, "min.dim", extreme_and_position<kMin>);
+  lower<structured_argmax>(m, "argmax", position<kMax>);
+  lower<structured_argmin>(m, "argmin", position<kMin>);
+  lower_logical<structured_all, structured_all_dim, structured_all_dims, kMin>(m, "all");
+  lower_logical<structured_any, structured_any_dim, structured_any_dims, kMax>(m, "any");
+}
+
+}  // namespace lockstep::ops

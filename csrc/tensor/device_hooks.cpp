@@ -1,0 +1,86 @@
+// What core asks of a device type. None of it starts the runtime: autograd counts devices even for
+// a backward pass on the CPU.
+
+#include <ATen/detail/XLAHooksInterface.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+
+#include "runtime/process.h"
+#include "tensor/allocation.h"
+#include "tensor/generator.h"
+#include "tensor/values.h"
+
+namespace lockstep::tensor {
+namespace {
+
+// One device with one stream, on which work runs in the order it was recorded. Events therefore
+// have nothing to order.
+class Guard final : public c10::impl::DeviceGuardImplInterface {
+ public:
+  c10::DeviceType type() const override { return c10::DeviceType::XLA; }
+  c10::DeviceIndex deviceCount() const noexcept override { return 1; }
+  c10::Device getDevice() const override { return kDevice; }
+  void setDevice(c10::Device device) const override { check_device_index(device.index()); }
+  void uncheckedSetDevice(c10::Device /*device*/) const noexcept override {}
+
+  c10::Device exchangeDevice(c10::Device device) const override {
+    setDevice(device);
+    return kDevice;
+  }
+
+  c10::Stream getStream(c10::Device /*device*/) const override { return stream(); }
+  c10::Stream getDefaultStream(c10::Device /*device*/) const override { return stream(); }
+  c10::Stream getNewStream(c10::Device /*device*/, int /*priority*/) const override {
+    return stream();
+  }
+  c10::Stream exchangeStream(c10::Stream /*stream*/) const override { return stream(); }
+
+  void record(void** /*event*/, const c10::Stream& /*stream*/, c10::DeviceIndex /*index*/,
+              c10::EventFlag /*flag*/) const override {}
+  void block(void* /*event*/, const c10::Stream& /*stream*/) const override {}
+  bool queryEvent(void* /*event*/) const override { return true; }
+
+ private:
+  static c10::Stream stream() { return c10::Stream(c10::Stream::DEFAULT, kDevice); }
+};
+
+C10_REGISTER_GUARD_IMPL(XLA, Guard)
+
+}  // namespace
+}  // namespace lockstep::tensor
+
+// Core looks the hooks up under exactly this name.
+namespace torch_xla::detail {
+
+struct XLAHooks final : at::XLAHooksInterface {
+  XLAHooks() = default;
+  // Older versions of torch pass this.
+  explicit XLAHooks(at::XLAHooksArgs /*args*/) {}
+
+  void init() const override {}
+  bool hasXLA() const override { return true; }
+  bool isBuilt() const override { return true; }
+  bool isAvailable() const override { return true; }
+  std::string showConfig() const override { return "  - XLA through Lockstep\n"; }
+  c10::DeviceIndex deviceCount() const override { return 1; }
+  c10::DeviceIndex getCurrentDevice() const override { return 0; }
+
+  bool hasPrimaryContext(c10::DeviceIndex /*index*/) const override {
+    return lockstep::runtime::is_started();
+  }
+
+  const at::Generator& getDefaultGenerator(c10::DeviceIndex index) const override {
+    lockstep::tensor::check_device_index(index);
+    return lockstep::tensor::default_generator();
+  }
+
+  at::Generator getNewGenerator(c10::DeviceIndex index) const override {
+    lockstep::tensor::check_device_index(index);
+    return lockstep::tensor::new_generator();
+  }
+};
+
+}  // namespace torch_xla::detail
+
+namespace at {
+REGISTER_XLA_HOOKS(torch_xla::detail::XLAHooks)
+}  // namespace at

@@ -1,0 +1,112 @@
+#include "tensor/generator.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/EmptyTensor.h>
+
+#include <cstring>
+
+#include "graph/arithmetic.h"
+#include "tensor/values.h"
+
+namespace lockstep::tensor {
+namespace {
+
+// SplitMix64's published constants.
+constexpr uint64_t kStep = 0x9e3779b97f4a7c15U;
+constexpr uint64_t kFirstMultiplier = 0xbf58476d1ce4e5b9U;
+constexpr uint64_t kSecondMultiplier = 0x94d049bb133111ebU;
+
+// Every rank starts here until it is seeded, as clients of torch_xla expect.
+constexpr uint64_t kDefaultSeed = 101;
+
+class Generator final : public c10::GeneratorImpl {
+ public:
+  Generator() : c10::GeneratorImpl(kDevice, c10::DispatchKeySet(c10::DispatchKey::XLA)) {}
+
+  // Returns the state before the advance.
+  uint64_t advance(uint64_t count) { return std::exchange(state_, state_ + (count * kStep)); }
+
+  void set_current_seed(uint64_t seed) override { seed_ = state_ = seed; }
+  uint64_t current_seed() const override { return seed_; }
+
+  uint64_t seed() override {
+    set_current_seed(c10::detail::getNonDeterministicRandom());
+    return seed_;
+  }
+
+  void set_offset(uint64_t /*offset*/) override { get_offset(); }
+
+  uint64_t get_offset() const override {
+    TORCH_CHECK(false, "an xla generator has no offset; use get_state and set_state");
+  }
+
+  void set_state(const c10::TensorImpl& state) override {
+    at::detail::check_rng_state(state);
+    TORCH_CHECK(state.numel() == sizeof(state_), "set_state: an xla generator's state has ",
+                sizeof(state_), " bytes, but this one has ", state.numel());
+    std::memcpy(&state_, state.data(), sizeof(state_));
+  }
+
+  c10::intrusive_ptr<c10::TensorImpl> get_state() const override {
+    const at::TensorBase state = at::detail::empty_cpu({sizeof(state_)}, at::kByte);
+    std::memcpy(state.mutable_data_ptr(), &state_, sizeof(state_));
+    return state.getIntrusivePtr();
+  }
+
+ private:
+  c10::GeneratorImpl* clone_impl() const override {
+    auto* copy = new Generator;
+    copy->seed_ = seed_;
+    copy->state_ = state_;
+    return copy;
+  }
+
+  uint64_t seed_ = kDefaultSeed;
+  uint64_t state_ = kDefaultSeed;
+};
+
+uint64_t reserve(const std::optional<at::Generator>& given, uint64_t count) {
+  const at::Generator& generator = given && given->defined() ? *given : default_generator();
+  TORCH_CHECK(generator.device().is_xla(), "Expected a 'xla' device type for generator but found '",
+              generator.device().type(), "'. Make one with torch.Generator('xla').");
+  auto* impl = generator.get<Generator>();
+  const std::scoped_lock lock(impl->mutex_);
+  return impl->advance(count);
+}
+
+// `T` is a number on the host or a graph value, and `number` makes one from a constant.
+template <class T, class Number>
+T mix(T state, Number number) {
+  state = (state ^ (state >> number(30))) * number(kFirstMultiplier);
+  state = (state ^ (state >> number(27))) * number(kSecondMultiplier);
+  return state ^ (state >> number(31));
+}
+
+}  // namespace
+
+const at::Generator& default_generator() {
+  // Never freed: its Python object may have gone with the interpreter.
+  static const at::Generator& generator = *new at::Generator(new_generator());
+  return generator;
+}
+
+at::Generator new_generator() { return at::make_generator<Generator>(); }
+
+uint64_t state_of(const at::Generator& generator) { return reserve(generator, 0); }
+
+graph::Value random_bits(graph::IntSpan dims, const std::optional<at::Generator>& generator) {
+  constexpr auto kU64 = graph::DType::kU64;
+  const auto number = [](uint64_t bits) {
+    return graph::integer_constant(kU64, std::bit_cast<int64_t>(bits));
+  };
+  const int64_t count = graph::product(dims);
+  const graph::Value first = graph::scalar(kU64, reserve(generator, count) + kStep);
+  return reshape(mix(first + graph::iota({kU64, {count}}, 0) * number(kStep), number), dims);
+}
+
+at::Generator cpu_generator_from(const std::optional<at::Generator>& generator) {
+  return at::detail::createCPUGenerator(
+      mix(reserve(generator, 1) + kStep, [](uint64_t bits) { return bits; }));
+}
+
+}  // namespace lockstep::tensor

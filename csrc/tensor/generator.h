@@ -1,0 +1,25 @@
+// The device's random stream is SplitMix64: a 64-bit state that grows by a fixed step for each
+// number, which is a hash of it. An op reserves its stretch of states when it is recorded, so
+// results do not depend on where the graph is cut.
+#pragma once
+
+#include <ATen/core/Generator.h>
+
+#include <optional>
+
+#include "graph/node.h"
+
+namespace lockstep::tensor {
+
+const at::Generator& default_generator();
+at::Generator new_generator();
+
+uint64_t state_of(const at::Generator& generator);
+
+// Uniform u64 values. With no generator, from the default one.
+graph::Value random_bits(graph::IntSpan dims, const std::optional<at::Generator>& generator);
+
+// A CPU generator seeded from the device's stream, for ops that fall back to the CPU.
+at::Generator cpu_generator_from(const std::optional<at::Generator>& generator);
+
+}  // namespace lockstep::tensor

@@ -1,0 +1,128 @@
+#include "tensor/values.h"
+
+#include <ATen/Dispatch_v2.h>
+#include <c10/util/TypeCast.h>
+
+#include <cstring>
+
+#include "graph/arithmetic.h"
+#include "runtime/process.h"
+#include "tensor/allocation.h"
+
+namespace lockstep::tensor {
+namespace {
+
+using graph::DType;
+using graph::Value;
+
+// In the order of graph::DType.
+constexpr std::array kScalarTypes{at::kBool,   at::kChar,         at::kShort,        at::kInt,
+                                  at::kLong,   at::kByte,         at::kUInt16,       at::kUInt32,
+                                  at::kUInt64, at::kHalf,         at::kBFloat16,     at::kFloat,
+                                  at::kDouble, at::kComplexFloat, at::kComplexDouble};
+
+template <class T>
+T cast(const at::Scalar& number) {
+  if (number.isComplex()) return c10::convert<T>(number.toComplexDouble());
+  if (number.isFloatingPoint()) return c10::convert<T>(number.toDouble());
+  if (number.type() == at::kUInt64) return c10::convert<T>(number.toUInt64());
+  return c10::convert<T>(number.toLong());
+}
+
+template <bool checked>
+Value make_scalar(const at::Scalar& number, DType dtype) {
+  if (is_complex(dtype)) {
+    const c10::complex<double> parts = number.toComplexDouble();
+    return complex(make_scalar<checked>(parts.real(), real_type(dtype)),
+                   make_scalar<checked>(parts.imag(), real_type(dtype)));
+  }
+  uint64_t bits = 0;
+  AT_DISPATCH_V2(to_scalar_type(dtype), "scalar", AT_WRAP([&] {
+                   const scalar_t typed = checked ? number.to<scalar_t>() : cast<scalar_t>(number);
+                   std::memcpy(&bits, &typed, sizeof(typed));
+                 }),
+                 AT_EXPAND(AT_ALL_TYPES), AT_EXPAND(AT_BAREBONES_UNSIGNED_TYPES), at::kBool,
+                 at::kHalf, at::kBFloat16);
+  return graph::scalar(dtype, bits);
+}
+
+// Conjugating and negating are their own inverses, so this serves reads and writes.
+Value apply_view_bits(const at::Tensor& tensor, Value value) {
+  if (tensor.is_conj()) value = complex(real(value), -imag(value));
+  return tensor.is_neg() ? -value : value;
+}
+
+bool has_view_bits(const at::Tensor& tensor) { return tensor.is_conj() || tensor.is_neg(); }
+
+}  // namespace
+
+std::optional<DType> find_dtype(at::ScalarType type) {
+  const auto* found = std::ranges::find(kScalarTypes, type);
+  if (found == kScalarTypes.end()) return std::nullopt;
+  return static_cast<DType>(found - kScalarTypes.begin());
+}
+
+DType to_dtype(at::ScalarType type) {
+  const std::optional<DType> dtype = find_dtype(type);
+  TORCH_CHECK_TYPE(dtype, "the xla device cannot compute with dtype ", type);
+  return *dtype;
+}
+
+at::ScalarType to_scalar_type(DType dtype) { return kScalarTypes.at(static_cast<size_t>(dtype)); }
+
+DType dtype_of(const at::Tensor& tensor) {
+  if (const auto dtype = find_dtype(tensor.scalar_type())) return *dtype;
+  if (tensor.element_size() == 1) return DType::kU8;
+  return tensor.element_size() == 2 ? DType::kU16 : DType::kU32;
+}
+
+graph::Shape shape_of(const at::Tensor& tensor) { return {dtype_of(tensor), tensor.sizes()}; }
+
+std::string describe(const at::Tensor& tensor) {
+  const std::optional<DType> dtype = find_dtype(tensor.scalar_type());
+  return c10::str(dtype ? name(*dtype) : c10::toString(tensor.scalar_type()), "[",
+                  graph::join(tensor.sizes(), ","), "] on ", tensor.device());
+}
+
+Value scalar(const at::Scalar& number, DType dtype) { return make_scalar<false>(number, dtype); }
+
+Value checked_scalar(const at::Scalar& number, DType dtype) {
+  return make_scalar<true>(number, dtype);
+}
+
+Value read(const at::Tensor& tensor) {
+  if (tensor.is_cpu() && tensor.dim() == 0) return scalar(tensor.item(), dtype_of(tensor));
+  if (tensor.numel() == 0 || tensor._is_zerotensor()) return graph::zeros(shape_of(tensor));
+  const Storage& storage = *storage_of(tensor);
+  return apply_view_bits(tensor,
+                         runtime::device().inspect([&] { return storage.read(view_of(tensor)); }));
+}
+
+void write(const at::Tensor& tensor, const Value& value) {
+  graph::expect(value.dtype() == dtype_of(tensor) && tensor.sizes().equals(value.dims()),
+                "a written value has its tensor's shape", {value.shape()});
+  if (tensor.numel() == 0) return;
+  const Value stored = apply_view_bits(tensor, value);
+  const std::shared_ptr<Storage>& storage = storage_of(tensor);
+  runtime::device().update(storage, stored, [&] { storage->write(view_of(tensor), stored); });
+}
+
+graph::Values read_pieces(const at::Tensor& tensor) {
+  if (tensor.numel() == 0) return {};
+  if (has_view_bits(tensor)) return {read(tensor)};
+  const Storage& storage = *storage_of(tensor);
+  return runtime::device().inspect([&] { return storage.read_pieces(view_of(tensor)); });
+}
+
+void write_pieces(const at::Tensor& tensor, std::span<const Value> pieces) {
+  if (pieces.empty()) return;
+  if (has_view_bits(tensor)) {
+    write(tensor, pieces.front());
+    return;
+  }
+  const std::shared_ptr<Storage>& storage = storage_of(tensor);
+  runtime::device().update(storage, pieces.front(),
+                           [&] { storage->write_pieces(view_of(tensor), pieces); });
+}
+
+}  // namespace lockstep::tensor
