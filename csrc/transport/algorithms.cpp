@@ -1,0 +1,175 @@
+#include "transport/algorithms.h"
+
+#include <numeric>
+
+namespace lockstep::transport {
+namespace {
+
+using Bytes = Rounds::Bytes;
+
+// Below this, a second round costs more than reducing everything on every rank.
+constexpr size_t kSmallBytes = size_t{8} << 10;
+
+// What is left of `total` after `offset`, up to `limit`.
+size_t chunk(size_t total, size_t offset, size_t limit) {
+  return offset < total ? std::min(limit, total - offset) : 0;
+}
+
+template <class Step>
+void for_each_chunk(size_t total, size_t limit, const Step& step) {
+  for (size_t offset = 0; offset == 0 || offset < total; offset += limit) {
+    step(offset, chunk(total, offset, limit));
+  }
+}
+
+// The room for each member when the outbox is split among them. It holds whole elements.
+size_t share_of_outbox(const Rounds& rounds) {
+  return kSlotBytes / rounds.size() / kCacheLine * kCacheLine;
+}
+
+const std::vector<Bytes>& share_chunk(Rounds& rounds, const Stream& input, size_t offset,
+                                      size_t length) {
+  const std::span<std::byte> part = rounds.begin().first(length);
+  input.read(offset, part);
+  return rounds.share(part);
+}
+
+struct Range {
+  size_t offset;
+  size_t length;
+};
+
+// Sends member i the bytes of `input` at `range_for(i)`.
+template <class RangeFor>
+const std::vector<Bytes>& deal(Rounds& rounds, const Stream& input, const RangeFor& range_for) {
+  const std::span<std::byte> outbox = rounds.begin();
+  const auto part_for = [&](size_t member) {
+    return outbox.subspan(member * share_of_outbox(rounds), range_for(member).length);
+  };
+  for (size_t member = 0; member < rounds.size(); ++member) {
+    input.read(range_for(member).offset, part_for(member));
+  }
+  return rounds.trade(part_for);
+}
+
+void reduce_into(const Reduction& how, const std::vector<Bytes>& parts, const Stream& output,
+                 size_t offset) {
+  std::vector<const std::byte*> sources(parts.size());
+  output.for_each_run(offset, parts.front().size(), [&](std::span<std::byte> run, size_t done) {
+    for (size_t i = 0; i < parts.size(); ++i) sources[i] = parts[i].data() + done;
+    reduce(how, sources, run);
+  });
+}
+
+// Where each of a list of blocks starts, when they lie end to end.
+std::vector<size_t> block_offsets(const std::vector<int64_t>& lengths) {
+  std::vector<size_t> offsets(lengths.size());
+  std::exclusive_scan(lengths.begin(), lengths.end(), offsets.begin(), size_t{0});
+  return offsets;
+}
+
+// Every member checks every pair, so all raise if any two disagree. Returns the longest block.
+size_t agree_on_blocks(Rounds& rounds, const Call& call) {
+  std::vector<int64_t> lengths = call.send_bytes;
+  lengths.insert(lengths.end(), call.receive_bytes.begin(), call.receive_bytes.end());
+  const Stream own(std::as_writable_bytes(std::span(lengths)));
+  const std::vector<Bytes>& tables = share_chunk(rounds, own, 0, own.size());
+  const auto entry = [&](size_t member, size_t index) {
+    return reinterpret_cast<const int64_t*>(tables[member].data())[index];
+  };
+  int64_t longest = 0;
+  for (size_t from = 0; from < rounds.size(); ++from) {
+    for (size_t to = 0; to < rounds.size(); ++to) {
+      const int64_t sent = entry(from, to);
+      const int64_t expected = entry(to, rounds.size() + from);
+      if (sent != expected) {
+        rounds.give_up("the ranks disagree, for " + name_ranks({call.members[from]}) + " sends " +
+                       std::to_string(sent) + " bytes to " + name_ranks({call.members[to]}) +
+                       ", which expects " + std::to_string(expected) + ". Make their sizes match.");
+      }
+      longest = std::max(longest, sent);
+    }
+  }
+  return longest;
+}
+
+}  // namespace
+
+void all_reduce(Rounds& rounds, const Reduction& how, const Stream& input, const Stream& output) {
+  const size_t total = input.size();
+  if (rounds.size() <= 2 || total <= kSmallBytes) {
+    for_each_chunk(total, kSlotBytes, [&](size_t offset, size_t length) {
+      reduce_into(how, share_chunk(rounds, input, offset, length), output, offset);
+    });
+    return;
+  }
+  // Each member reduces a share of the chunk and then shows it to the others.
+  const size_t even_share = ((total / rounds.size() / kCacheLine) + 1) * kCacheLine;
+  const size_t share = std::min(share_of_outbox(rounds), even_share);
+  for_each_chunk(total, share * rounds.size(), [&](size_t offset, size_t /*length*/) {
+    const auto range_for = [&](size_t member) {
+      const size_t start = offset + (member * share);
+      return Range{start, chunk(total, start, share)};
+    };
+    const std::vector<Bytes>& parts = deal(rounds, input, range_for);
+    const std::span<std::byte> reduced = rounds.begin().first(parts.front().size());
+    reduce_into(how, parts, Stream(reduced), 0);
+    const std::vector<Bytes>& results = rounds.share(reduced);
+    for (size_t i = 0; i < results.size(); ++i) output.write(range_for(i).offset, results[i]);
+  });
+}
+
+void broadcast(Rounds& rounds, size_t root, const Stream& input, const Stream& output) {
+  for_each_chunk(output.size(), kSlotBytes, [&](size_t offset, size_t length) {
+    output.write(offset,
+                 share_chunk(rounds, input, offset, rounds.position() == root ? length : 0)[root]);
+  });
+}
+
+void all_gather(Rounds& rounds, const Stream& input, const Stream& output) {
+  for_each_chunk(input.size(), kSlotBytes, [&](size_t offset, size_t length) {
+    const std::vector<Bytes>& parts = share_chunk(rounds, input, offset, length);
+    for (size_t i = 0; i < parts.size(); ++i) output.write((i * input.size()) + offset, parts[i]);
+  });
+}
+
+void reduce_scatter(Rounds& rounds, const Reduction& how, const Stream& input,
+                    const Stream& output) {
+  for_each_chunk(output.size(), share_of_outbox(rounds), [&](size_t offset, size_t length) {
+    const auto range_for = [&](size_t member) {
+      return Range{(member * output.size()) + offset, length};
+    };
+    reduce_into(how, deal(rounds, input, range_for), output, offset);
+  });
+}
+
+void all_to_all(Rounds& rounds, const Call& call, const Stream& input, const Stream& output) {
+  const size_t longest = agree_on_blocks(rounds, call);
+  const std::vector<size_t> sent_at = block_offsets(call.send_bytes);
+  const std::vector<size_t> received_at = block_offsets(call.receive_bytes);
+  const size_t share = share_of_outbox(rounds);
+  for (size_t offset = 0; offset < longest; offset += share) {
+    const std::vector<Bytes>& parts = deal(rounds, input, [&](size_t member) {
+      return Range{sent_at[member] + offset, chunk(call.send_bytes[member], offset, share)};
+    });
+    for (size_t i = 0; i < parts.size(); ++i) output.write(received_at[i] + offset, parts[i]);
+  }
+}
+
+// A full part means that more follows, so lengths need no round of their own.
+std::vector<std::string> gather_payloads(Rounds& rounds, std::string_view payload) {
+  std::vector<std::string> payloads(rounds.size());
+  for (bool more = true; std::exchange(more, false);) {
+    const std::span<std::byte> outbox = rounds.begin();
+    const size_t length = payload.copy(reinterpret_cast<char*>(outbox.data()), outbox.size());
+    payload.remove_prefix(length);
+    const std::vector<Bytes>& parts = rounds.share(outbox.first(length));
+    for (size_t i = 0; i < parts.size(); ++i) {
+      payloads[i].append(reinterpret_cast<const char*>(parts[i].data()), parts[i].size());
+      more = more || parts[i].size() == outbox.size();
+    }
+  }
+  return payloads;
+}
+
+}  // namespace lockstep::transport

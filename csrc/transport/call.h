@@ -1,0 +1,64 @@
+// What one rank asks of the transport.
+#pragma once
+
+#include <torch/headeronly/core/ScalarType.h>
+
+#include <chrono>
+#include <span>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+namespace lockstep::transport {
+
+// A peer is lost or late, or the ranks disagree. The transport cannot be used afterwards.
+class Error : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+enum class Kind : uint8_t {
+  kAllReduce,
+  kBroadcast,
+  kAllGather,
+  kReduceScatter,
+  kAllToAll,
+  kSend,
+  kReceive,
+};
+
+enum class ReduceOp : uint8_t { kSum, kAverage, kProduct, kMin, kMax, kAnd, kOr, kXor };
+
+// Ranks in the job, in the group's order.
+using Ranks = std::vector<int>;
+
+inline constexpr int kAnyRank = -1;
+
+struct Call {
+  // So that a call can be part of a program.
+  std::vector<int64_t> encode() const;
+  static Call decode(std::span<const int64_t> words);
+
+  Kind kind = Kind::kAllGather;
+  // As the user would know the call: "all_reduce(sum) of f32[2,3]". Members must agree on it.
+  std::string description;
+  Ranks members;
+  std::chrono::milliseconds timeout{0};
+
+  c10::ScalarType dtype = c10::ScalarType::Byte;
+  ReduceOp op = ReduceOp::kSum;
+  // The root, or the other end of a send or receive.
+  int peer = 0;
+  int tag = 0;
+  // For kAllToAll, by member.
+  std::vector<int64_t> send_bytes;
+  std::vector<int64_t> receive_bytes;
+};
+
+// "rank 1", or "ranks 1, 2 and 5".
+std::string name_ranks(const Ranks& ranks);
+
+// The same in every process.
+uint64_t fingerprint(std::string_view text, const Ranks& ranks = {});
+
+}  // namespace lockstep::transport

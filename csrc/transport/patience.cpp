@@ -1,0 +1,32 @@
+#include "transport/patience.h"
+
+#include <cstdio>
+#include <sstream>
+#include <utility>
+
+namespace lockstep::transport {
+
+void Patience::check(const Ranks& absent) {
+  constexpr std::chrono::seconds kReportAfter(30);
+  if (interrupt_) interrupt_();
+  const auto waited = std::chrono::steady_clock::now() - start_;
+  if (waited > timeout_) {
+    std::ostringstream cause;
+    cause << "timed out after " << std::chrono::duration<double>(timeout_).count() << " s, because "
+          << name_ranks(absent)
+          << " did not arrive. Look for a rank that is stuck or skips this call. If it is only "
+             "slow, raise the timeout of init_process_group or LOCKSTEP_TIMEOUT.";
+    give_up(cause.str());
+  }
+  if (waited > kReportAfter && !std::exchange(reported_, true)) {
+    std::fprintf(stderr, "torch_xla: rank %d has waited %d s for %s in %s\n", rank_,
+                 static_cast<int>(kReportAfter.count()), name_ranks(absent).c_str(),
+                 activity_.c_str());
+  }
+}
+
+void Patience::give_up(const std::string& cause) const {
+  throw Error("rank " + std::to_string(rank_) + " cannot complete " + activity_ + ": " + cause);
+}
+
+}  // namespace lockstep::transport

@@ -1,0 +1,38 @@
+// How long a rank waits for others, and what it says when they do not come.
+#pragma once
+
+#include <functional>
+
+#include "transport/call.h"
+
+namespace lockstep::transport {
+
+// Called now and then during a wait. It throws to end the wait.
+using Interrupt = std::function<void()>;
+
+// A sleeping rank wakes this often to look for lost peers and interrupts.
+inline constexpr std::chrono::milliseconds kPollInterval{50};
+
+// One wait. Its clock starts when it is made.
+class Patience {
+ public:
+  Patience(int rank, const std::string& activity, std::chrono::milliseconds timeout,
+           const Interrupt& interrupt)
+      : rank_(rank), activity_(activity), timeout_(timeout), interrupt_(interrupt) {}
+
+  // Throws once the time is up. A long wait is reported once, so that no hang is silent.
+  void check(const Ranks& absent);
+
+  // Throws an Error that names this rank and its activity, then `cause`.
+  [[noreturn]] void give_up(const std::string& cause) const;
+
+ private:
+  int rank_;
+  const std::string& activity_;
+  std::chrono::milliseconds timeout_;
+  const Interrupt& interrupt_;
+  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+  bool reported_ = false;
+};
+
+}  // namespace lockstep::transport

@@ -1,0 +1,71 @@
+#include "transport/rounds.h"
+
+namespace lockstep::transport {
+
+Activity::Activity(const Call& call, uint64_t number, const Interrupt& interrupt)
+    : text(call.description + " (call " + std::to_string(number) + " among " +
+           name_ranks(call.members) + ")"),
+      fingerprint(transport::fingerprint(text, call.members)),
+      timeout(call.timeout),
+      interrupt(interrupt) {}
+
+Rounds::Rounds(Links& links, const Activity& activity, const Ranks& members)
+    : links_(links),
+      activity_(activity),
+      members_(members),
+      position_(std::ranges::find(members, links.place.rank) - members.begin()),
+      parts_(members.size()) {
+  for (const int member : members) {
+    if (member != links.place.rank)
+      (links.place.is_local(member) ? near_peers_ : far_peers_).push_back(member);
+  }
+}
+
+// The slot that this claims was offered two rounds ago. The peers released it before they offered
+// their parts of the last round, so holding those parts here cannot deadlock.
+std::span<std::byte> Rounds::begin() {
+  Patience waiting = patience();
+  Slot& slot = links_.host.claim_slot(waiting);
+  slot.signature.fingerprint = activity_.fingerprint;
+  slot.signature.text.set(activity_.text);
+  signature_ = &slot.signature;
+  return slot.payload;
+}
+
+const std::vector<Rounds::Bytes>& Rounds::trade(const std::function<Bytes(size_t)>& part_for) {
+  release();
+  for (size_t i = 0; i < size(); ++i) {
+    if (i != position_) links_.to(members_[i]).post(members_[i], {signature_, part_for(i)});
+  }
+  Patience waiting = patience();
+  links_.host.await_posts(near_peers_, waiting);
+  if (!far_peers_.empty()) links_.network->await_posts(far_peers_, waiting);
+  holding_ = true;
+  for (size_t i = 0; i < size(); ++i) {
+    if (i == position_) {
+      parts_[i] = part_for(i);
+      continue;
+    }
+    const Parcel parcel = links_.to(members_[i]).peek(members_[i]);
+    if (parcel.signature->fingerprint != activity_.fingerprint) {
+      give_up(
+          "the ranks disagree, for " + name_ranks({members_[i]}) + " is in " +
+          parcel.signature->text.get() +
+          ". Every rank must make the same calls in the same order, with equal shapes and dtypes.");
+    }
+    parts_[i] = parcel.bytes;
+  }
+  return parts_;
+}
+
+const std::vector<Rounds::Bytes>& Rounds::share(Bytes part) {
+  return trade([part](size_t /*member*/) { return part; });
+}
+
+void Rounds::release() {
+  if (!std::exchange(holding_, false)) return;
+  for (const int peer : near_peers_) links_.host.release(peer);
+  for (const int peer : far_peers_) links_.network->release(peer);
+}
+
+}  // namespace lockstep::transport

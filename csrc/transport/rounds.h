@@ -1,0 +1,62 @@
+// A stage of a collective call, as a series of rounds. In each, every member offers every other a
+// part of its outbox. Each part carries the call's signature, so ranks that disagree find out in
+// the first round, before any of them has a result.
+#pragma once
+
+#include "transport/links.h"
+
+namespace lockstep::transport {
+
+// A call that is under way.
+struct Activity {
+  // `number` counts the calls among the call's members.
+  Activity(const Call& call, uint64_t number, const Interrupt& interrupt);
+
+  std::string text;
+  uint64_t fingerprint;
+  std::chrono::milliseconds timeout;
+  const Interrupt& interrupt;
+};
+
+class Rounds {
+ public:
+  using Bytes = std::span<const std::byte>;
+
+  // `members` are those of the call's members that take part in this stage.
+  Rounds(Links& links, const Activity& activity, const Ranks& members);
+  Rounds(const Rounds&) = delete;
+  Rounds& operator=(const Rounds&) = delete;
+  ~Rounds() { release(); }
+
+  size_t size() const { return members_.size(); }
+  // This rank's place among the members.
+  size_t position() const { return position_; }
+
+  // Starts a round, and returns its outbox. What the last round returned stays valid.
+  std::span<std::byte> begin();
+
+  // Offers member i `part_for(i)`, which lies in the outbox. Returns what each member, this one
+  // included, offered to this one.
+  const std::vector<Bytes>& trade(const std::function<Bytes(size_t)>& part_for);
+  const std::vector<Bytes>& share(Bytes part);
+
+  [[noreturn]] void give_up(const std::string& cause) const { patience().give_up(cause); }
+
+ private:
+  Patience patience() const {
+    return {links_.place.rank, activity_.text, activity_.timeout, activity_.interrupt};
+  }
+  void release();
+
+  Links& links_;
+  const Activity& activity_;
+  const Ranks& members_;
+  size_t position_;
+  Ranks near_peers_;
+  Ranks far_peers_;
+  const Signature* signature_ = nullptr;
+  std::vector<Bytes> parts_;
+  bool holding_ = false;
+};
+
+}  // namespace lockstep::transport

@@ -1,0 +1,106 @@
+// The layout of the memory that the ranks of a host share. Its size does not depend on the
+// messages, and all zeros is its initial state.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <chrono>
+#include <cstdint>
+#include <string>
+
+#include "transport/descriptor.h"
+
+namespace lockstep::transport {
+
+// A rank fills one slot while its peers read the other. A slot fits in a core's L2 cache.
+inline constexpr size_t kSlots = 2;
+inline constexpr size_t kSlotBytes = size_t{256} << 10;
+inline constexpr size_t kCacheLine = 64;
+
+// Text of bounded length.
+template <size_t kCapacity>
+struct Note {
+  void set(std::string_view text) { letters[text.copy(letters.data(), kCapacity - 1)] = '\0'; }
+  std::string get() const { return letters.data(); }
+
+  std::array<char, kCapacity> letters;
+};
+
+// Says which call a message belongs to.
+struct Signature {
+  uint64_t fingerprint;
+  Note<248> text;
+};
+
+struct Slot {
+  Signature signature;
+  alignas(kCacheLine) std::array<std::byte, kSlotBytes> payload;
+};
+
+// Wakes a rank that sleeps while it waits for its peers.
+class Doorbell {
+ public:
+  // Call this after the change that the owner may be waiting for.
+  void ring();
+
+  // Returns early if `is_ready()`, or if the bell rings after that was last tried.
+  template <class Ready>
+  void sleep_unless(const Ready& is_ready, std::chrono::milliseconds limit) {
+    const uint32_t rings = rings_;
+    sleeping_ = true;
+    if (!is_ready()) sleep(rings, limit);
+    sleeping_ = false;
+  }
+
+ private:
+  void sleep(uint32_t rings, std::chrono::milliseconds limit);
+
+  std::atomic<uint32_t> rings_;
+  std::atomic<bool> sleeping_;
+};
+
+enum class State : uint8_t { kRunning, kLeft, kFailed };
+
+struct alignas(kCacheLine) RankArea {
+  Doorbell doorbell;
+  std::atomic<State> state;
+  Note<1000> failure;  // Written before the state becomes kFailed.
+  std::array<Slot, kSlots> slots;
+};
+
+// The messages from one rank to another. Two ranks see the calls that they share in the same
+// order, whatever other groups they are in, so counting by pair needs no set-up for a group.
+struct Channel {
+  struct Message {
+    uint32_t slot;
+    uint32_t offset;
+    uint32_t length;
+  };
+
+  alignas(kCacheLine) std::atomic<uint64_t> posted;
+  std::array<Message, kSlots> messages;  // Message n is at n % kSlots.
+  alignas(kCacheLine) std::atomic<uint64_t> released;
+};
+
+// Ranks are counted within the host here.
+class SharedArea {
+ public:
+  static size_t bytes(size_t ranks) {
+    return ranks * (sizeof(RankArea) + (ranks * sizeof(Channel)));
+  }
+
+  SharedArea(const Descriptor& memory, int ranks)
+      : mapping_(map_memory(memory, bytes(ranks))), ranks_(ranks) {}
+
+  RankArea& rank(int index) const { return reinterpret_cast<RankArea*>(mapping_.get())[index]; }
+
+  Channel& channel(int from, int to) const {
+    return reinterpret_cast<Channel*>(&rank(ranks_))[(from * ranks_) + to];
+  }
+
+ private:
+  Mapping mapping_;
+  int ranks_;
+};
+
+}  // namespace lockstep::transport

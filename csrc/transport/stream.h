@@ -1,0 +1,61 @@
+// Several buffers, read or written as one run of bytes. A message therefore does not depend on how
+// a rank happens to hold it.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstring>
+#include <span>
+#include <vector>
+
+namespace lockstep::transport {
+
+class Stream {
+ public:
+  Stream() = default;
+  explicit Stream(std::span<std::byte> buffer) { append(buffer); }
+
+  void append(std::span<std::byte> buffer) {
+    if (buffer.empty()) return;
+    pieces_.push_back({size_, buffer});
+    size_ += buffer.size();
+  }
+
+  size_t size() const { return size_; }
+
+  // Calls visit(run, bytes visited so far) for each contiguous run of the given range.
+  template <class Visit>
+  void for_each_run(size_t offset, size_t length, Visit visit) const {
+    if (length == 0) return;
+    auto piece = std::ranges::upper_bound(pieces_, offset, {}, &Piece::offset) - 1;
+    for (size_t done = 0; done < length; ++piece) {
+      const std::span<std::byte> rest = piece->bytes.subspan(offset + done - piece->offset);
+      const std::span<std::byte> run = rest.first(std::min(rest.size(), length - done));
+      visit(run, done);
+      done += run.size();
+    }
+  }
+
+  void read(size_t offset, std::span<std::byte> to) const {
+    for_each_run(offset, to.size(), [&](std::span<std::byte> run, size_t done) {
+      std::memcpy(to.data() + done, run.data(), run.size());
+    });
+  }
+
+  void write(size_t offset, std::span<const std::byte> from) const {
+    for_each_run(offset, from.size(), [&](std::span<std::byte> run, size_t done) {
+      if (run.data() != from.data() + done) std::memcpy(run.data(), from.data() + done, run.size());
+    });
+  }
+
+ private:
+  struct Piece {
+    size_t offset;
+    std::span<std::byte> bytes;
+  };
+
+  std::vector<Piece> pieces_;
+  size_t size_ = 0;
+};
+
+}  // namespace lockstep::transport

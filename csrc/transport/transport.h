@@ -1,0 +1,60 @@
+// Moves and reduces host memory among the ranks of a job.
+#pragma once
+
+#include <map>
+#include <mutex>
+
+#include "transport/mailbox.h"
+#include "transport/rounds.h"
+
+namespace lockstep::transport {
+
+// Thread-safe; calls run one at a time. After any failure every later call fails too, here and in
+// the ranks that wait for this one, because calls would no longer pair up.
+class Transport {
+ public:
+  // Waits for the other ranks of this host. A job on one host needs no wire.
+  Transport(Placement place, std::unique_ptr<Wire> wire, Patience patience);
+
+  const Placement& placement() const { return place_; }
+
+  // For kReceive, returns the sender.
+  int run(const Call& call, const Stream& input, const Stream& output);
+
+  std::vector<std::string> gather_payloads(const Call& call, std::string_view payload);
+
+  // Whether a kReceive would run at once. This never waits, and says no while a call is running.
+  bool can_receive(const Call& call);
+
+  // Also ends a call that is waiting on another thread.
+  void fail(const std::string& reason) { stop(State::kFailed, reason); }
+
+  // Tells peers that this rank has finished, unless it has failed, and waits until those on other
+  // hosts know.
+  void leave();
+
+  // For a forked child.
+  void close_sockets() noexcept { links_.host.close_sockets(); }
+
+ private:
+  template <class Action>
+  auto guarded(const Action& action);
+  Activity start(const Call& call) { return {call, ++call_counts_[call.members], interrupt_}; }
+  void run_collective(const Call& call, const Stream& input, const Stream& output);
+  bool stop(State state, const std::string& reason);
+  void throw_if_stopped();
+
+  const Placement place_;
+  const Interrupt interrupt_ = [this] { throw_if_stopped(); };
+
+  std::mutex call_mutex_;
+  Links links_;
+  Mailbox mailbox_{links_};
+  std::map<Ranks, uint64_t> call_counts_;
+
+  // Never held while waiting.
+  std::mutex stop_mutex_;
+  std::optional<std::string> stop_reason_;
+};
+
+}  // namespace lockstep::transport
