@@ -67,7 +67,7 @@ struct MaskedFillMeta : MaskedMeta {
     } else {
       tensor::checked_scalar(fill, tensor::dtype_of(self));
     }
-    build_masked(self.scalar_type(), {&mask});
+    build_masked(self.scalar_type(), {&self, &mask});
   }
 };
 

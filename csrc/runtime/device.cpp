@@ -1,5 +1,7 @@
 #include "runtime/device.h"
 
+#include <algorithm>
+
 #include "graph/builder.h"
 #include "runtime/metrics.h"
 
@@ -11,11 +13,34 @@ constexpr size_t kCachedPrograms = 1024;
 // Recording may run this far ahead of the running program. Each one that waits holds its inputs.
 constexpr JobQueue::Ticket kWaitingPrograms = 2;
 
+std::atomic<Mode> current_mode{Mode::kLazy};
+
+[[noreturn]] void refuse_to_split(const std::string& cause) {
+  throw std::runtime_error(cause +
+                           " would split the graph inside torch_xla.compile(full_graph=True). Move "
+                           "it out of the compiled code, or drop full_graph.");
+}
+
+// DDP reads such values when it rebuilds its buckets, which a whole graph must allow.
+bool needs_only_uploads_and_effects(const graph::Values& values) {
+  return std::ranges::none_of(graph::postorder(values), [](const graph::Node* node) {
+    using enum graph::Op;
+    const bool has_effect = node->results().back().shape.dtype() == graph::DType::kToken;
+    return !has_effect && node->op != kData && node->op != kReshape;
+  });
+}
+
 }  // namespace
 
-Device::Device(Target target, InterruptCheck check_interrupt, Limits limits)
+Mode mode() { return current_mode.load(std::memory_order_relaxed); }
+
+void set_mode(Mode new_mode) { current_mode = new_mode; }
+
+Device::Device(Target target, InterruptCheck check_interrupt, FailureHandler on_effects_failure,
+               Limits limits)
     : target_(std::move(target)),
       check_interrupt_(std::move(check_interrupt)),
+      on_effects_failure_(std::move(on_effects_failure)),
       limits_(limits),
       cache_(kCachedPrograms) {}
 
@@ -30,8 +55,11 @@ graph::Value Device::upload(graph::Shape shape, const void* row_major) {
 
 void Device::track(Lock lock, const std::shared_ptr<Holder>& holder, const graph::Value& written) {
   if (!std::exchange(holder->tracked_, true)) written_.push_back(holder);
-  if (++writes_ > limits_.writes || upload_bytes_ > limits_.upload_bytes ||
-      written.result().depth > limits_.elementwise_depth) {
+  if (mode() == Mode::kWholeGraph) return;
+  if (mode() == Mode::kEager) {
+    cut_all(std::move(lock));
+  } else if (++writes_ > limits_.writes || upload_bytes_ > limits_.upload_bytes ||
+             written.result().depth > limits_.elementwise_depth) {
     metrics::count("CutAtLimit");
     cut_all(std::move(lock));
   }
@@ -45,22 +73,20 @@ graph::Values Device::record_effect(const std::function<graph::Values(graph::Val
   return results;
 }
 
-void Device::on_effects_failure(std::function<void(const std::string&)> handler) {
-  const std::scoped_lock lock(mutex_);
-  effects_failure_handler_ = std::move(handler);
-}
-
-void Device::sync() {
+int64_t Device::sync() {
+  if (mode() == Mode::kWholeGraph) refuse_to_split("sync()");
   metrics::count("MarkStep");
   Lock lock(mutex_);
   synced_in_step_ = true;
-  cut_all(std::move(lock));
+  const int64_t program = cut_all(std::move(lock));
   raise_unseen_failure();
+  return program;
 }
 
 void Device::end_step() {
   Lock lock(mutex_);
-  if (!std::exchange(synced_in_step_, false)) cut_all(std::move(lock));
+  if (!std::exchange(synced_in_step_, false) && mode() != Mode::kWholeGraph)
+    cut_all(std::move(lock));
 }
 
 void Device::submit_effects() { cut(Lock(mutex_), {}); }
@@ -92,6 +118,8 @@ std::vector<HostContents> Device::read(std::span<const graph::Value> values) {
   }
   if (pending.empty()) {
     lock.unlock();
+  } else if (mode() == Mode::kWholeGraph && !needs_only_uploads_and_effects(pending)) {
+    refuse_to_split("reading " + pending.front().shape().text() + " on the host");
   } else if (2 * writes_ > limits_.writes || 2 * upload_bytes_ > limits_.upload_bytes) {
     // A read recurs at the same place in each pass of a loop, which the hard limit would not.
     cut_all(std::move(lock), std::move(pending));
@@ -117,7 +145,7 @@ void Device::cancel() {
   launcher_.wait(launcher_.last_pushed(), check_interrupt_);
 }
 
-void Device::cut_all(Lock lock, graph::Values roots) {
+int64_t Device::cut_all(Lock lock, graph::Values roots) {
   for (const std::weak_ptr<Holder>& written : written_) {
     if (const std::shared_ptr<Holder> holder = written.lock()) {
       holder->tracked_ = false;
@@ -127,12 +155,12 @@ void Device::cut_all(Lock lock, graph::Values roots) {
   written_.clear();
   writes_ = 0;
   upload_bytes_ = 0;
-  cut(std::move(lock), std::move(roots));
+  return cut(std::move(lock), std::move(roots));
 }
 
-void Device::cut(Lock lock, graph::Values roots) {
+int64_t Device::cut(Lock lock, graph::Values roots) {
   if (last_effect_) roots.push_back(std::move(last_effect_));
-  if (roots.empty()) return;
+  if (roots.empty()) return 0;
 
   graph::Trace trace = graph::trace(roots);
   std::shared_ptr<Program> program = cache_.find(trace.key);
@@ -159,6 +187,7 @@ void Device::cut(Lock lock, graph::Values roots) {
   compiler_.wait(program->compiled, check_interrupt_);
   if (ticket > kWaitingPrograms + 1)
     launcher_.wait(ticket - kWaitingPrograms - 1, check_interrupt_);
+  return program->number();
 }
 
 void Device::launch(const Program& program, const Launch& launch) {
@@ -173,9 +202,8 @@ void Device::launch(const Program& program, const Launch& launch) {
   if (!outcome.failure && !outcome.effects_failure) return;
   Lock lock(mutex_);
   if (outcome.failure) failures_.push_back(outcome.failure);
-  const auto handler = effects_failure_handler_;
   lock.unlock();
-  if (outcome.effects_failure && handler) handler(outcome.effects_failure->message());
+  if (outcome.effects_failure) on_effects_failure_(outcome.effects_failure->message());
 }
 
 // Raises the earliest, which explains the others. They still fail any read of what they spoilt.

@@ -1,6 +1,6 @@
 // One device's recording state, and the cuts that turn it into queued programs.
 //
-// One mutex guards the state, because backward records on autograd's thread. Nothing waits or
+// One mutex guards the state, because any thread may record. Nothing waits or
 // calls Python while holding it.
 #pragma once
 
@@ -24,13 +24,29 @@ class Holder {
 // A loop that never syncs is cut at these limits, or at a host read past half of one.
 struct Limits {
   int64_t writes = 20'000;
-  int64_t upload_bytes = int64_t{256} << 20;
+  int64_t upload_bytes = int64_t{128} << 20;
   int32_t elementwise_depth = 256;
 };
 
+enum class Mode : uint8_t {
+  kLazy,
+  // Every write is cut.
+  kEager,
+  // Nothing is cut on its own account, and a sync or a read that would compute is an error.
+  kWholeGraph,
+};
+
+// The process's mode. Setting it does not start the runtime.
+Mode mode();
+void set_mode(Mode new_mode);
+
 class Device {
  public:
-  Device(Target target, InterruptCheck check_interrupt, Limits limits = {});
+  // Called on the launch thread when a failure keeps effects from running as they should.
+  using FailureHandler = std::function<void(const std::string&)>;
+
+  Device(Target target, InterruptCheck check_interrupt, FailureHandler on_effects_failure,
+         Limits limits = {});
 
   const Target& target() const { return target_; }
 
@@ -56,11 +72,9 @@ class Device {
   // it, whether or not anything uses its results. Returns those results.
   graph::Values record_effect(const std::function<graph::Values(graph::Value)>& build);
 
-  // Called on the launch thread when a failure keeps effects from running as they should.
-  void on_effects_failure(std::function<void(const std::string&)> handler);
-
-  // Queues all pending work, and raises any failure that is known by then.
-  void sync();
+  // Queues all pending work, and raises any failure that is known by then. Returns the number of
+  // the program, or 0 if nothing was pending.
+  int64_t sync();
 
   // Marks the end of a training step, and cuts if the program has not synced since the last one.
   void end_step();
@@ -89,13 +103,14 @@ class Device {
   using Lock = std::unique_lock<std::mutex>;
 
   void track(Lock lock, const std::shared_ptr<Holder>& holder, const graph::Value& written);
-  void cut_all(Lock lock, graph::Values roots = {});
-  void cut(Lock lock, graph::Values roots);
+  int64_t cut_all(Lock lock, graph::Values roots = {});
+  int64_t cut(Lock lock, graph::Values roots);
   void launch(const Program& program, const Launch& launch);
   void raise_unseen_failure();
 
   const Target target_;
   const InterruptCheck check_interrupt_;
+  const FailureHandler on_effects_failure_;
   const Limits limits_;
 
   std::mutex mutex_;
@@ -107,7 +122,6 @@ class Device {
   ProgramCache cache_;
   int64_t program_count_ = 0;
   std::vector<std::shared_ptr<Failure>> failures_;
-  std::function<void(const std::string&)> effects_failure_handler_;
   std::atomic<bool> cancelled_{false};
 
   // Compiling has its own thread so that it overlaps the running program and can be interrupted.

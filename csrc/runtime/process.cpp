@@ -47,7 +47,7 @@ Device& start() {
     forked = true;
     abandon_arrays();
   });
-  started = new Device(std::move(target), hooks->check_interrupt);
+  started = new Device(std::move(target), hooks->check_interrupt, hooks->on_effects_failure);
   return *started;
 }
 

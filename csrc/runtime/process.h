@@ -21,6 +21,7 @@ struct Hooks {
   std::function<Settings()> choose_settings;
   std::function<void(const pjrt::Plugin&)> register_host_kernels;
   InterruptCheck check_interrupt;
+  Device::FailureHandler on_effects_failure;
 };
 
 void set_hooks(Hooks hooks);

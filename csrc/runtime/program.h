@@ -27,6 +27,7 @@ class Program {
   Program(graph::Key key, int64_t number) : key_(std::move(key)), number_(number) {}
 
   const graph::Key& key() const { return key_; }
+  int64_t number() const { return number_; }
 
   // A failure is kept for `run` to report.
   void compile(const Target& target) noexcept;

@@ -17,7 +17,8 @@ namespace {
 class Guard final : public c10::impl::DeviceGuardImplInterface {
  public:
   c10::DeviceType type() const override { return c10::DeviceType::XLA; }
-  c10::DeviceIndex deviceCount() const noexcept override { return 1; }
+  // Only autograd asks this. torch_xla/_torch_patches/backward.py says why it may be 0.
+  c10::DeviceIndex deviceCount() const noexcept override { return runtime::is_started() ? 1 : 0; }
   c10::Device getDevice() const override { return kDevice; }
   void setDevice(c10::Device device) const override { check_device_index(device.index()); }
   void uncheckedSetDevice(c10::Device /*device*/) const noexcept override {}

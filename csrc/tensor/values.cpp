@@ -78,10 +78,14 @@ DType dtype_of(const at::Tensor& tensor) {
 
 graph::Shape shape_of(const at::Tensor& tensor) { return {dtype_of(tensor), tensor.sizes()}; }
 
-std::string describe(const at::Tensor& tensor) {
+std::string type_text(const at::Tensor& tensor) {
   const std::optional<DType> dtype = find_dtype(tensor.scalar_type());
   return c10::str(dtype ? name(*dtype) : c10::toString(tensor.scalar_type()), "[",
-                  graph::join(tensor.sizes(), ","), "] on ", tensor.device());
+                  graph::join(tensor.sizes(), ","), "]");
+}
+
+std::string describe(const at::Tensor& tensor) {
+  return c10::str(type_text(tensor), " on ", tensor.device());
 }
 
 Value scalar(const at::Scalar& number, DType dtype) { return make_scalar<false>(number, dtype); }

@@ -20,6 +20,8 @@ at::ScalarType to_scalar_type(graph::DType dtype);
 graph::DType dtype_of(const at::Tensor& tensor);
 graph::Shape shape_of(const at::Tensor& tensor);
 
+// As in "f32[2,3]".
+std::string type_text(const at::Tensor& tensor);
 // As in "f32[2,3] on cpu".
 std::string describe(const at::Tensor& tensor);
 

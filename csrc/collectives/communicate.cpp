@@ -1,0 +1,169 @@
+#include "collectives/communicate.h"
+
+#include <ATen/MemoryOverlap.h>
+#include <ATen/ops/empty.h>
+#include <c10/core/InferenceMode.h>
+
+#include "collectives/host_lowering.h"
+#include "collectives/job.h"
+#include "runtime/process.h"
+#include "tensor/copies.h"
+#include "tensor/values.h"
+
+namespace lockstep::collectives {
+namespace {
+
+using at::Tensor;
+using at::TensorList;
+using transport::Call;
+
+class QueuedJob final : public Pending {
+ public:
+  QueuedJob(std::string description, std::function<int()> job)
+      : description_(std::move(description)),
+        job_(runtime::device().submit_host_job(
+            [peer = peer_, job = std::move(job)] { *peer = job(); })) {}
+
+  bool is_done() override {
+    return job_.outcome.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+  }
+
+  int wait(Timeout timeout) override {
+    TORCH_CHECK(!timeout || job_.outcome.wait_for(*timeout) == std::future_status::ready,
+                "the wait for ", description_, " timed out after ", timeout->count(), " ms");
+    runtime::device().wait(job_);
+    return *peer_;
+  }
+
+ private:
+  std::string description_;
+  std::shared_ptr<int> peer_ = std::make_shared<int>();
+  runtime::Device::HostJob job_;
+};
+
+class Finished final : public Pending {
+ public:
+  explicit Finished(int peer) : peer_(peer) {}
+
+  bool is_done() override { return true; }
+  int wait(Timeout /*timeout*/) override { return peer_; }
+
+ private:
+  int peer_;
+};
+
+void record(const Call& call, TensorList inputs, TensorList outputs) {
+  graph::Values operands;
+  std::vector<size_t> piece_counts;
+  for (const Tensor& input : inputs) {
+    const graph::Values pieces = tensor::read_pieces(input);
+    operands.insert(operands.end(), pieces.begin(), pieces.end());
+    piece_counts.push_back(pieces.size());
+  }
+  std::vector<graph::Shape> shapes;
+  if (is_in_place(call)) {
+    for (const graph::Value& piece : operands) shapes.push_back(piece.shape());
+  } else {
+    for (const Tensor& output : outputs) shapes.push_back(tensor::shape_of(output));
+  }
+  const graph::Values results = record_host_call(call, std::move(operands), std::move(shapes));
+  std::span<const graph::Value> rest = results;
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    if (is_in_place(call)) {
+      tensor::write_pieces(outputs[i], rest.first(piece_counts[i]));
+      rest = rest.subspan(piece_counts[i]);
+    } else {
+      tensor::write(outputs[i], results[i]);
+    }
+  }
+  // A receiver must not have to wait until this rank happens to sync.
+  if (call.kind == transport::Kind::kSend) runtime::device().submit_effects();
+}
+
+transport::Stream bytes_of(const std::vector<Tensor>& contiguous) {
+  transport::Stream stream;
+  for (const Tensor& tensor : contiguous)
+    stream.append({static_cast<std::byte*>(tensor.data_ptr()), tensor.nbytes()});
+  return stream;
+}
+
+bool is_plain(const Tensor& tensor) {
+  return tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg();
+}
+
+std::shared_ptr<Pending> queue(const Call& call, TensorList inputs, TensorList outputs) {
+  const c10::InferenceMode no_autograd;
+  std::vector<Tensor> sent;
+  for (const Tensor& input : inputs) {
+    // Writing one part of an output must not change a part of the input that is yet to be sent.
+    const bool is_overwritten =
+        !is_in_place(call) && std::ranges::any_of(outputs, [&](const Tensor& output) {
+          return output.is_alias_of(input);
+        });
+    sent.push_back(is_plain(input) && !is_overwritten
+                       ? input.tensor_data()
+                       : at::empty(input.sizes(), input.scalar_type()).copy_(input));
+  }
+  std::vector<Tensor> targets;
+  std::vector<Tensor> received;
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    const Tensor& target = targets.emplace_back(outputs[i].tensor_data());
+    if (is_in_place(call)) {
+      received.push_back(sent[i]);
+    } else {
+      received.push_back(is_plain(target) ? target
+                                          : at::empty(target.sizes(), target.scalar_type()));
+    }
+  }
+  return run_in_order(call, [call, sent, received, targets] {
+    const c10::InferenceMode also_here;
+    const int peer = job_transport().run(call, bytes_of(sent), bytes_of(received));
+    for (size_t i = 0; i < targets.size(); ++i) {
+      if (!is_plain(targets[i])) targets[i].copy_(received[i]);
+    }
+    return peer;
+  });
+}
+
+// Through CPU copies, for a device whose programs cannot call the host, or to learn a sender.
+std::shared_ptr<Pending> stage(const Call& call, TensorList inputs, TensorList outputs) {
+  const std::vector<Tensor> sent = tensor::to_cpu(inputs);
+  std::vector<Tensor> received;
+  for (const Tensor& output : outputs) {
+    received.push_back(is_in_place(call) ? sent[received.size()]
+                                         : at::empty(output.sizes(), output.scalar_type()));
+  }
+  const int peer = queue(call, sent, received)->wait({});
+  const c10::InferenceMode no_autograd;
+  for (size_t i = 0; i < outputs.size(); ++i) outputs[i].tensor_data().copy_(received[i]);
+  return std::make_shared<Finished>(peer);
+}
+
+}  // namespace
+
+std::shared_ptr<Pending> communicate(const Call& call, TensorList inputs, TensorList outputs) {
+  const Tensor& first = inputs.empty() ? outputs.front() : inputs.front();
+  for (const TensorList tensors : {inputs, outputs}) {
+    for (const Tensor& tensor : tensors) {
+      TORCH_CHECK_NOT_IMPLEMENTED(tensor.layout() == at::kStrided, call.description,
+                                  ": the xla backend takes dense tensors, not ", tensor.layout());
+      TORCH_CHECK(tensor.device() == first.device() && (tensor.is_xla() || tensor.is_cpu()),
+                  call.description,
+                  ": the tensors must all be on xla:0 or all on the CPU, but got ",
+                  tensor::describe(first), " and ", tensor::describe(tensor));
+    }
+  }
+  for (const Tensor& output : outputs) at::assert_no_internal_overlap(output);
+  if (is_in_place(call) && call.members.size() == 1) return nullptr;
+  if (first.is_cpu()) return queue(call, inputs, outputs);
+  if (!runtime::device().target().is_host || call.peer == transport::kAnyRank)
+    return stage(call, inputs, outputs);
+  record(call, inputs, outputs);
+  return nullptr;
+}
+
+std::shared_ptr<Pending> run_in_order(const Call& call, std::function<int()> job) {
+  return std::make_shared<QueuedJob>(call.description, std::move(job));
+}
+
+}  // namespace lockstep::collectives

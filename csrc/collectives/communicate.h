@@ -1,0 +1,37 @@
+// Makes a transport call on tensors. Calls on xla tensors are recorded, those on CPU tensors are
+// queued behind them, and so all run in the order they were made.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <optional>
+
+#include "transport/call.h"
+
+namespace lockstep::collectives {
+
+using Timeout = std::optional<std::chrono::milliseconds>;
+
+// A call whose outputs must not be used before `wait` returns.
+class Pending {
+ public:
+  Pending() = default;
+  Pending(const Pending&) = delete;
+  Pending& operator=(const Pending&) = delete;
+  virtual ~Pending() = default;
+
+  // Whether `wait` would return at once.
+  virtual bool is_done() = 0;
+  // Returns the call's peer, which for a receive is the sender.
+  virtual int wait(Timeout timeout) = 0;
+};
+
+// The message is the elements of `inputs`, end to end, and the reply fills `outputs` likewise. An
+// in-place call takes the same tensors as both. Returns null if the outputs may be used at once.
+std::shared_ptr<Pending> communicate(const transport::Call& call, at::TensorList inputs,
+                                     at::TensorList outputs);
+
+// Runs `job` on the launch thread, after every earlier call. It returns the peer.
+std::shared_ptr<Pending> run_in_order(const transport::Call& call, std::function<int()> job);
+
+}  // namespace lockstep::collectives

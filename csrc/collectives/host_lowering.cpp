@@ -1,0 +1,70 @@
+#include "collectives/host_lowering.h"
+
+#include <ATen/Context.h>
+
+#include "collectives/job.h"
+#include "graph/builder.h"
+#include "pjrt/ffi.h"
+#include "runtime/process.h"
+
+namespace lockstep::collectives {
+namespace {
+
+constexpr const char* kCollective = "lockstep.collective";
+
+struct Threads {
+  // The plugin's own threads flush denormals, and results must not depend on which one computes.
+  Threads() {
+    completion.push([] { at::Context::setFlushDenormal(true); });
+  }
+
+  runtime::JobQueue communication{"xla-collective"};
+  // Completing a call runs the rest of the program, which would keep the next call waiting.
+  runtime::JobQueue completion{"xla-complete"};
+};
+
+Threads& threads() {
+  static Threads& instance = *new Threads;
+  return instance;
+}
+
+void collective_kernel(const pjrt::HostCall& frame) {
+  // The last operand and the last result are tokens.
+  transport::Stream input;
+  transport::Stream output;
+  for (size_t i = 0; i + 1 < frame.operand_count(); ++i) input.append(frame.operand(i).bytes());
+  for (size_t i = 0; i + 1 < frame.result_count(); ++i) output.append(frame.result(i).bytes());
+  threads().communication.push([call = transport::Call::decode(frame.parameters()),
+                                input = std::move(input), output = std::move(output),
+                                completion = frame.defer()] {
+    try {
+      job_transport().run(call, input, output);
+      threads().completion.push([completion] { completion.succeed(); });
+    } catch (const std::exception& error) {
+      threads().completion.push(
+          [completion, message = std::string(error.what())] { completion.fail(message); });
+    }
+  });
+}
+
+}  // namespace
+
+bool is_in_place(const transport::Call& call) {
+  return call.kind == transport::Kind::kAllReduce || call.kind == transport::Kind::kBroadcast;
+}
+
+graph::Values record_host_call(const transport::Call& call, graph::Values inputs,
+                               std::vector<graph::Shape> outputs) {
+  const int64_t in_place = is_in_place(call) ? std::ssize(inputs) : 0;
+  return runtime::device().record_effect([&](graph::Value token) {
+    outputs.push_back(token.shape());
+    inputs.push_back(std::move(token));
+    return custom_call(kCollective, std::move(inputs), outputs, call.encode(), in_place);
+  });
+}
+
+void register_collective_kernel(const pjrt::Plugin& plugin) {
+  pjrt::register_kernel<collective_kernel>(plugin, kCollective);
+}
+
+}  // namespace lockstep::collectives

@@ -1,0 +1,20 @@
+// The parts of the `_lockstep` module.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+namespace lockstep::python {
+
+// For a function that may wait or compile.
+using WithoutGil = pybind11::call_guard<pybind11::gil_scoped_release>;
+
+// Lets Ctrl-C end a wait, by throwing what Python's signal handler raised.
+inline void check_interrupt() {
+  const pybind11::gil_scoped_acquire gil;
+  if (PyErr_CheckSignals() != 0) throw pybind11::error_already_set();
+}
+
+void bind_runtime(pybind11::module_& module);
+void bind_distributed(pybind11::module_& module);
+
+}  // namespace lockstep::python

@@ -1,0 +1,52 @@
+#include <pybind11/chrono.h>
+#include <pybind11/stl.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+#include <torch/csrc/utils/pybind.h>
+
+#include "collectives/backend.h"
+#include "collectives/job.h"
+#include "collectives/request.h"
+#include "python/bindings.h"
+#include "transport/gloo_wire.h"
+
+namespace lockstep::python {
+namespace {
+
+namespace py = pybind11;
+
+void join(std::string job, int rank, int world_size, int first_local_rank, int local_size,
+          std::vector<int> host_starts,
+          const std::optional<c10::intrusive_ptr<c10d::Backend>>& gloo) {
+  collectives::join(
+      {std::move(job), rank, world_size, first_local_rank, local_size, std::move(host_starts)},
+      gloo ? transport::make_gloo_wire(*gloo) : nullptr, check_interrupt);
+}
+
+py::list rendezvous(const std::string& tag, std::string payload, transport::Ranks members) {
+  HANDLE_TH_ERRORS
+  std::vector<std::string> payloads;
+  {
+    const py::gil_scoped_release no_gil;
+    payloads = collectives::Request(std::move(members), collectives::default_timeout())
+                   .rendezvous(tag, std::move(payload));
+  }
+  py::list results;
+  for (const std::string& received : payloads) results.append(py::bytes(received));
+  return results;
+  END_HANDLE_TH_ERRORS_PYBIND
+}
+
+}  // namespace
+
+void bind_distributed(py::module_& module) {
+  module.def("join", join, WithoutGil());
+  module.def("fail_job", collectives::fail_job, WithoutGil());
+  module.def("leave_job", collectives::leave_job, WithoutGil());
+  module.def("default_timeout", collectives::default_timeout);
+  module.def("set_default_timeout", collectives::set_default_timeout);
+  module.def("rendezvous", rendezvous);
+  module.def("make_backend", collectives::make_backend);
+}
+
+}  // namespace lockstep::python

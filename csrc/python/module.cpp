@@ -1,0 +1,6 @@
+#include "python/bindings.h"
+
+PYBIND11_MODULE(_lockstep, module) {
+  lockstep::python::bind_runtime(module);
+  lockstep::python::bind_distributed(module);
+}

@@ -1,0 +1,91 @@
+#include <pybind11/stl.h>
+#include <torch/csrc/utils/pybind.h>
+#include <unistd.h>
+
+#include "collectives/host_lowering.h"
+#include "collectives/job.h"
+#include "kernels/aten_call.h"
+#include "python/bindings.h"
+#include "runtime/metrics.h"
+#include "runtime/process.h"
+#include "tensor/generator.h"
+
+namespace lockstep::python {
+namespace {
+
+namespace py = pybind11;
+using runtime::Device;
+
+void configure(const py::function& choose_settings) {
+  runtime::set_hooks({
+      .choose_settings =
+          [choose_settings] {
+            const py::gil_scoped_acquire gil;
+            const py::object chosen = choose_settings();
+            return runtime::Settings{chosen.attr("plugin_path").cast<std::string>(),
+                                     chosen.attr("client_options").cast<pjrt::Options>(),
+                                     chosen.attr("threads").cast<int>(),
+                                     chosen.attr("keep_freed_memory").cast<bool>()};
+          },
+      .register_host_kernels =
+          [](const pjrt::Plugin& plugin) {
+            kernels::register_aten_call(plugin);
+            collectives::register_collective_kernel(plugin);
+          },
+      .check_interrupt = check_interrupt,
+      .on_effects_failure = collectives::fail_job,
+  });
+}
+
+// Before the runtime has started there is nothing to cut or wait for.
+template <auto method>
+void if_running() {
+  if (Device* device = runtime::running_device()) (device->*method)();
+}
+
+int64_t sync() {
+  if (Device* device = runtime::running_device()) return device->sync();
+  runtime::metrics::count("MarkStep");
+  return 0;
+}
+
+py::dict metrics() {
+  py::dict all;
+  for (const auto& [name, metric] : runtime::metrics::metrics()) {
+    all[name.c_str()] =
+        py::make_tuple(metric.count, metric.total, py::tuple(py::cast(metric.samples)));
+  }
+  return all;
+}
+
+}  // namespace
+
+void bind_runtime(py::module_& module) {
+  module.def("configure", configure);
+  module.def("start", [] { runtime::device(); }, WithoutGil());
+  module.def("is_started", runtime::is_started);
+  module.def("sync", sync, WithoutGil());
+  module.def("end_step", if_running<&Device::end_step>, WithoutGil());
+  module.def("submit_effects", if_running<&Device::submit_effects>, WithoutGil());
+  module.def("wait_until_idle", if_running<&Device::wait_until_idle>, WithoutGil());
+  module.def("cancel", if_running<&Device::cancel>, WithoutGil());
+
+  py::enum_<runtime::Mode>(module, "Mode")
+      .value("LAZY", runtime::Mode::kLazy)
+      .value("EAGER", runtime::Mode::kEager)
+      .value("WHOLE_GRAPH", runtime::Mode::kWholeGraph);
+  module.def("mode", runtime::mode);
+  module.def("set_mode", runtime::set_mode);
+
+  module.def("counters", runtime::metrics::counters);
+  module.def("metrics", metrics);
+  module.def("clear_counters", runtime::metrics::clear_counters);
+  module.def("clear_metrics", runtime::metrics::clear_metrics);
+
+  module.def("default_generator", [] { return tensor::default_generator(); });
+
+  // An exception in an atexit function leaves the exit status at 0.
+  module.def("fail_at_exit", [] { Py_AtExit([] { _exit(1); }); });
+}
+
+}  // namespace lockstep::python
