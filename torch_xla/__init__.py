@@ -1,0 +1,31 @@
+"""Lockstep: distributed PyTorch training on XLA devices.
+
+Importing this registers the `xla` device, the `xla` process-group backend and the `xla://` init
+method. It does not start the runtime, so a process may import it and then fork.
+"""
+
+from torch_xla import _exit, _torch_patches, experimental, runtime
+from torch_xla._devices import device, device_count, devices, manual_seed, real_devices
+from torch_xla._job.launch import launch
+from torch_xla._steps import compile, step, sync
+from torch_xla.distributed import xla_backend
+
+__version__ = "2.16.0+lockstep"
+
+__all__ = [
+    "compile",
+    "device",
+    "device_count",
+    "devices",
+    "experimental",
+    "launch",
+    "manual_seed",
+    "real_devices",
+    "runtime",
+    "step",
+    "sync",
+]
+
+_torch_patches.apply()
+xla_backend.register()
+_exit.register()

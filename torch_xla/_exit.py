@@ -1,0 +1,49 @@
+"""How a process ends its part in a job."""
+
+import atexit
+import multiprocessing.util
+import sys
+import traceback
+
+from torch_xla import _closures
+from torch_xla._extension import core
+
+
+def finish_work() -> None:
+    """Runs the collectives that peers may be waiting for, and raises any error not yet seen."""
+    _closures.collect_background()
+    core.submit_effects()
+    core.wait_until_idle()
+
+
+def explain(error: BaseException) -> str:
+    return traceback.format_exception_only(error)[0].strip()
+
+
+def abandon_work(error: BaseException) -> None:
+    """Tells the peers why this rank has stopped. Its pending collectives never run."""
+    core.fail_job(explain(error))
+    core.cancel()
+
+
+def _end() -> None:
+    # The interpreter notes an uncaught exception here; a prompt survives one.
+    error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+    if error is None:
+        try:
+            finish_work()
+        except BaseException as late:
+            error = late
+            traceback.print_exc()
+            core.fail_at_exit()
+    if error is not None:
+        abandon_work(error)
+    core.leave_job()
+
+
+def register() -> None:
+    atexit.register(_end)
+    # A child that multiprocessing forks runs only its finalizers.
+    multiprocessing.util.register_after_fork(
+        _end, lambda end: multiprocessing.util.Finalize(None, end, exitpriority=0)
+    )

@@ -1,0 +1,18 @@
+"""Loads the C++ core, after checking that it was built for the installed torch."""
+
+import torch
+
+from torch_xla import _built_for, _plugins
+
+if torch.__version__.split(".")[:2] != _built_for.TORCH.split("."):
+    raise ImportError(
+        f"torch_xla was built for torch {_built_for.TORCH}, but torch {torch.__version__} is "
+        "installed. Rebuild it from its source folder with `pip install --no-build-isolation "
+        f"--no-deps --force-reinstall .`, or run `pip install 'torch=={_built_for.TORCH}.*'`."
+    )
+
+from torch_xla import _lockstep as core
+
+__all__ = ["core"]
+
+core.configure(_plugins.choose_settings)

@@ -1,0 +1,1 @@
+"""Jobs: starting their ranks, and how a rank finds the others."""

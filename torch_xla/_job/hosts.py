@@ -1,0 +1,129 @@
+"""Finds out, through a store, which ranks share a host, and connects the hosts with Gloo."""
+
+import bisect
+import dataclasses
+import ipaddress
+import os
+import secrets
+import socket
+import sys
+import time
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from pathlib import Path
+
+import torch.distributed as dist
+from torch._C._distributed_c10d import Backend
+
+from torch_xla._job import places
+from torch_xla._job.places import Place
+
+_REPORT_AFTER_SECONDS = 30
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    place: Place
+    # These two are for a job on several hosts: the first rank of each, and the wire between them.
+    starts: Sequence[int] = ()
+    gloo: Backend | None = None
+
+
+def meet(
+    store: dist.Store,
+    rank: int,
+    world_size: int,
+    timeout: timedelta,
+    first_local_rank: int | None = None,
+) -> Layout:
+    """Every rank calls this. Only consecutive ranks count as sharing a host."""
+    host = _machine_identity() if first_local_rank is None else str(first_local_rank)
+    card = f"{host} {_address_towards(places.master_address()[0])}"
+    job, cards = _exchange(dist.PrefixStore("lockstep", store), rank, world_size, card, timeout)
+    hosts, addresses = zip(*(each.split() for each in cards), strict=True)
+    starts = [i for i in range(world_size) if i == 0 or hosts[i] != hosts[i - 1]]
+    index = bisect.bisect_right(starts, rank) - 1
+    first, end = [*starts, world_size][index : index + 2]
+    place = Place(job, rank, world_size, rank - first, end - first, index)
+    if len(starts) == 1:
+        return Layout(place)
+    return Layout(place, starts, _connect_gloo(store, place, addresses, timeout))
+
+
+def _machine_identity() -> str:
+    """The same for processes that can reach each other's abstract sockets."""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return f"{boot}/{Path('/proc/self/ns/net').stat().st_ino}/{os.geteuid()}"
+
+
+def _address_towards(host: str) -> str:
+    try:
+        family, kind, _, _, address = socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, kind) as probe:
+            probe.connect(address)  # This chooses a route, and sends nothing.
+            return str(probe.getsockname()[0])
+    except OSError as error:
+        raise RuntimeError(f"cannot reach {host!r} ({error}). Check MASTER_ADDR.") from error
+
+
+def _exchange(
+    store: dist.Store, rank: int, world_size: int, card: str, timeout: timedelta
+) -> tuple[str, list[str]]:
+    """Returns a name for the job, and every rank's card.
+
+    A store can outlive a failed attempt. So each rank asks rank 0 for the name under a fresh
+    key, and cards are filed under that name.
+    """
+    job, request = secrets.token_hex(8), secrets.token_hex(8)
+    if rank > 0:
+        store.set(f"request/{rank}", request)
+        _wait(lambda: [] if store.check([request]) else [0], rank, timeout)
+        job = store.get(request).decode()
+    keys = [f"{job}/{each}" for each in range(world_size)]
+    store.set(keys[rank], card)
+    absent = list(range(world_size))
+
+    def find_absent() -> list[int]:
+        absent[:] = [each for each in absent if not store.check([keys[each]])]
+        for each in absent:
+            if rank == 0 and store.check([f"request/{each}"]):
+                store.set(store.get(f"request/{each}").decode(), job)
+        return absent
+
+    _wait(find_absent, rank, timeout)
+    return job, [each.decode() for each in store.multi_get(keys)]
+
+
+def _wait(find_absent: Callable[[], list[int]], rank: int, timeout: timedelta) -> None:
+    start, reported = time.monotonic(), False
+    while absent := find_absent():
+        waited = time.monotonic() - start
+        who = f"rank{'s' * (len(absent) > 1)} {', '.join(map(str, absent))}"
+        if waited > timeout.total_seconds():
+            raise RuntimeError(
+                f"rank {rank} cannot complete the start of the job: timed out after {waited:.0f} s, "
+                f"because {who} did not arrive. Check RANK, WORLD_SIZE and MASTER_ADDR there."
+            )
+        if waited > _REPORT_AFTER_SECONDS and not reported:
+            reported = True
+            notice = f"rank {rank} has waited {waited:.0f} s for {who} in the start of the job"
+            print(f"torch_xla: {notice}", file=sys.stderr)
+        time.sleep(min(0.01 + waited / 20, 0.5))
+
+
+def _connect_gloo(
+    store: dist.Store, place: Place, addresses: Sequence[str], timeout: timedelta
+) -> Backend:
+    if interfaces := os.environ.get("GLOO_SOCKET_IFNAME"):
+        device = dist.ProcessGroupGloo.create_device(interface=interfaces.split(",")[0])
+    else:
+        address = addresses[place.rank]
+        public = [each for each in addresses if not ipaddress.ip_address(each).is_loopback]
+        # On the master's own host, its name often resolves to loopback.
+        if public and address not in public:
+            address = _address_towards(public[0])
+        device = dist.ProcessGroupGloo.create_device(hostname=address)
+    options = dist.ProcessGroupGloo._Options()
+    options._devices, options._timeout, options._threads = [device], timeout, 1
+    own_keys = dist.PrefixStore(f"lockstep/{place.job}/gloo", store)
+    return dist.ProcessGroupGloo(own_keys, place.rank, place.world_size, options)

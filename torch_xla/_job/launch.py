@@ -1,0 +1,99 @@
+"""Runs a function on every rank, starting the ranks unless something else already has."""
+
+import ctypes
+import multiprocessing
+import os
+import secrets
+import socket
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch_xla import _environment, _exit, _plugins
+from torch_xla._extension import core
+from torch_xla._job import membership, places, supervisor
+
+
+def launch(
+    fn: Callable[..., object],
+    args: Iterable[Any] = (),
+    start_method: str = "spawn",
+    debug_single_process: bool = False,
+) -> None:
+    """Calls `fn(local_rank, *args)` on each rank, and returns when all have finished.
+
+    Under torchrun, or with RANK and WORLD_SIZE set, this process is the rank. Otherwise it starts
+    one for each device, and raises the first failure among them after ending the rest.
+    """
+    if places.is_rank():
+        run_as_rank(fn, tuple(args), lambda place: place.local_rank)
+    else:
+        start_ranks(fn, tuple(args), 1 if debug_single_process else None, start_method)
+
+
+def run_as_rank(
+    fn: Callable[..., object], args: tuple[Any, ...], index_of: Callable[[places.Place], int]
+) -> None:
+    if getattr(multiprocessing.current_process(), "_inheriting", False):
+        raise RuntimeError(
+            "a new rank called launch while it imported the main module. Put the call under "
+            "`if __name__ == '__main__':`."
+        )
+    try:
+        fn(index_of(membership.join()), *args)
+        _exit.finish_work()
+    except BaseException as error:
+        if not (isinstance(error, SystemExit) and not error.code):
+            core.fail_job(_exit.explain(error))
+        raise
+
+
+def start_ranks(
+    fn: Callable[..., object], args: tuple[Any, ...], count: int | None, start_method: str
+) -> None:
+    """A `count` of 1 runs in this process, and None means a process for each device."""
+    _plugins.find_plugin()  # One error here is clearer than one from each rank.
+    variables = _rank_variables(count or _plugins.host_device_count())
+    if count == 1:
+        with _environment.overridden(variables[0]):
+            run_as_rank(fn, args, lambda place: place.rank)
+        return
+    if start_method == "fork" and core.is_started():
+        warnings.warn(
+            "this process has used the xla device, which does not survive a fork, so the ranks "
+            "are started with 'spawn'",
+            stacklevel=3,
+        )
+        start_method = "spawn"
+    if start_method == "fork":
+        _stop_openmp_threads()
+    if not os.environ.get("OMP_NUM_THREADS"):
+        share = max(1, len(os.sched_getaffinity(0)) // len(variables))
+        for own in variables:
+            own["OMP_NUM_THREADS"] = str(share)
+    supervisor.run(fn, args, variables, start_method)
+
+
+def _rank_variables(count: int) -> list[dict[str, str]]:
+    common = dict.fromkeys(
+        ("WORLD_SIZE", "LOCAL_WORLD_SIZE", "PJRT_LOCAL_PROCESS_COUNT"), str(count)
+    )
+    common["LOCKSTEP_JOB"] = secrets.token_hex(8)
+    # Lockstep needs no port. These are for a rank that uses `env://`.
+    common["MASTER_ADDR"] = places.master_address()[0]
+    common["MASTER_PORT"] = os.environ.get("MASTER_PORT") or _free_port()
+    own = ("RANK", "LOCAL_RANK", "PJRT_LOCAL_PROCESS_RANK")
+    return [common | dict.fromkeys(own, str(rank)) for rank in range(count)]
+
+
+def _free_port() -> str:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return str(probe.getsockname()[1])
+
+
+def _stop_openmp_threads() -> None:
+    """A forked child would wait for ever for OpenMP threads that only its parent has."""
+    soft_pause = 1
+    if pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None):
+        pause(soft_pause)

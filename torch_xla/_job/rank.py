@@ -1,0 +1,91 @@
+"""The main function of a process that `launch` started."""
+
+import contextlib
+import ctypes
+import dataclasses
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+
+from torch_xla import _exit
+from torch_xla._extension import core
+from torch_xla._job import membership
+
+_PR_SET_PDEATHSIG = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """An exception on its way to the launcher."""
+
+    time: float
+    summary: str
+    traceback: str
+    pickled: bytes
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Report":
+        pickled = b""
+        with contextlib.suppress(Exception):
+            pickled = pickle.dumps(error)
+        text = "".join(traceback.format_exception(error))
+        return cls(time.monotonic(), _exit.explain(error), text, pickled)
+
+    def rebuild(self) -> BaseException:
+        with contextlib.suppress(Exception):
+            if isinstance(error := pickle.loads(self.pickled), BaseException):
+                return error
+        return RuntimeError(self.summary)
+
+
+def main(
+    fn: Callable[..., object], args: tuple[Any, ...], variables: dict[str, str], pipe: Connection
+) -> None:
+    _die_with_parent()
+    if (launcher := multiprocessing.parent_process()) and not launcher.is_alive():
+        return
+    _tie_forks_to_this_process()
+    os.environ.update(variables)
+    if threads := variables.get("OMP_NUM_THREADS"):
+        torch.set_num_threads(int(threads))  # After a fork, torch has long read the variable.
+    try:
+        try:
+            fn(membership.join().rank, *args)
+        except SystemExit as leaving:
+            if leaving.code:
+                raise
+        _exit.finish_work()
+    except BaseException as error:
+        # Reported before the peers are told, so that it is earlier than what it causes.
+        pipe.send(Report.of(error))
+        _exit.abandon_work(error)
+        sys.exit(1)
+    core.leave_job()
+
+
+def _die_with_parent() -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+
+
+def _tie_forks_to_this_process() -> None:
+    """So that a killed rank leaves no DataLoader workers behind.
+
+    The kernel ties a child to the thread that forked it, so only the main thread's are tied.
+    """
+    rank, main_thread = os.getpid(), threading.get_ident()
+
+    def in_child() -> None:
+        if os.getppid() == rank and threading.get_ident() == main_thread:
+            _die_with_parent()
+
+    os.register_at_fork(after_in_child=in_child)

@@ -1,0 +1,121 @@
+"""Watches the ranks that `launch` started. When one fails, it ends the rest and says why."""
+
+import contextlib
+import dataclasses
+import multiprocessing
+import multiprocessing.connection
+import os
+import signal
+import time
+from collections.abc import Callable
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+import torch.multiprocessing  # noqa: F401  (It lets tensors be arguments.)
+
+from torch_xla import _environment
+from torch_xla._job import rank
+
+# How long ranks get to end by themselves after a failure, and again after SIGTERM.
+_GRACE_SECONDS = 1.5
+_POLL_SECONDS = 0.1
+
+
+class RankTraceback(Exception):  # noqa: N818  (It carries text, and is never raised.)
+    """Shows a rank's traceback above the launcher's."""
+
+
+@dataclasses.dataclass
+class _Rank:
+    index: int
+    process: BaseProcess
+    pipe: multiprocessing.connection.Connection
+    report: rank.Report | None = None
+
+    def has_failed(self) -> bool:
+        return bool(self.report or self.process.exitcode)
+
+    def take_report(self) -> None:
+        if not self.pipe.closed and self.pipe.poll():
+            with self.pipe, contextlib.suppress(EOFError, OSError):
+                self.report = self.pipe.recv()
+
+    def describe(self) -> str:
+        code = self.process.exitcode or 0
+        if self.report:
+            return f"rank {self.index} raised {self.report.summary}"
+        if code >= 0:
+            return f"rank {self.index} exited with status {code}; see its output"
+        names = {each.value: each.name for each in signal.Signals}
+        hint = ", perhaps for lack of memory" if -code == signal.SIGKILL else ""
+        return f"rank {self.index} was killed by {names.get(-code, f'signal {-code}')}{hint}"
+
+
+def run(
+    fn: Callable[..., object],
+    args: tuple[Any, ...],
+    variables: list[dict[str, str]],
+    start_method: str,
+) -> None:
+    context: Any = multiprocessing.get_context(start_method)
+    ranks: list[_Rank] = []
+    try:
+        for index, own in enumerate(variables):
+            reader, writer = context.Pipe(duplex=False)
+            process = context.Process(target=rank.main, args=(fn, args, own, writer))
+            # A spawned rank imports the main module before it is given its arguments.
+            with writer, _environment.overridden(own):
+                process.start()
+            ranks.append(_Rank(index, process, reader))
+        _watch(ranks, until=lambda: any(each.has_failed() for each in ranks))
+        _watch(ranks, until=_grace_period())
+        failed = [each for each in ranks if each.has_failed()]
+    finally:
+        _stop(ranks)
+    if failed:
+        _raise_first_cause(failed)
+
+
+def _grace_period() -> Callable[[], bool]:
+    deadline = time.monotonic() + _GRACE_SECONDS
+    return lambda: time.monotonic() > deadline
+
+
+def _watch(ranks: list[_Rank], until: Callable[[], bool]) -> None:
+    """Also returns when no rank is left."""
+    while True:
+        running = [each.process.sentinel for each in ranks if each.process.is_alive()]
+        for each in ranks:
+            each.take_report()
+        if not running or until():
+            return
+        pipes = [each.pipe for each in ranks if not each.pipe.closed]
+        # A rank's own children can hold these open after it has died, hence the timeout.
+        multiprocessing.connection.wait([*running, *pipes], _POLL_SECONDS)
+
+
+def _stop(ranks: list[_Rank]) -> None:
+    try:
+        for each in ranks:
+            if each.process.is_alive() and each.process.pid:
+                os.kill(each.process.pid, signal.SIGTERM)
+                os.kill(each.process.pid, signal.SIGCONT)  # It may be frozen.
+        _watch(ranks, until=_grace_period())
+    finally:
+        for each in ranks:
+            each.process.kill()
+        for each in ranks:
+            each.process.join()
+            each.pipe.close()
+
+
+def _raise_first_cause(failed: list[_Rank]) -> None:
+    # A death cannot have been caused by another rank's failure, as an exception can.
+    first, *others = sorted(failed, key=lambda each: each.report.time if each.report else 0)
+    error = first.report.rebuild() if first.report else RuntimeError(first.describe())
+    if first.report:
+        error.add_note(f"Raised in rank {first.index}.")
+        error.__cause__ = RankTraceback(f"rank {first.index} failed:\n{first.report.traceback}")
+    for each in others:
+        error.add_note(f"Then {each.describe()}")
+    raise error

@@ -1,0 +1,12 @@
+"""Every change that Lockstep makes to PyTorch's Python side, each with its reason.
+
+tests/test_torch_patches.py fails when one no longer applies or is no longer needed.
+"""
+
+
+def apply() -> None:
+    # Imported late, because the modules that these need import `tracing`.
+    from torch_xla._torch_patches import backward, generator, groups, optimizers, tracing
+
+    for patch in (backward, generator, groups, optimizers, tracing):
+        patch.apply()

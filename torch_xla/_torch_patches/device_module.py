@@ -1,0 +1,46 @@
+"""`torch.xla`: what PyTorch expects of the module that is named after a device type."""
+
+import contextlib
+
+import torch
+
+from torch_xla import _devices
+from torch_xla._devices import DeviceLike
+from torch_xla._extension import core
+
+# Checkpointing saves the generator only if this is set. Ours works before the runtime starts.
+_initialized = True
+
+
+def is_available() -> bool:
+    return True
+
+
+def is_initialized() -> bool:
+    return core.is_started()
+
+
+def device_count() -> int:
+    return _devices.device_count()
+
+
+def current_device() -> int:
+    return 0
+
+
+def device(device: DeviceLike) -> contextlib.AbstractContextManager[None]:
+    """The one device is always current."""
+    return contextlib.nullcontext()
+
+
+def synchronize(device: DeviceLike = None) -> None:
+    core.sync()
+    core.wait_until_idle()
+
+
+def get_rng_state(device: DeviceLike = None) -> torch.Tensor:
+    return _devices.generator_of(device).get_state()
+
+
+def set_rng_state(new_state: torch.Tensor, device: DeviceLike = None) -> None:
+    _devices.generator_of(device).set_state(new_state)

@@ -1,0 +1,27 @@
+"""What torch.compile must know about the device and its collectives."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch._subclasses import fake_tensor
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+_COLLECTIVES = ("all_gather", "all_reduce", "all_to_all", "broadcast", "permute", "reduce_scatter")
+
+
+def constant_when_traced(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, without the seconds it takes to import Dynamo."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def apply() -> None:
+    # Otherwise a traced `device='xla'` is taken for another device than `xla:0`.
+    is_indexed = fake_tensor._is_indexed_device_type
+    vars(fake_tensor)["_is_indexed_device_type"] = lambda kind: kind == "xla" or is_indexed(kind)
+
+    # A rank that ignores a collective's result must still take part in it.
+    for name in _COLLECTIVES:
+        torch.fx.node.has_side_effect(getattr(torch.ops.lockstep, name).default)

@@ -1,0 +1,1 @@
+"""`xla_model`, differentiable collectives, and the hook for torch.compile."""

@@ -1,0 +1,1 @@
+"""Tools for seeing what the device did."""

@@ -1,0 +1,1 @@
+"""The `xla` process group, process launching and device loaders."""

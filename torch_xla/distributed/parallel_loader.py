@@ -1,0 +1,94 @@
+"""Loaders that move each batch to the device and end a step between batches."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from torch_xla import _steps
+from torch_xla.core import _transfers
+
+
+class PerDeviceLoader:
+    """One pass over the batches. It syncs before every `batches_per_execution`, and at the end."""
+
+    def __init__(self, source: "ParallelLoader", device: torch.device) -> None:
+        self._source = source
+        self._device = device
+        self._turns = itertools.cycle(range(source.batches_per_execution))
+
+    def __len__(self) -> int:
+        return len(self._source)
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:
+        # Before the fetch, so that the device computes while the next batch is loaded.
+        has_synced = next(self._turns) == 0
+        if has_synced:
+            _steps.sync()
+        try:
+            batch = self._source.next_batch()
+        except StopIteration:
+            if not has_synced:
+                _steps.sync()
+            raise
+        return _transfers.to_device(batch, self._device)
+
+    next = __next__
+
+
+class ParallelLoader:
+    """One pass over `cpu_loader`. Options that size upstream's queues and threads are ignored."""
+
+    def __init__(
+        self,
+        cpu_loader: Iterable[Any],
+        devices: Sequence[torch.device | str],
+        batchdim: int = 0,
+        batches_per_execution: int = 1,
+        loader_prefetch_size: int = 16,
+        device_prefetch_size: int = 8,
+        host_to_device_transfer_threads: int = 1,
+        input_sharding: None = None,
+    ) -> None:
+        if len(devices) != 1:
+            raise ValueError(f"ParallelLoader: a process drives one device, but got {devices}")
+        if batches_per_execution < 1:
+            raise ValueError(
+                f"batches_per_execution must be at least 1, but is {batches_per_execution}"
+            )
+        _transfers.refuse_sharding(input_sharding)
+        self.batches_per_execution = batches_per_execution
+        self._cpu_loader: Any = cpu_loader
+        self._batches = iter(cpu_loader)
+
+    def __len__(self) -> int:
+        return len(self._cpu_loader)
+
+    def per_device_loader(self, device: torch.device | str) -> PerDeviceLoader:
+        return PerDeviceLoader(self, torch.device(device))
+
+    def next_batch(self) -> Any:
+        return next(self._batches)
+
+    def close(self) -> None:
+        self._batches = iter(())
+
+
+class MpDeviceLoader:
+    """Wraps a loader for any number of passes. `kwargs` are those of `ParallelLoader`."""
+
+    def __init__(self, loader: Any, device: torch.device | str, **kwargs: Any) -> None:
+        self._loader = loader
+        self._device = device
+        self._parallel_loader_kwargs = kwargs
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        one_pass = ParallelLoader(self._loader, [self._device], **self._parallel_loader_kwargs)
+        return one_pass.per_device_loader(self._device)

@@ -1,0 +1,42 @@
+"""Registers `init_process_group('xla', init_method='xla://')`. Importing torch_xla does it."""
+
+from collections.abc import Iterator
+from datetime import timedelta
+
+import torch.distributed as dist
+from torch._C._distributed_c10d import Backend, _DistributedBackendOptions
+
+from torch_xla._extension import core
+from torch_xla._job import membership, stores
+
+
+def _make_backend(group: _DistributedBackendOptions, _: object) -> Backend:
+    members = list(group.global_ranks_in_group)
+    if not members:
+        members = list(range(group.group_size))
+        membership.join_as(group.group_rank, group.group_size, group.store)
+        # So that one setting covers `xm`'s collectives too.
+        if group.timeout != dist.default_pg_timeout:
+            core.set_default_timeout(group.timeout)
+    elif not membership.has_peers() and len(members) < dist.get_world_size():
+        raise RuntimeError(
+            f"the xla group of ranks {members} cannot be made before all ranks have met. Use "
+            "init_method='xla://' or torch_xla.launch."
+        )
+    else:
+        membership.join_as(dist.get_rank(), dist.get_world_size(), group.store)
+    # torch does not tell its default apart from a choice of the same length.
+    timeout = core.default_timeout() if group.timeout == dist.default_pg_timeout else group.timeout
+    return core.make_backend(members, group.group_rank, timeout)
+
+
+def _meet(
+    url: str, timeout: timedelta = dist.default_pg_timeout, **_: object
+) -> Iterator[tuple[dist.Store, int, int]]:
+    place = membership.join()
+    yield stores.for_process_group(place, timeout), place.rank, place.world_size
+
+
+def register() -> None:
+    dist.Backend.register_backend("xla", _make_backend, extended_api=True, devices=["cpu", "xla"])
+    dist.register_rendezvous_handler("xla", _meet)

@@ -1,0 +1,90 @@
+"""Which device this is, and this process's place in its job. Nothing here starts the runtime."""
+
+import os
+
+from torch_xla import _plugins
+from torch_xla._extension import core
+from torch_xla._job import membership, places
+from torch_xla._torch_patches.tracing import constant_when_traced
+
+
+def device_type() -> str | None:
+    """The kind of hardware, such as 'CPU'."""
+    return _plugins.device_type()
+
+
+def set_device_type(pjrt_device: str) -> None:
+    if core.is_started() and pjrt_device.partition("_")[0].upper() != device_type():
+        raise RuntimeError(
+            f"cannot change the device type to {pjrt_device!r}: the runtime has already started "
+            f"on {device_type()!r}"
+        )
+    os.environ["PJRT_DEVICE"] = pjrt_device
+
+
+@constant_when_traced
+def world_size() -> int:
+    return membership.place().world_size
+
+
+@constant_when_traced
+def global_ordinal() -> int:
+    return membership.place().rank
+
+
+@constant_when_traced
+def local_ordinal() -> int:
+    return membership.place().local_rank
+
+
+def process_index() -> int:
+    return global_ordinal()
+
+
+def process_count() -> int:
+    return world_size()
+
+
+def local_process_count() -> int:
+    return membership.place().local_size
+
+
+def host_index() -> int:
+    return membership.place().host_index
+
+
+def addressable_device_count() -> int:
+    return 1
+
+
+def _is_rank() -> bool:
+    return places.is_rank() or world_size() > 1
+
+
+def local_device_count() -> int:
+    """The ranks on this host or, outside a job, how many `launch` would start."""
+    return local_process_count() if _is_rank() else _plugins.host_device_count()
+
+
+def global_device_count() -> int:
+    """The ranks in the job or, outside one, how many `launch` would start."""
+    return world_size() if _is_rank() else _plugins.host_device_count()
+
+
+def global_runtime_device_count() -> int:
+    return global_device_count()
+
+
+def using_pjrt() -> bool:
+    return True
+
+
+def is_spmd() -> bool:
+    return False
+
+
+def use_spmd(auto: bool = False) -> None:
+    raise NotImplementedError(
+        "Lockstep runs a process for each device and has no SPMD mode. Use torch_xla.launch with "
+        "DistributedDataParallel."
+    )
