@@ -24,20 +24,29 @@ Ints channels_last_order(int64_t rank) {
   return order;
 }
 
-// Runs `op` on the call's arguments, and writes the declared outputs. The input and the output at
-// `weight`, if any, stay row-major like the parameter they belong to.
-struct WeightPosition {
-  size_t argument = SIZE_MAX;
-  size_t output = SIZE_MAX;
+// ATen converts a weight and its gradient to the images' format on every call. Where the weight is
+// the larger, converting the images is cheaper.
+Layout image_layout(const Tensor& input, const Tensor& weight, const Tensor& output) {
+  const bool is_pointwise = weight.numel() == weight.size(0) * weight.size(1);
+  return is_pointwise || weight.numel() < input.numel() + output.numel() ? Layout::kChannelsLast
+                                                                         : Layout::kRowMajor;
+}
+
+struct Formats {
+  Layout images = Layout::kChannelsLast;
+  // A weight and its gradient stay row-major, like the parameter that they belong to.
+  size_t weight_argument = SIZE_MAX;
+  size_t weight_output = SIZE_MAX;
 };
 
+// Runs `op` on the call's arguments, and writes the declared outputs.
 void call_aten(const c10::OperatorName& op, Arguments arguments, Outputs& out,
-               WeightPosition weight = {}) {
+               Formats formats = {}) {
   require(runtime::device().target().is_host);
-  const auto layout_of = [](const Tensor& x, bool is_weight) {
+  const auto layout_of = [&](const Tensor& x, bool is_weight) {
     if (!x.defined()) return Layout::kAbsent;
     require(x.numel() > 0);
-    return x.dim() == 4 && !is_weight ? Layout::kChannelsLast : Layout::kRowMajor;
+    return x.dim() == 4 && !is_weight ? formats.images : Layout::kRowMajor;
   };
   const auto order_of = [](const Tensor& x, Layout layout) {
     return layout == Layout::kChannelsLast ? channels_last_order(x.dim())
@@ -49,13 +58,13 @@ void call_aten(const c10::OperatorName& op, Arguments arguments, Outputs& out,
   for (size_t i = 0; i < arguments.size(); ++i) {
     if (!arguments[i].isTensor() || !arguments[i].toTensor().defined()) continue;
     const Tensor& x = arguments[i].toTensor();
-    operand_layouts.push_back(layout_of(x, i == weight.argument));
+    operand_layouts.push_back(layout_of(x, i == formats.weight_argument));
     operands.push_back(transpose(tensor::read(x), order_of(x, operand_layouts.back())));
   }
   std::vector<graph::Shape> shapes;
   std::vector<Layout> layouts;
   for (size_t i = 0; i < out.size(); ++i) {
-    layouts.push_back(layout_of(out[i], i == weight.output));
+    layouts.push_back(layout_of(out[i], i == formats.weight_output));
     if (out[i].defined()) {
       shapes.emplace_back(out.dtype(i), graph::pick(out[i].sizes(), order_of(out[i], layouts[i])));
     }
@@ -119,7 +128,8 @@ void convolution(Arguments arguments, Outputs& out) {
   out.declare(0, sizes,
               at::detail::empty_meta(sizes, at::kByte, convolution_format(input, weight)).strides(),
               input.scalar_type());
-  call_aten({"aten::convolution", ""}, arguments, out, {.argument = 1});
+  call_aten({"aten::convolution", ""}, arguments, out,
+            {.images = image_layout(input, weight, out[0]), .weight_argument = 1});
 }
 
 void convolution_backward(Arguments arguments, Outputs& out) {
@@ -131,7 +141,9 @@ void convolution_backward(Arguments arguments, Outputs& out) {
   if (wanted[0]) out.declare_like(0, input, convolution_format(input, weight));
   if (wanted[1]) out.declare_like(1, weight, convolution_format(input, weight));
   if (wanted[2]) out.declare(2, {grad.size(1)}, {}, grad.scalar_type());
-  call_aten({"aten::convolution_backward", ""}, arguments, out, {.argument = 2, .output = 1});
+  call_aten(
+      {"aten::convolution_backward", ""}, arguments, out,
+      {.images = image_layout(input, weight, grad), .weight_argument = 2, .weight_output = 1});
 }
 
 template <class Meta>
