@@ -1,0 +1,93 @@
+#include <gmock/gmock.h>
+
+#include <set>
+
+#include "graph/arithmetic.h"
+#include "graph/donation.h"
+#include "graph/layout.h"
+#include "graph/stablehlo.h"
+#include "graph/trace.h"
+
+namespace lockstep::graph {
+namespace {
+
+using testing::ElementsAre;
+using testing::HasSubstr;
+using testing::ThrowsMessage;
+
+Value input(const Ints& dims = {4}) { return data({DType::kF32, dims}, std::make_shared<Data>()); }
+
+Key key_of(const Value& root) { return trace({&root, 1}).key; }
+
+TEST(Key, IsTheSameForOtherDataAndOtherScalars) {
+  const auto step = [](uint64_t bits) { return exp(input()) * scalar(DType::kF32, bits); };
+  const Value first = step(1);
+  const Value second = step(2);
+  EXPECT_EQ(key_of(first), key_of(second));
+  EXPECT_THAT(trace({&second, 1}).scalars, ElementsAre(2));
+}
+
+TEST(Key, DiffersForEveryWiringOfTheSameOps) {
+  // Both inputs are used first, so that no wiring is another with its inputs renamed.
+  const Values inputs{input(), input()};
+  std::set<Key> keys;
+  for (unsigned wiring = 0; wiring < 16; ++wiring) {
+    const auto wired = [&](unsigned position) { return inputs[(wiring >> position) & 1U]; };
+    const Value root = (inputs[0] / inputs[1]) + ((wired(0) - wired(1)) * (wired(2) - wired(3)));
+    keys.insert(key_of(root));
+  }
+  EXPECT_EQ(keys.size(), 16);
+}
+
+TEST(Key, DiffersByShapeConstantAndAttribute) {
+  const Value square = input({2, 2});
+  const Values roots{square * 2.0, square * 3.0, input({4}) * 2.0, sum(square, Ints{0}),
+                     sum(square, Ints{1})};
+  std::set<Key> keys;
+  for (const Value& root : roots) keys.insert(key_of(root));
+  EXPECT_EQ(keys.size(), roots.size());
+}
+
+TEST(Trace, DonatesOnlyWhatNothingElseCanReach) {
+  const Value kept = input();
+  const Value root = input() + kept;
+  const Function function = decode(key_of(root));
+  EXPECT_THAT(function.donated, ElementsAre(true, false));
+  EXPECT_THAT(pair_donations(function), ElementsAre(0, -1));
+  EXPECT_THAT(to_stablehlo(function, pair_donations(function), "test"),
+              HasSubstr("tf.aliasing_output = 0"));
+}
+
+TEST(Trace, OutputsAnIntermediateThatIsStillInUse) {
+  const Value shared = exp(input());
+  const Value root = -shared;
+  const Trace traced = trace({&root, 1});
+  ASSERT_EQ(traced.outputs.size(), 2);
+  commit(traced, std::vector{std::make_shared<Data>(), std::make_shared<Data>()});
+  EXPECT_FALSE(shared.is_pending());
+}
+
+TEST(Node, LongChainsAreWalkedAndFreedWithoutRecursion) {
+  constexpr size_t kLength = 1'000'000;
+  Value chain = input();
+  const std::weak_ptr<Data> start = chain.result().data;
+  for (size_t i = 0; i < kLength; ++i) chain = -chain;
+  EXPECT_EQ(postorder({&chain, 1}).size(), kLength + 1);
+  chain = {};
+  EXPECT_TRUE(start.expired());
+}
+
+TEST(Layout, TransposesCancelAcrossElementwiseOps) {
+  const Ints swap{1, 0};
+  const Value root = transpose(exp(transpose(input({2, 3}), swap)), swap);
+  const Function sunk = sink_transposes(decode(key_of(root)));
+  for (const Node* node : sunk.nodes()) EXPECT_NE(node->op, Op::kTranspose);
+}
+
+TEST(Builder, NamesTheShapesThatDoNotFit) {
+  EXPECT_THAT([] { return input({2}) + input({3}); },
+              ThrowsMessage<std::logic_error>(HasSubstr("f32[2] f32[3]")));
+}
+
+}  // namespace
+}  // namespace lockstep::graph

@@ -1,0 +1,57 @@
+#include <gmock/gmock.h>
+
+#include "cpu_device.h"
+#include "pjrt/ffi.h"
+
+namespace lockstep::pjrt {
+namespace {
+
+using ::testing::HasSubstr;
+using ::testing::ThrowsMessage;
+
+PJRT_Api empty_table() {
+  return {.struct_size = sizeof(PJRT_Api), .pjrt_api_version = {.major_version = PJRT_API_MAJOR}};
+}
+
+TEST(Plugin, NamesAFileThatIsMissingOrIsNoPlugin) {
+  EXPECT_THAT([] { Plugin::load("/no/such/plugin.so"); },
+              ThrowsMessage<Error>(HasSubstr("/no/such/plugin.so")));
+  EXPECT_THAT([] { Plugin::load("libm.so.6"); }, ThrowsMessage<Error>(HasSubstr("GetPjrtApi")));
+}
+
+TEST(Plugin, RefusesAnotherMajorVersion) {
+  PJRT_Api api = empty_table();
+  api.pjrt_api_version.major_version = 7;
+  EXPECT_THAT([&] { return Plugin(&api); }, ThrowsMessage<Error>(HasSubstr("API version 7.0")));
+}
+
+TEST(Plugin, ReportsAFunctionThatItLacks) {
+  const PJRT_Api api = empty_table();
+  EXPECT_THAT([&] { Client::create(Plugin(&api), {}); },
+              ThrowsMessage<Error>(HasSubstr("lacks a function")));
+}
+
+TEST(Client, TurnsACompileErrorIntoAnException) {
+  const runtime::Target& target = testing::cpu_target();
+  EXPECT_THROW(target.client->compile(target.device, "this is not MLIR", {}), Error);
+}
+
+void failing_kernel(const HostCall& call) {
+  throw std::runtime_error("kernel " + std::to_string(call.parameters()[0]));
+}
+
+TEST(HostKernel, FailsItsProgramAndLeavesTheDeviceUsable) {
+  testing::CpuDevice device;
+  register_kernel<failing_kernel>(device.target().client->plugin(), "test.fail");
+  const graph::Value x = device.put({1, 2});
+  const graph::Value spoilt =
+      custom_call("test.fail", {x}, std::array{x.shape()}, graph::Ints{42}).front();
+  for (int read = 0; read < 2; ++read) {
+    EXPECT_THAT([&] { device.get(spoilt); },
+                ThrowsMessage<std::runtime_error>(HasSubstr("kernel 42")));
+  }
+  EXPECT_EQ(device.get(x + x), (testing::Floats{2, 4}));
+}
+
+}  // namespace
+}  // namespace lockstep::pjrt

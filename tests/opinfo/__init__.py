@@ -1,0 +1,1 @@
+"""Runs PyTorch's own OpInfo database on the device, against CPU eager."""

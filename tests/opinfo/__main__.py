@@ -1,0 +1,58 @@
+"""Runs the whole database. With no selection, it rewrites the figures in docs/ops.md."""
+
+import argparse
+import concurrent.futures
+import multiprocessing
+import os
+import re
+import sys
+from pathlib import Path
+
+from opinfo import checks, exceptions, report
+
+
+def outcomes_of(name, chosen, limit):
+    outcomes = {}
+    for check in chosen:
+        try:
+            fallbacks = checks.run_check(name, check, limit)
+            outcomes[check] = ("fallback", " ".join(fallbacks)) if fallbacks else ("lowered", "")
+        except checks.NotApplicableError:
+            pass
+        except Exception as error:
+            outcomes[check] = "wrong", " ".join(f"{type(error).__name__}: {error}".split())[:500]
+    return outcomes
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--ops", default="", help="a regular expression for the ops' names")
+    parser.add_argument("--checks", nargs="+", choices=checks.CHECKS, default=list(checks.CHECKS))
+    parser.add_argument("--samples", type=int, default=6, help="the most for each op and check")
+    parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--verbose", action="store_true", help="also list the fallbacks")
+    args = parser.parse_args()
+
+    comparable = [name for name in checks.OPS if name not in exceptions.NOT_COMPARABLE]
+    names = [name for name in comparable if re.search(args.ops, name)]
+    results, surprises = {}, 0
+    forking = multiprocessing.get_context("fork")
+    with concurrent.futures.ProcessPoolExecutor(args.jobs, forking) as pool:
+        jobs = {name: pool.submit(outcomes_of, name, args.checks, args.samples) for name in names}
+        for name, job in jobs.items():
+            results[name] = job.result()
+            for check, (verdict, detail) in results[name].items():
+                is_surprise = verdict == "wrong" and not exceptions.known_failure(name, check)
+                surprises += is_surprise
+                if is_surprise or (args.verbose and verdict != "lowered"):
+                    print(f"{name} [{check}] {verdict}: {detail}", flush=True)
+    print(report.summary(results))
+    if names == comparable and args.checks == list(checks.CHECKS):
+        report.rewrite(Path(__file__).parents[2] / "docs" / "ops.md", results, args.samples)
+    return 1 if surprises else 0
+
+
+if __name__ == "__main__":
+    os.environ["OMP_NUM_THREADS"] = "1"
+    checks.torch.set_num_threads(1)
+    sys.exit(main())

@@ -1,0 +1,57 @@
+"""The generated part of docs/ops.md."""
+
+import collections
+import textwrap
+
+import torch
+
+from opinfo import checks, exceptions
+
+MARKER = "<!-- `make opinfo` writes everything below. -->\n"
+
+
+def summary(results):
+    lines = ["| Check | Ops | Right | Right with no fallback |", "|---|---|---|---|"]
+    for check in checks.CHECKS:
+        verdicts = [outcomes[check][0] for outcomes in results.values() if check in outcomes]
+        if total := len(verdicts):
+            right, lowered = total - verdicts.count("wrong"), verdicts.count("lowered")
+            cells = [f"{count} ({100 * count / total:.1f}%)" for count in (right, lowered)]
+            lines.append(f"| {check} | {total} | {' | '.join(cells)} |")
+    return "\n".join(lines)
+
+
+def listed(names):
+    return ", ".join(f"`{name}`" for name in names)
+
+
+def by_reason(pairs):
+    groups = collections.defaultdict(list)
+    for entry, reason in pairs:
+        groups[reason].append(entry)
+    rows = [f"| {', '.join(entries)} | {reason} |" for reason, entries in groups.items()]
+    return "\n".join(["| Ops | Reason |", "|---|---|", *rows])
+
+
+def rewrite(page, results, samples):
+    wrong = []
+    for name, outcomes in results.items():
+        failed = [check for check, (verdict, _) in outcomes.items() if verdict == "wrong"]
+        if failed:
+            reason = exceptions.known_failure(name, failed[0]) or "Not yet explained."
+            wrong.append((f"`{name}` ({', '.join(failed)})", reason))
+    slow = [name for name, each in results.items() if each.get("float32", [""])[0] == "fallback"]
+    skipped = [(f"`{name}`", reason) for name, reason in exceptions.NOT_COMPARABLE.items()]
+    version = torch.__version__.partition("+")[0]
+    sections = [
+        f"With torch {version} and up to {samples} samples for each op and check:",
+        summary(results),
+        "### Right, but through the CPU fallback for some float32 sample",
+        textwrap.fill(listed(slow), 100, break_on_hyphens=False),
+        "### Differences",
+        by_reason(wrong),
+        "### Not compared",
+        by_reason(skipped),
+    ]
+    head = page.read_text().partition(MARKER)[0]
+    page.write_text(f"{head}{MARKER}\n" + "\n\n".join(sections) + "\n")
