@@ -102,7 +102,7 @@ DISAGREEMENTS = {
     "kind": lambda odd: xm.all_gather(ones(4)) if odd else xm.all_reduce("sum", ones(4)),
     "op": lambda odd: xm.all_reduce("max" if odd else "sum", ones(4)),
     "dtype": lambda odd: xm.all_reduce("sum", ones(4, dtype=torch.int32 if odd else torch.float32)),
-    "size": lambda odd: xm.all_reduce("sum", ones(300_000 if odd else 0)),
+    "size": lambda odd: xm.all_reduce("sum", ones(300_000 if odd else 1)),
     "shape": lambda odd: xm.all_reduce("sum", ones(2, 3) if odd else ones(3, 2)),
     "late in a list": lambda odd: xm.all_reduce("sum", [ones(1)] * 9 + [ones(1, *[1] * odd)])[0],
     "root": lambda odd: dist.broadcast(torch.ones(1), int(odd)),

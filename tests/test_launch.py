@@ -16,8 +16,7 @@ import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.distributed.xla_multiprocessing as xmp
 
-# As /proc/net/tcp writes them.
-LISTENING, LOOPBACK = "0A", "0100007F"
+LISTENING = "0A"  # As /proc/net/tcp writes it.
 
 SUMS = """
     def main(index, number):
@@ -157,10 +156,10 @@ def exposure(rank):
 
 def test_a_job_on_one_host_is_private_and_small():
     results = ranks.run(exposure, 2)
-    assert [address.split(":")[0] for each in results for address in each[0]] == [LOOPBACK]
-    for _, (memory,), uses_dev_shm in results:
-        assert (memory.st_mode & 0o077, uses_dev_shm) == (0, False)
-        assert memory.st_size < 2 << 20
+    for addresses, memories, uses_dev_shm in results:
+        assert (addresses, uses_dev_shm) == ([], False)
+        assert {memory.st_mode & 0o777 for memory in memories} == {0o600}
+        assert sum(memory.st_size for memory in memories) < 2 << 20
 
 
 @pytest.mark.parametrize(

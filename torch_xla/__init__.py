@@ -4,7 +4,7 @@ Importing this registers the `xla` device, the `xla` process-group backend and t
 method. It does not start the runtime, so a process may import it and then fork.
 """
 
-from torch_xla import _exit, _torch_patches, experimental, runtime
+from torch_xla import _exit, _rules, _torch_patches, experimental, runtime
 from torch_xla._devices import device, device_count, devices, manual_seed, real_devices
 from torch_xla._job.launch import launch
 from torch_xla._steps import compile, step, sync
@@ -26,6 +26,7 @@ __all__ = [
     "sync",
 ]
 
+_rules.register()
 _torch_patches.apply()
 xla_backend.register()
 _exit.register()

@@ -69,6 +69,7 @@ inline Value operator>=(const Value& a, const Value& b) { return compare("GE", a
 
 inline Value constant_like(const Value& x, double number) { return constant(x.dtype(), number); }
 inline Value is_nan(const Value& x) { return compare("NE", x, x); }
+inline Value conj(const Value& x) { return is_complex(x.dtype()) ? complex(real(x), -imag(x)) : x; }
 inline Value square(const Value& x) { return x * x; }
 
 // Widens to the type that arithmetic is carried out in.

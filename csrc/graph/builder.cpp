@@ -22,16 +22,6 @@ const char* combining_op(Combiner combiner, DType dtype) {
   return nullptr;
 }
 
-Value neutral_element(Combiner combiner, DType dtype) {
-  switch (combiner) {
-    case Combiner::kSum: return constant(dtype, 0);
-    case Combiner::kProduct: return constant(dtype, 1);
-    case Combiner::kMax: return lowest(dtype);
-    case Combiner::kMin: return highest(dtype);
-  }
-  return {};
-}
-
 // Puts equally shaped values side by side along a new last dim.
 Value stack_last(const Values& parts) {
   const Ints column = joined(parts.front().dims(), Ints{1});
@@ -213,6 +203,16 @@ Value reinterpret(const Value& vector, DType dtype) {
   return flatten(complex(narrow(pairs, 1, 0, 1), narrow(pairs, 1, 1, 1)));
 }
 
+Value neutral_element(Combiner combiner, DType dtype) {
+  switch (combiner) {
+    case Combiner::kSum: return constant(dtype, 0);
+    case Combiner::kProduct: return constant(dtype, 1);
+    case Combiner::kMax: return lowest(dtype);
+    case Combiner::kMin: return highest(dtype);
+  }
+  return {};
+}
+
 Value reduce(Combiner combiner, const Value& x, IntSpan dims) {
   if (dims.empty()) return x;
   Ints sorted = to_ints(dims);
@@ -250,8 +250,9 @@ Value scatter(const Value& x, const Values& indices, IntSpan dims, const Value& 
   return scatter_with(nullptr, x, indices, dims, updates);
 }
 
-Value scatter_add(const Value& x, const Values& indices, IntSpan dims, const Value& updates) {
-  return scatter_with(combining_op(Combiner::kSum, x.dtype()), x, indices, dims, updates);
+Value scatter_reduce(Combiner combiner, const Value& x, const Values& indices, IntSpan dims,
+                     const Value& updates) {
+  return scatter_with(combining_op(combiner, x.dtype()), x, indices, dims, updates);
 }
 
 Value check_index(const Value& indices, int64_t lowest, int64_t highest, const char* op) {
@@ -260,12 +261,22 @@ Value check_index(const Value& indices, int64_t lowest, int64_t highest, const c
   return Node::make(Op::kCheckIndex, indices.shape(), {indices}, {lowest, highest}, op);
 }
 
+// A check with no allowed range stands for a condition: its operand is 0 if that holds.
+Value check_that(const Value& x, const Value& condition, const char* message) {
+  const Value is_broken = ~reduce(Combiner::kMin, condition, range(0, condition.rank()));
+  const Value checked = Node::make(Op::kCheckIndex, {DType::kI64, {}},
+                                   {convert(is_broken, DType::kI64)}, {}, message);
+  return select(checked == 0, x, 0);
+}
+
 std::array<Value, 2> sort(const Value& x, int64_t dim, bool descending) {
   const std::array shapes{x.shape(), x.shape().with(DType::kI64)};
   const Values sorted =
       Node::make_many(Op::kSort, shapes, {x, iota(shapes[1], dim)}, {dim, descending ? 1 : 0});
   return {sorted[0], sorted[1]};
 }
+
+Value fft(const Value& x) { return Node::make(Op::kFft, x.shape(), {x}, {x.dims().back()}, "FFT"); }
 
 Value barrier(const Value& x) { return Node::make(Op::kBarrier, x.shape(), {x}); }
 

@@ -49,6 +49,8 @@ Value reinterpret(const Value& vector, DType dtype);
 
 enum class Combiner : uint8_t { kSum, kProduct, kMax, kMin };
 
+Value neutral_element(Combiner combiner, DType dtype);
+
 // On booleans, sum and max mean "any", product and min "all".
 Value reduce(Combiner combiner, const Value& x, IntSpan dims);
 inline Value sum(const Value& x, IntSpan dims) { return reduce(Combiner::kSum, x, dims); }
@@ -67,14 +69,25 @@ Value gather(const Value& x, const Values& indices, IntSpan dims);
 
 // The inverses of gather: `updates` has the shape that it would return.
 Value scatter(const Value& x, const Values& indices, IntSpan dims, const Value& updates);
-Value scatter_add(const Value& x, const Values& indices, IntSpan dims, const Value& updates);
+Value scatter_reduce(Combiner combiner, const Value& x, const Values& indices, IntSpan dims,
+                     const Value& updates);
+inline Value scatter_add(const Value& x, const Values& indices, IntSpan dims,
+                         const Value& updates) {
+  return scatter_reduce(Combiner::kSum, x, indices, dims, updates);
+}
 
 // Returns `indices`. If one lies outside [lowest, highest], everything computed from the result
 // fails with an error that names `op`, which must have static storage.
 Value check_index(const Value& indices, int64_t lowest, int64_t highest, const char* op);
 
+// Returns `x`, which fails likewise with `message` unless `condition` holds throughout.
+Value check_that(const Value& x, const Value& condition, const char* message);
+
 // A stable sort in which NaN is greatest. Returns the sorted values and where each came from.
 std::array<Value, 2> sort(const Value& x, int64_t dim, bool descending);
+
+// The discrete Fourier transform of a complex value along its last dim, unscaled.
+Value fft(const Value& x);
 
 Value barrier(const Value& x);
 

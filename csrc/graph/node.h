@@ -38,8 +38,9 @@ enum class Op : uint8_t {
   kGather,       // {indexed dims}
   kScatter,      // The combining op, or none to overwrite; {indexed dims}
   kSort,         // {dim, descending}
+  kFft,          // The kind of transform; {the last dim's length}
   kBarrier,      // An identity that XLA does not fuse across.
-  kCheckIndex,   // The op to blame; {lowest, highest}. An identity whose range is checked.
+  kCheckIndex,   // A checked identity. The op to blame and {lowest, highest}, or a message.
   kCustomCall,   // The target; {how many leading operands are updated in place, parameters...}
 };
 

@@ -194,6 +194,9 @@ Syntax syntax(const Node& node) {
     case Op::kSort:
       return {"stablehlo.sort", "is_stable = true, dimension = " + i64(numbers[0]),
               comparator(node)};
+    case Op::kFft:
+      return {"stablehlo.fft", "fft_type = #stablehlo<fft_type " + string(node.name) +
+                                   ">, fft_length = " + array(numbers)};
     case Op::kBarrier: return {"stablehlo.optimization_barrier"};
     case Op::kCustomCall: return {"stablehlo.custom_call", custom_call_attributes(node)};
     case Op::kData:

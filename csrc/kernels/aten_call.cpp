@@ -48,12 +48,13 @@ class Reader {
 
 at::ScalarType scalar_type(PJRT_Buffer_Type type) {
   switch (type) {
+    case PJRT_Buffer_Type_S32: return at::kInt;
     case PJRT_Buffer_Type_S64: return at::kLong;
     case PJRT_Buffer_Type_F16: return at::kHalf;
     case PJRT_Buffer_Type_BF16: return at::kBFloat16;
     case PJRT_Buffer_Type_F32: return at::kFloat;
     case PJRT_Buffer_Type_F64: return at::kDouble;
-    default: TORCH_CHECK(false, "an ATen call takes floats and i64, not PJRT type ", type);
+    default: TORCH_CHECK(false, "an ATen call takes floats and indices, not PJRT type ", type);
   }
 }
 

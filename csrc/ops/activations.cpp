@@ -1,17 +1,24 @@
 // Activation functions and their gradients.
 
+#include <ATen/ops/elu_backward_meta.h>
+#include <ATen/ops/elu_meta.h>
 #include <ATen/ops/gelu_backward_meta.h>
 #include <ATen/ops/gelu_meta.h>
+#include <ATen/ops/hardshrink_backward_meta.h>
+#include <ATen/ops/hardshrink_meta.h>
 #include <ATen/ops/hardsigmoid_backward_meta.h>
 #include <ATen/ops/hardsigmoid_meta.h>
 #include <ATen/ops/leaky_relu_backward_meta.h>
 #include <ATen/ops/leaky_relu_meta.h>
+#include <ATen/ops/mish_meta.h>
 #include <ATen/ops/sigmoid_backward_meta.h>
 #include <ATen/ops/sigmoid_meta.h>
 #include <ATen/ops/silu_backward_meta.h>
 #include <ATen/ops/silu_meta.h>
 #include <ATen/ops/softplus_backward_meta.h>
 #include <ATen/ops/softplus_meta.h>
+#include <ATen/ops/softshrink_backward_meta.h>
+#include <ATen/ops/softshrink_meta.h>
 #include <ATen/ops/tanh_backward_meta.h>
 #include <ATen/ops/threshold_backward_meta.h>
 #include <ATen/ops/threshold_meta.h>
@@ -80,6 +87,33 @@ Value hardswish_backward(const Value& grad, const Value& x) {
   return select(x <= -3, 0, select(x < 3, grad * (x / 3 + 0.5), grad));
 }
 
+Value elu(const Value& x, const Value& alpha, const Value& scale, const Value& input_scale) {
+  return select(x > 0, x * scale, expm1(x * input_scale) * (alpha * scale));
+}
+
+Value elu_backward(const Value& grad, const Value& alpha, const Value& scale,
+                   const Value& input_scale, bool is_result, const Value& x) {
+  const Value curve = is_result ? x + alpha * scale : alpha * scale * exp(x * input_scale);
+  return grad * select(x <= 0, curve * input_scale, scale);
+}
+
+Value mish_backward(const Value& grad, const Value& x) {
+  const Value t = tanh(log1p(exp(x)));
+  return grad * (t + x * sigmoid(x) * (1 - square(t)));
+}
+
+Value shrink_backward(const Value& grad, const Value& x, const Value& limit) {
+  return select(abs(x) <= limit, 0, grad);
+}
+
+// The second result is scratch space for the CPU's gradient, which ours does without.
+Values log_sigmoid(const Value& input) {
+  require(is_float(input.dtype()));
+  const Value x = to_math(input);
+  const Value tail = exp(-abs(x));
+  return {convert(min(x, 0) - log1p(tail), input.dtype()), convert(tail, input.dtype())};
+}
+
 }  // namespace
 
 TORCH_LIBRARY_IMPL(aten, XLA, m) {
@@ -114,6 +148,21 @@ TORCH_LIBRARY_IMPL(aten, XLA, m) {
   });
   pointwise<UnaryMeta>(m, "hardswish", kFloats, [](V x) { return x * hardsigmoid(x); });
   pointwise<BinaryMeta>(m, "hardswish_backward", kFloats, hardswish_backward);
+  pointwise<structured_elu>(m, "elu", kFloats, elu);
+  pointwise<structured_elu_backward>(m, "elu_backward", kFloats, elu_backward);
+  pointwise<structured_mish>(m, "mish", kFloats, [](V x) { return x * tanh(log1p(exp(x))); });
+  pointwise<BinaryMeta>(m, "mish_backward", kFloats, mish_backward);
+  pointwise<structured_hardshrink>(m, "hardshrink", kFloats | kRoundScalars,
+                                   [](V x, V limit) { return select(abs(x) <= limit, 0, x); });
+  pointwise<structured_softshrink>(m, "softshrink", kFloats,
+                                   [](V x, V limit) { return x - min(max(x, -limit), limit); });
+  pointwise<structured_hardshrink_backward>(m, "hardshrink_backward", kFloats | kRoundScalars,
+                                            shrink_backward);
+  pointwise<structured_softshrink_backward>(m, "softshrink_backward", kFloats | kRoundScalars,
+                                            shrink_backward);
+  lower(m, "log_sigmoid_forward", log_sigmoid);
+  pointwise<BinaryMeta>(m, "log_sigmoid_backward", kFloats,
+                        [](V grad, V x) { return grad * sigmoid(-x); });
 }
 
 }  // namespace lockstep::ops

@@ -1,4 +1,4 @@
-// Elementwise arithmetic and the elementary functions.
+// Elementwise arithmetic and rounding.
 
 #include <ATen/ops/add_meta.h>
 #include <ATen/ops/addcdiv_meta.h>
@@ -7,15 +7,15 @@
 #include <ATen/ops/clamp_max_meta.h>
 #include <ATen/ops/clamp_meta.h>
 #include <ATen/ops/clamp_min_meta.h>
-#include <ATen/ops/cos_meta.h>
+#include <ATen/ops/copysign_meta.h>
 #include <ATen/ops/div_meta.h>
-#include <ATen/ops/erf_meta.h>
-#include <ATen/ops/exp_meta.h>
-#include <ATen/ops/expm1_meta.h>
 #include <ATen/ops/floor_meta.h>
+#include <ATen/ops/fmax_meta.h>
+#include <ATen/ops/fmin_meta.h>
+#include <ATen/ops/fmod_meta.h>
+#include <ATen/ops/frac_meta.h>
+#include <ATen/ops/heaviside_meta.h>
 #include <ATen/ops/lerp_meta.h>
-#include <ATen/ops/log1p_meta.h>
-#include <ATen/ops/log_meta.h>
 #include <ATen/ops/maximum_meta.h>
 #include <ATen/ops/minimum_meta.h>
 #include <ATen/ops/mul_meta.h>
@@ -25,13 +25,10 @@
 #include <ATen/ops/remainder_meta.h>
 #include <ATen/ops/result_type.h>
 #include <ATen/ops/round_meta.h>
-#include <ATen/ops/rsqrt_meta.h>
 #include <ATen/ops/sgn_meta.h>
 #include <ATen/ops/sign_meta.h>
-#include <ATen/ops/sin_meta.h>
-#include <ATen/ops/sqrt_meta.h>
+#include <ATen/ops/signbit_meta.h>
 #include <ATen/ops/sub_meta.h>
-#include <ATen/ops/tanh_meta.h>
 #include <ATen/ops/trunc_meta.h>
 
 #include "ops/pointwise.h"
@@ -71,12 +68,26 @@ Value remainder(const Value& a, const Value& b) {
   return select(floors_differently(rest, b), rest + b, rest);
 }
 
+// By the sign bit, which zeros and NaN have too.
+Value is_negative(const Value& x) {
+  return reshape(reinterpret(flatten(x), x.dtype() == DType::kF32 ? DType::kI32 : DType::kI64),
+                 x.dims()) < 0;
+}
+
+Value copysign(const Value& x, const Value& model) {
+  return select(is_negative(model), -abs(x), abs(x));
+}
+
+// From the remainder, as Python does: 1 // 0.1 is 9 although 1 / 0.1 rounds to 10.
+Value floor_divide(const Value& a, const Value& b) {
+  const Value rest = a % b;
+  const Value whole = round((a - rest) / b - convert(floors_differently(rest, b), a.dtype()));
+  return select(b == 0, a / b, select(whole == 0, copysign(whole, a / b), whole));
+}
+
 Value rounded_div(const Value& a, const Value& b, optional<std::string_view> mode) {
   if (!mode) return a / b;
-  if (is_float(a.dtype())) {
-    require(mode == "trunc");
-    return trunc(a / b);
-  }
+  if (is_float(a.dtype())) return mode == "trunc" ? trunc(a / b) : floor_divide(a, b);
   return mode == "trunc" ? a / b : a / b - convert(floors_differently(a % b, b), a.dtype());
 }
 
@@ -89,10 +100,11 @@ struct SafeDivisor : Meta {
   }
 };
 
-struct RemainderMeta : SafeDivisor<at::meta::structured_remainder_Tensor> {
+template <class Meta>
+struct RemainderMeta : SafeDivisor<Meta> {
   void meta(const Tensor& self, const Tensor& other) {
-    SafeDivisor::meta(self, other);
-    require_safe(other);
+    Meta::meta(self, other);
+    this->require_safe(other);
   }
 };
 
@@ -134,6 +146,15 @@ Value clamp(const Value& x, const Value& low, const Value& high) {
   return high ? min(raised, high) : raised;
 }
 
+struct FloorDivideMeta : RoundedDivMeta {
+  void meta(const Tensor& self, const Tensor& other) { RoundedDivMeta::meta(self, other, "floor"); }
+};
+
+Value round_to(const Value& x, int64_t decimals) {
+  const Value scale = barrier(constant_like(x, std::pow(10.0, std::abs(decimals))));
+  return decimals < 0 ? round(x / scale) * scale : round(x * scale) / scale;
+}
+
 }  // namespace
 
 TORCH_LIBRARY_IMPL(aten, XLA, m) {
@@ -143,14 +164,17 @@ TORCH_LIBRARY_IMPL(aten, XLA, m) {
   const auto smaller = [](V a, V b) { return min(a, b); };
   const auto raised = [](V a, V b) { return pow(a, b); };
 
-  pointwise<structured_add_Tensor>(m, "add.Tensor", kReals | kRoundScalars, add);
-  pointwise<structured_sub_Tensor>(m, "sub.Tensor", kNumbers | kRoundScalars, sub);
-  pointwise<structured_sub_Tensor>(m, "rsub.Tensor", kNumbers | kRoundScalars,
+  pointwise<structured_add_Tensor>(m, "add.Tensor", kComplex | kReals | kRoundScalars, add);
+  pointwise<structured_sub_Tensor>(m, "sub.Tensor", kComplex | kNumbers | kRoundScalars, sub);
+  pointwise<structured_sub_Tensor>(m, "rsub.Tensor", kComplex | kNumbers | kRoundScalars,
                                    [](V a, V b, const Alpha& alpha) { return sub(b, a, alpha); });
-  pointwise<structured_mul_Tensor>(m, "mul.Tensor", kReals, [](V a, V b) { return a * b; });
-  pointwise<structured_div_Tensor>(m, "div.Tensor", kFloats, [](V a, V b) { return a / b; });
+  pointwise<structured_mul_Tensor>(m, "mul.Tensor", kComplex | kReals,
+                                   [](V a, V b) { return a * b; });
+  pointwise<structured_div_Tensor>(m, "div.Tensor", kComplex | kFloats,
+                                   [](V a, V b) { return a / b; });
   pointwise<RoundedDivMeta>(m, "div.Tensor_mode", kNumbers, rounded_div);
-  pointwise<RemainderMeta>(m, "remainder.Tensor", kNumbers | kRoundScalars, remainder);
+  pointwise<RemainderMeta<structured_remainder_Tensor>>(m, "remainder.Tensor",
+                                                        kNumbers | kRoundScalars, remainder);
   pointwise<structured_addcmul>(m, "addcmul", kNumbers, addcmul);
   pointwise<structured_addcdiv>(m, "addcdiv", kFloats, addcdiv);
   pointwise<structured_lerp_Scalar>(m, "lerp.Scalar", kFloats, lerp);
@@ -168,8 +192,7 @@ TORCH_LIBRARY_IMPL(aten, XLA, m) {
   pointwise<structured_clamp_max>(m, "clamp_max", kNumbers, smaller);
   pointwise<structured_clamp_max_Tensor>(m, "clamp_max.Tensor", kNumbers, smaller);
 
-  pointwise<UnaryMeta>(m, "abs", kNumbers, graph::abs);
-  pointwise<structured_neg>(m, "neg", kNumbers, [](V x) { return -x; });
+  pointwise<structured_neg>(m, "neg", kComplex | kNumbers, [](V x) { return -x; });
   pointwise<structured_sign>(m, "sign", kNumbers, sign);
   pointwise<structured_sgn>(m, "sgn", kNumbers, sign);
   pointwise<structured_floor>(m, "floor", kFloats, graph::floor);
@@ -177,16 +200,22 @@ TORCH_LIBRARY_IMPL(aten, XLA, m) {
   pointwise<structured_round>(m, "round", kFloats, graph::round);
   pointwise<structured_trunc>(m, "trunc", kFloats, trunc);
   pointwise<structured_reciprocal>(m, "reciprocal", kFloats, [](V x) { return 1 / x; });
-  pointwise<structured_sqrt>(m, "sqrt", kFloats, graph::sqrt);
-  pointwise<structured_rsqrt>(m, "rsqrt", kFloats, graph::rsqrt);
-  pointwise<structured_exp>(m, "exp", kFloats, graph::exp);
-  pointwise<structured_expm1>(m, "expm1", kFloats, graph::expm1);
-  pointwise<structured_log>(m, "log", kFloats, graph::log);
-  pointwise<structured_log1p>(m, "log1p", kFloats, graph::log1p);
-  pointwise<structured_sin>(m, "sin", kFloats, graph::sin);
-  pointwise<structured_cos>(m, "cos", kFloats, graph::cos);
-  pointwise<structured_tanh>(m, "tanh", kFloats, graph::tanh);
-  pointwise<structured_erf>(m, "erf", kFloats, graph::erf);
+  pointwise<structured_round_decimals>(m, "round.decimals", kFloats, round_to);
+  pointwise<structured_frac>(m, "frac", kFloats, [](V x) { return x - trunc(x); });
+  pointwise<FloorDivideMeta>(m, "floor_divide", kNumbers,
+                             [](V a, V b) { return rounded_div(a, b, "floor"); });
+  pointwise<RemainderMeta<structured_fmod_Tensor>>(m, "fmod.Tensor", kNumbers | kRoundScalars,
+                                                   [](V a, V b) { return a % b; });
+  pointwise<structured_fmax>(m, "fmax", kReals,
+                             [](V a, V b) { return select(is_nan(a) | (b > a), b, a); });
+  pointwise<structured_fmin>(m, "fmin", kReals,
+                             [](V a, V b) { return select(is_nan(a) | (b < a), b, a); });
+  pointwise<structured_copysign_Tensor>(m, "copysign.Tensor", kFloats, copysign);
+  pointwise<structured_signbit>(m, "signbit", kNumbers,
+                                [](V x) { return is_float(x.dtype()) ? is_negative(x) : x < 0; });
+  pointwise<structured_heaviside>(m, "heaviside", kNumbers, [](V x, V at_zero) {
+    return select(x == 0, at_zero, convert(x > 0, x.dtype()));
+  });
 }
 
 }  // namespace lockstep::ops

@@ -18,18 +18,51 @@ Value fill_from(const Tensor& self, const Value& number) {
 
 Value zero(const Tensor& self) { return zeros(tensor::shape_of(self)); }
 
+// An `out` that has the right number of elements keeps its shape.
+Value as_range(Outputs& out, const Value& numbers) {
+  if (out[0].numel() == numbers.size()) out.declare(0, out[0].sizes(), {}, out[0].scalar_type());
+  return convert(numbers, out.dtype());
+}
+
 Value arange(Outputs& out, const Scalar& start, const Scalar& end, const Scalar& step) {
   const DType dtype = out.dtype();
   require(is_float(dtype) || is_integer(dtype));
   const int64_t count = dtype == DType::kI64
                             ? at::native::compute_arange_size<int64_t>(start, end, step)
                             : at::native::compute_arange_size<double>(start, end, step);
-  if (out[0].numel() == count) out.declare(0, out[0].sizes(), {}, out[0].scalar_type());
   // Eager accumulates in the widest type of the kind.
   const DType wide = is_float(dtype) ? DType::kF64 : DType::kI64;
-  return convert(
-      tensor::scalar(start, wide) + graph::iota({wide, {count}}, 0) * tensor::scalar(step, wide),
-      dtype);
+  return as_range(out, tensor::scalar(start, wide) +
+                           graph::iota({wide, {count}}, 0) * tensor::scalar(step, wide));
+}
+
+// Each half counts from its own end, so that both ends are exact.
+Value evenly_spaced(const Scalar& start, const Scalar& end, int64_t count, DType dtype) {
+  require(count >= 0 && !start.isComplex() && !end.isComplex() &&
+          (is_float(dtype) || is_integer(dtype)));
+  const Value first = convert(tensor::checked_scalar(start, dtype), DType::kF64);
+  const Value last = convert(tensor::checked_scalar(end, dtype), DType::kF64);
+  if (count == 1) return flatten(first);
+  const Value index = graph::iota({DType::kF64, {count}}, 0);
+  const Value steps = barrier(constant_like(index, static_cast<double>(count - 1)));
+  const Value step = (last - first) / steps;
+  return select(2 * index < steps, first + step * index, last - step * (steps - index));
+}
+
+Value linspace(Outputs& out, const Scalar& start, const Scalar& end, int64_t count) {
+  return as_range(out, evenly_spaced(start, end, count, out.dtype()));
+}
+
+Value logspace(Outputs& out, const Scalar& start, const Scalar& end, int64_t count, double base) {
+  require(is_float(out.dtype()));
+  return as_range(
+      out, pow(tensor::scalar(base, DType::kF64), evenly_spaced(start, end, count, out.dtype())));
+}
+
+Value eye(Outputs& out, int64_t rows, int64_t columns) {
+  require(rows >= 0 && columns >= 0);
+  const graph::Shape grid(DType::kI64, {rows, columns});
+  return convert(iota(grid, 0) == iota(grid, 1), out.dtype());
 }
 
 }  // namespace
@@ -39,6 +72,10 @@ TORCH_LIBRARY_IMPL(aten, XLA, m) {
   lower(m, "fill_.Tensor", fill_from);
   lower(m, "zero_", zero);
   lower(m, "arange.start_out", arange);
+  lower(m, "linspace.out", linspace);
+  lower(m, "logspace.out", logspace);
+  lower(m, "eye.m_out", eye);
+  lower(m, "eye.out", [](Outputs& out, int64_t size) { return eye(out, size, size); });
 }
 
 }  // namespace lockstep::ops

@@ -4,9 +4,12 @@
 #include <ATen/MemoryOverlap.h>
 #include <ATen/ops/gather_meta.h>
 #include <ATen/ops/index_add_meta.h>
+#include <ATen/ops/index_copy_meta.h>
 #include <ATen/ops/index_meta.h>
+#include <ATen/ops/index_reduce_meta.h>
 #include <ATen/ops/scatter_add_meta.h>
 #include <ATen/ops/scatter_meta.h>
+#include <ATen/ops/scatter_reduce_meta.h>
 
 #include "ops/lowering.h"
 
@@ -22,6 +25,13 @@ Value checked(const Value& index, int64_t size, const char* op) {
   return check_index(convert(index, DType::kI64), 0, size - 1, op);
 }
 
+// Also takes indices that count from the end.
+Value wrapped(const Value& index, int64_t size, const char* op) {
+  require(is_index(index.dtype()) && (size > 0 || index.size() == 0));
+  const Value position = check_index(convert(index, DType::kI64), -size, size - 1, op);
+  return select(position < 0, position + integer_constant(DType::kI64, size), position);
+}
+
 Value at_least_vector(const Value& x) { return x.rank() == 0 ? flatten(x) : x; }
 
 // Moves the `count` leading dims so that they start at `position`.
@@ -31,22 +41,108 @@ Ints moving_leading_dims(int64_t rank, int64_t count, int64_t position) {
   return order;
 }
 
-Value index_select(const Value& self, int64_t dim, const Value& index) {
-  require(index.rank() <= 1 && self.rank() > 0 && self.size() > 0);
-  dim = c10::maybe_wrap_dim(dim, self.rank());
+void check_apart(const Outputs& out, std::initializer_list<const Tensor*> inputs) {
+  for (const Tensor* input : inputs) {
+    if (out[0].defined()) at::assert_no_overlap(out[0], *input);
+  }
+}
+
+Value index_select(Outputs& out, const Tensor& self, int64_t dim, const Tensor& index) {
+  check_apart(out, {&self, &index});
+  require(index.dim() <= 1 && (self.dim() > 0 || index.numel() == 1));
+  const Value x = at_least_vector(tensor::read(self));
+  dim = c10::maybe_wrap_dim(dim, x.rank());
   const Value rows =
-      gather(self, {checked(flatten(index), self.dim(dim), "index_select")}, Ints{dim});
-  return transpose(rows, moving_leading_dims(self.rank(), 1, dim));
+      gather(x, {checked(flatten(tensor::read(index)), x.dim(dim), "index_select")}, Ints{dim});
+  return self.dim() == 0 ? reshape(rows, {})
+                         : transpose(rows, moving_leading_dims(x.rank(), 1, dim));
+}
+
+// Where `updates` go in `x`, as graph::scatter takes it.
+struct Scatter {
+  Value overwrite() const { return scatter(x, positions, dims, updates); }
+  Value add() const { return scatter_add(x, positions, dims, updates); }
+
+  Value reduce(std::string_view name, bool include_self) const {
+    using enum graph::Combiner;
+    require(!is_complex(x.dtype()) && (name != "mean" || is_float(x.dtype())));
+    graph::Combiner combiner = name == "prod" || name == "multiply" ? kProduct : kSum;
+    if (name == "amax" || name == "max") combiner = kMax;
+    if (name == "amin" || name == "min") combiner = kMin;
+    const Value counts = scatter_add(zeros(x.shape().with(DType::kI64)), positions, dims,
+                                     broadcast(integer_constant(DType::kI64, 1), updates.dims()));
+    const Value wide = to_math(x);
+    const Value start =
+        include_self ? wide : select(counts > 0, neutral_element(combiner, wide.dtype()), wide);
+    const Value result = scatter_reduce(combiner, start, positions, dims, to_math(updates));
+    return name == "mean"
+               ? result / convert(include_self ? counts + 1 : max(counts, 1), result.dtype())
+               : result;
+  }
+
+  Value x;
+  Values positions;
+  Ints dims;
+  Value updates;
+};
+
+// For the ops whose index chooses whole slices along `dim`.
+Scatter slices(const Value& self, int64_t dim, const Value& index, const Value& source,
+               const char* op) {
+  const Value x = at_least_vector(self);
+  dim = c10::maybe_wrap_dim(dim, x.rank());
+  Ints sizes = x.dims();
+  sizes[dim] = index.size();
+  require(source.size() == graph::product(sizes));
+  const Ints order = graph::inverse_permutation(moving_leading_dims(x.rank(), 1, dim));
+  return {x,
+          {checked(flatten(index), x.dim(dim), op)},
+          {dim},
+          transpose(reshape(source, sizes), order)};
 }
 
 Value index_add(const Value& self, int64_t dim, const Value& index, const Value& source,
                 const Scalar& alpha) {
-  require(self.rank() > 0 && source.rank() == self.rank() && !is_complex(self.dtype()));
-  dim = c10::maybe_wrap_dim(dim, self.rank());
-  const Value rows =
-      transpose(source * tensor::checked_scalar(alpha, source.dtype()),
-                graph::inverse_permutation(moving_leading_dims(self.rank(), 1, dim)));
-  return scatter_add(self, {checked(flatten(index), self.dim(dim), "index_add")}, Ints{dim}, rows);
+  return slices(self, dim, index, source * tensor::checked_scalar(alpha, source.dtype()),
+                "index_add")
+      .add();
+}
+
+Value index_copy(const Value& self, int64_t dim, const Value& index, const Value& source) {
+  return slices(self, dim, index, source, "index_copy").overwrite();
+}
+
+Value index_reduce(const Value& self, int64_t dim, const Value& index, const Value& source,
+                   std::string_view name, bool include_self) {
+  return slices(self, dim, index, source, "index_reduce").reduce(name, include_self);
+}
+
+Value index_fill(const Value& self, int64_t dim, const Value& index, const Value& fill) {
+  require(index.dtype() == DType::kI64 && index.rank() <= 1 && fill.rank() == 0 &&
+          (is_complex(self.dtype()) || !is_complex(fill.dtype())));
+  Ints sizes = at_least_vector(self).dims();
+  const int64_t size = std::exchange(sizes[c10::maybe_wrap_dim(dim, self.rank())], index.size());
+  return reshape(slices(self, dim, wrapped(index, size, "index_fill"),
+                        broadcast(convert(fill, self.dtype()), sizes), "index_fill")
+                     .overwrite(),
+                 self.dims());
+}
+
+Value take(Outputs& out, const Tensor& self, const Tensor& index) {
+  check_apart(out, {&self, &index});
+  require(index.scalar_type() == at::kLong);
+  return gather(flatten(tensor::read(self)), {wrapped(tensor::read(index), self.numel(), "take")},
+                Ints{0});
+}
+
+Value put(Outputs& out, const Value& self, const Tensor& index, const Tensor& source,
+          bool accumulate) {
+  at::assert_no_internal_overlap(out[0]);
+  check_apart(out, {&index, &source});
+  require(index.scalar_type() == at::kLong && source.dtype() == out[0].dtype());
+  const Scatter target = slices(flatten(self), 0, wrapped(tensor::read(index), self.size(), "put"),
+                                tensor::read(source), "put");
+  return reshape(accumulate ? target.add() : target.overwrite(), self.dims());
 }
 
 Value embedding_backward(const Value& grad, const Value& index, int64_t row_count,
@@ -82,20 +178,19 @@ Value gather_elements(Outputs& out, const Value& self, int64_t dim, const Value&
                 graph::range(0, x.rank()));
 }
 
-template <auto combine>
-Value scatter_elements(const Value& self, int64_t dim, const Value& given_index,
-                       const Value& source) {
-  if (given_index.size() == 0) return self;
+Scatter elements(const Value& self, int64_t dim, const Value& given_index, const Value& source) {
   const Value x = at_least_vector(self);
+  if (given_index.size() == 0) {
+    const Value none = graph::zeros({DType::kI64, {0}});
+    return {x, Values(x.rank(), none), graph::range(0, x.rank()), convert(none, x.dtype())};
+  }
   const Value index = at_least_vector(given_index);
-  const Values positions = coordinates(x, dim, index, "scatter");
-  return combine(x, positions, graph::range(0, x.rank()),
-                 slice(at_least_vector(source), Ints(x.rank()), index.dims()));
+  return {x, coordinates(x, dim, index, "scatter"), graph::range(0, x.rank()),
+          slice(at_least_vector(source), Ints(x.rank()), index.dims())};
 }
 
-Value scatter_number(const Value& self, int64_t dim, const Value& index, const Scalar& number) {
-  return scatter_elements<graph::scatter>(
-      self, dim, index, broadcast(tensor::checked_scalar(number, self.dtype()), index.dims()));
+Value repeated(const Scalar& number, const Value& self, const Value& index) {
+  return broadcast(tensor::checked_scalar(number, self.dtype()), index.dims());
 }
 
 bool is_given(const optional<Tensor>& index) { return index && index->defined(); }
@@ -111,18 +206,15 @@ void require_integer_indices(const IndexList& indices) {
 struct Selection {
   Selection(const Value& self, const IndexList& given, const char* op) {
     require_integer_indices(given);
-    require(std::ssize(given) <= self.rank() && self.size() > 0);
+    require(std::ssize(given) <= self.rank());
     Ints sizes;
     for (int64_t dim = 0; dim < std::ssize(given); ++dim) {
       const optional<Tensor> index = given[dim];
       if (!is_given(index)) continue;
-      const Value size = integer_constant(DType::kI64, self.dim(dim));
-      const Value position =
-          check_index(convert(tensor::read(index->to(tensor::kDevice)), DType::kI64),
-                      -self.dim(dim), self.dim(dim) - 1, op);
+      const Value position = wrapped(tensor::read(index->to(tensor::kDevice)), self.dim(dim), op);
       require(at::are_expandable(sizes, position.dims()));
       sizes = at::infer_size(sizes, position.dims());
-      indices.push_back(select(position < 0, position + size, position));
+      indices.push_back(position);
       dims.push_back(dim);
     }
     require(!dims.empty());
@@ -178,13 +270,44 @@ Value index_put(const Tensor& target, const IndexList& indices, const Value& giv
 
 TORCH_LIBRARY_IMPL(aten, XLA, m) {
   using namespace at::meta;
+  using V = const Value&;
+  using Name = std::string_view;
+
   lower(m, "index_select", index_select);
   lower<structured_index_add>(m, "index_add", index_add);
   lower(m, "embedding_dense_backward", embedding_backward);
   lower<structured_gather>(m, "gather", gather_elements);
-  lower<structured_scatter_src>(m, "scatter.src", scatter_elements<graph::scatter>);
-  lower<structured_scatter_value>(m, "scatter.value", scatter_number);
-  lower<structured_scatter_add>(m, "scatter_add", scatter_elements<graph::scatter_add>);
+  lower<structured_scatter_src>(m, "scatter.src", [](V x, int64_t dim, V index, V source) {
+    return elements(x, dim, index, source).overwrite();
+  });
+  lower<structured_scatter_value>(
+      m, "scatter.value", [](V x, int64_t dim, V index, const Scalar& number) {
+        return elements(x, dim, index, repeated(number, x, index)).overwrite();
+      });
+  lower<structured_scatter_add>(m, "scatter_add", [](V x, int64_t dim, V index, V source) {
+    return elements(x, dim, index, source).add();
+  });
+  lower<structured_scatter_reduce>(m, "scatter.reduce",
+                                   [](V x, int64_t dim, V index, V source, Name name) {
+                                     return elements(x, dim, index, source).reduce(name, true);
+                                   });
+  lower<structured_scatter_value_reduce>(
+      m, "scatter.value_reduce", [](V x, int64_t dim, V index, const Scalar& number, Name name) {
+        return elements(x, dim, index, repeated(number, x, index)).reduce(name, true);
+      });
+  lower<structured_scatter_reduce_two>(
+      m, "scatter_reduce.two",
+      [](V x, int64_t dim, V index, V source, Name name, bool include_self) {
+        return elements(x, dim, index, source).reduce(name, include_self);
+      });
+  lower<structured_index_copy>(m, "index_copy", index_copy);
+  lower<structured_index_reduce>(m, "index_reduce", index_reduce);
+  lower(m, "index_fill_.int_Tensor", index_fill);
+  lower(m, "index_fill_.int_Scalar", [](V x, int64_t dim, V index, const Scalar& number) {
+    return index_fill(x, dim, index, tensor::checked_scalar(number, x.dtype()));
+  });
+  lower(m, "take", take);
+  lower(m, "put_", put);
   lower<IndexMeta>(m, "index.Tensor", index);
   lower(m, "_index_put_impl_", index_put);
 }

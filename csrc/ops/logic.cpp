@@ -63,7 +63,7 @@ struct MaskedFillMeta : MaskedMeta {
   void meta(const Tensor& self, const Tensor& mask, const Fill& fill) {
     require(mask.scalar_type() == at::kBool && at::is_expandable_to(mask.sizes(), self.sizes()));
     if constexpr (std::is_same_v<Fill, Tensor>) {
-      require(fill.dim() == 0);
+      require(fill.dim() == 0 && (!fill.is_complex() || self.is_complex()));
     } else {
       tensor::checked_scalar(fill, tensor::dtype_of(self));
     }

@@ -16,7 +16,7 @@ namespace {
 Value product(const Value& a, const Value& b) {
   TORCH_CHECK(a.dtype() == b.dtype(), "expected both operands to have the same dtype, but got ",
               tensor::to_scalar_type(a.dtype()), " and ", tensor::to_scalar_type(b.dtype()));
-  require(is_float(a.dtype()) || is_integer(a.dtype()));
+  require(a.dtype() != DType::kBool);
   const int64_t batch_rank = a.rank() == 3 ? 1 : 0;
   return dot(to_math(a), to_math(b), batch_rank, a.rank() - 1, batch_rank);
 }
@@ -50,6 +50,7 @@ TORCH_LIBRARY_IMPL(aten, XLA, m) {
   lower<structured_baddbmm>(m, "baddbmm", add_product);
   lower<structured_addmv>(m, "addmv", add_product);
   lower(m, "dot", inner_product);
+  lower(m, "vdot", [](const Value& a, const Value& b) { return inner_product(conj(a), b); });
 }
 
 }  // namespace lockstep::ops

@@ -6,6 +6,7 @@ namespace {
 int domain_of(DType dtype) {
   if (is_float(dtype)) return kFloats;
   if (is_integer(dtype)) return kIntegers;
+  if (is_complex(dtype)) return kComplex;
   return dtype == DType::kBool ? kBools : 0;
 }
 

@@ -16,6 +16,7 @@ enum Domain : uint8_t {
   kFloats = 1,
   kIntegers = 2,
   kBools = 4,
+  kComplex = 16,
   kNumbers = kFloats | kIntegers,
   kReals = kNumbers | kBools,
   // Eager rounds an operand of rank 0 to the common dtype for some ops, and not for others.

@@ -35,7 +35,7 @@ Values sort(const Value& self, optional<bool> /*stable*/, int64_t dim, bool desc
 }
 
 Values topk(const Value& self, int64_t count, int64_t dim, bool largest) {
-  require(self.dtype() != DType::kBool && self.rank() > 0);
+  require(self.dtype() != DType::kBool && (self.rank() > 0 || count == 1));
   Values results = sort(self, true, dim, largest);
   for (Value& result : results)
     result = narrow(result, c10::maybe_wrap_dim(dim, self.rank()), 0, count);

@@ -4,6 +4,7 @@
 #include <ATen/ops/all_meta.h>
 #include <ATen/ops/amax_meta.h>
 #include <ATen/ops/amin_meta.h>
+#include <ATen/ops/aminmax_meta.h>
 #include <ATen/ops/any_meta.h>
 #include <ATen/ops/argmax_meta.h>
 #include <ATen/ops/argmin_meta.h>
@@ -11,6 +12,8 @@
 #include <ATen/ops/max_meta.h>
 #include <ATen/ops/mean_meta.h>
 #include <ATen/ops/min_meta.h>
+#include <ATen/ops/norm_meta.h>
+#include <ATen/ops/prod_meta.h>
 #include <ATen/ops/sum_meta.h>
 
 #include <cmath>
@@ -27,12 +30,11 @@ double count_of(const Value& x, const Ints& dims) {
 }
 
 Value total(Outputs& out, const Value& x, at::IntArrayRef dims) {
-  require(!is_complex(x.dtype()) && !is_complex(out.dtype()));
   return sum(to_math(convert(x, out.dtype())), wrap_dims(dims, x.rank()));
 }
 
 Value mean(Outputs& out, const Value& x, at::IntArrayRef dims) {
-  require(is_float(out.dtype()));
+  require(is_float(out.dtype()) || is_complex(out.dtype()));
   return total(out, x, dims) / count_of(x, wrap_dims(dims, x.rank()));
 }
 
@@ -40,12 +42,17 @@ Value variance(Outputs& out, const Value& input, at::IntArrayRef given_dims,
                const optional<Scalar>& correction, bool keepdim) {
   const Ints dims = wrap_dims(given_dims, input.rank());
   const double count = count_of(input, dims);
-  const double freedom = count - (correction ? correction->toDouble() : 1);
-  require(is_float(input.dtype()) && count > 0 && freedom > 0 && !out[0].defined());
+  const double freedom = std::max(0.0, count - (correction ? correction->toDouble() : 1));
+  require(is_float(input.dtype()) && (!out[0].defined() || out.dtype() == input.dtype()));
   Ints sizes = input.dims();
   for (const int64_t dim : dims) sizes[dim] = 1;
   if (!keepdim) sizes = graph::pick(sizes, graph::other_dims(input.rank(), dims));
-  out.declare(0, sizes, {}, tensor::to_scalar_type(input.dtype()));
+  if (freedom == 0)
+    TORCH_WARN(
+        "var(): degrees of freedom is <= 0. The correction should be less than the number of "
+        "reduced elements.");
+  for (size_t i = 0; i < out.size(); ++i)
+    out.declare(i, sizes, {}, tensor::to_scalar_type(input.dtype()));
   const Value x = to_math(input);
   return sum(square(x - unreduce(sum(x, dims) / count, x, dims)), dims) / freedom;
 }
@@ -55,10 +62,28 @@ Value deviation(Outputs& out, const Value& x, at::IntArrayRef dims,
   return sqrt(variance(out, x, dims, correction, keepdim));
 }
 
+template <auto spread>
+Values with_mean(Outputs& out, const Value& x, at::IntArrayRef dims,
+                 const optional<Scalar>& correction, bool keepdim) {
+  return {spread(out, x, dims, correction, keepdim), mean(out, x, dims)};
+}
+
+Value product_along(Outputs& out, const Value& x, int64_t dim) {
+  return reduce(Combiner::kProduct, to_math(convert(x, out.dtype())), wrap_dims(dim, x.rank()));
+}
+
+Value product_of_all(Outputs& out, const Value& x, optional<at::ScalarType> dtype) {
+  const bool is_counted = is_integer(x.dtype()) || x.dtype() == DType::kBool;
+  out.declare(0, {}, {},
+              dtype.value_or(is_counted ? at::kLong : tensor::to_scalar_type(x.dtype())));
+  return product_along(out, flatten(x), 0);
+}
+
 template <Combiner combiner>
 Value extreme(const Value& x, at::IntArrayRef dims) {
-  require(!is_complex(x.dtype()) && x.size() > 0);
-  return reduce(combiner, x, wrap_dims(dims, x.rank()));
+  const Ints reduced = wrap_dims(dims, x.rank());
+  require(!is_complex(x.dtype()) && count_of(x, reduced) > 0);
+  return reduce(combiner, x, reduced);
 }
 
 template <Combiner combiner>
@@ -99,15 +124,26 @@ void lower_logical(torch::Library& library, const std::string& name) {
 
 Value vector_norm(Outputs& out, const Value& input, const Scalar& given_order,
                   at::IntArrayRef given_dims) {
-  require(is_float(input.dtype()) && input.size() > 0);
+  require(is_float(real_type(input.dtype())));
   const Ints dims = wrap_dims(given_dims, input.rank());
-  const Value x = abs(to_math(convert(input, out.dtype())));
+  const Value x =
+      abs(to_math(convert(is_complex(input.dtype()) ? abs(input) : input, out.dtype())));
   const double order = given_order.toDouble();
   if (order == 0) return sum(convert(x != 0, x.dtype()), dims);
   if (order == 1 || count_of(x, dims) == 1) return sum(x, dims);
   if (order == 2) return sqrt(sum(square(x), dims));
   if (std::isinf(order)) return reduce(order > 0 ? Combiner::kMax : Combiner::kMin, x, dims);
   return pow(sum(pow(x, constant_like(x, order)), dims), constant_like(x, 1 / order));
+}
+
+Value norm(Outputs& out, const Value& x, const optional<Scalar>& order, at::IntArrayRef dims) {
+  require(x.size() > 0);
+  return vector_norm(out, x, order.value_or(2), dims);
+}
+
+Values both_extremes(const Value& x, optional<int64_t> dim) {
+  const Ints dims = dim ? Ints{*dim} : Ints();
+  return {extreme<Combiner::kMin>(x, dims), extreme<Combiner::kMax>(x, dims)};
 }
 
 }  // namespace
@@ -132,6 +168,13 @@ TORCH_LIBRARY_IMPL(aten, XLA, m) {
   lower<structured_argmin>(m, "argmin", position<kMin>);
   lower_logical<structured_all, structured_all_dim, structured_all_dims, kMin>(m, "all");
   lower_logical<structured_any, structured_any_dim, structured_any_dims, kMax>(m, "any");
+  lower<structured_aminmax>(m, "aminmax", both_extremes);
+  lower<structured_norm_ScalarOpt_dim>(m, "norm.ScalarOpt_dim", norm);
+  lower<structured_norm_ScalarOpt_dim_dtype>(m, "norm.ScalarOpt_dim_dtype", norm);
+  lower(m, "var_mean.correction", with_mean<variance>);
+  lower(m, "std_mean.correction", with_mean<deviation>);
+  lower<structured_prod_dim_int>(m, "prod.dim_int", product_along);
+  lower(m, "prod", product_of_all);
 }
 
 }  // namespace lockstep::ops

@@ -15,6 +15,7 @@ inline void check_interrupt() {
 }
 
 void bind_runtime(pybind11::module_& module);
+void bind_rules(pybind11::module_& module);
 void bind_distributed(pybind11::module_& module);
 
 }  // namespace lockstep::python

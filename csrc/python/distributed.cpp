@@ -45,6 +45,7 @@ void bind_distributed(py::module_& module) {
   module.def("leave_job", collectives::leave_job, WithoutGil());
   module.def("default_timeout", collectives::default_timeout);
   module.def("set_default_timeout", collectives::set_default_timeout);
+  module.def("shared_file", [] { return collectives::job_transport().shared_file(); });
   module.def("rendezvous", rendezvous);
   module.def("make_backend", collectives::make_backend);
 }

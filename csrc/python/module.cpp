@@ -2,5 +2,6 @@
 
 PYBIND11_MODULE(_lockstep, module) {
   lockstep::python::bind_runtime(module);
+  lockstep::python::bind_rules(module);
   lockstep::python::bind_distributed(module);
 }

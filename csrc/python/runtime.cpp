@@ -6,6 +6,7 @@
 #include "collectives/job.h"
 #include "kernels/aten_call.h"
 #include "python/bindings.h"
+#include "runtime/memory.h"
 #include "runtime/metrics.h"
 #include "runtime/process.h"
 #include "tensor/generator.h"
@@ -61,6 +62,13 @@ py::dict metrics() {
 }  // namespace
 
 void bind_runtime(py::module_& module) {
+  py::register_local_exception_translator([](std::exception_ptr error) {
+    try {
+      std::rethrow_exception(std::move(error));
+    } catch (const runtime::OutOfMemory& lack) {
+      py::set_error(py::module_::import("torch").attr("OutOfMemoryError"), lack.what());
+    }
+  });
   module.def("configure", configure);
   module.def("start", [] { runtime::device(); }, WithoutGil());
   module.def("is_started", runtime::is_started);

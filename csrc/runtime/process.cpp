@@ -42,7 +42,10 @@ Device& start() {
 
   if (settings.keep_freed_memory) keep_freed_memory();
   Target target = open_target(settings);
-  if (target.is_host) hooks->register_host_kernels(target.client->plugin());
+  if (target.is_host) {
+    hooks->register_host_kernels(target.client->plugin());
+    register_guard_kernel(target.client->plugin(), hooks->on_effects_failure);
+  }
   pthread_atfork(nullptr, nullptr, [] {
     forked = true;
     abandon_arrays();

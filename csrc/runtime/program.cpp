@@ -11,6 +11,7 @@
 #include "graph/layout.h"
 #include "graph/stablehlo.h"
 #include "runtime/cpu_tuning.h"
+#include "runtime/memory.h"
 #include "runtime/metrics.h"
 #include "runtime/scalars.h"
 
@@ -38,6 +39,15 @@ void dump_if_asked(const std::string& name, const std::string& text) {
   }
 }
 
+std::exception_ptr cause_of(const std::exception& error, const std::string& program) {
+  if (std::exception_ptr verdict = take_guard_verdict()) return verdict;
+  const std::string message = program + " failed: " + error.what();
+  const auto* reported = dynamic_cast<const pjrt::Error*>(&error);
+  if (reported != nullptr && reported->code() == PJRT_Error_Code_RESOURCE_EXHAUSTED)
+    return std::make_exception_ptr(OutOfMemory(message));
+  return std::make_exception_ptr(std::runtime_error(message));
+}
+
 }  // namespace
 
 void Program::compile(const Target& target) noexcept {
@@ -49,7 +59,7 @@ void Program::compile(const Target& target) noexcept {
       parameter_shapes_.push_back(parameter.shape());
     }
     for (const graph::Node* check : find_index_checks(function)) {
-      checks_.push_back({check->name, check->attributes[0], check->attributes[1]});
+      checks_.push_back({check->name, check->attributes});
     }
     function = sink_transposes(bind_scalars(lower_index_checks(function), target.is_host));
     if (target.is_host) function = tune_for_cpu(function);
@@ -67,8 +77,7 @@ Outcome Program::run(const Target& target, const Launch& launch) const noexcept 
     if (!executable_) throw std::runtime_error("it did not compile: " + compile_error_);
     return execute(target, launch);
   } catch (const std::exception& error) {
-    const auto failure = std::make_shared<Failure>(
-        std::make_exception_ptr(std::runtime_error(name() + " failed: " + error.what())));
+    const auto failure = std::make_shared<Failure>(cause_of(error, name()));
     Outcome outcome = fail_all(launch, failure);
     outcome.failure = failure;
     return outcome;
@@ -100,6 +109,8 @@ Outcome Program::execute(const Target& target, const Launch& launch) const {
   }
 
   std::vector<pjrt::Buffer> results = executable_->run(arguments);
+  // A guard that stopped nothing, for want of peers, found no more than the checks below will.
+  if (has_effects_) take_guard_verdict();
   for (size_t i = 0; i < launch.outputs.size(); ++i) {
     array(launch.outputs[i]).buffer = std::move(results[i]);
   }

@@ -11,6 +11,7 @@
 #include <ATen/ops/set_native.h>
 #include <torch/library.h>
 
+#include "runtime/memory.h"
 #include "runtime/process.h"
 #include "tensor/values.h"
 
@@ -39,7 +40,14 @@ c10::DataPtr make_data_ptr(SharedStorage storage, size_t bytes) {
 class Allocator final : public c10::Allocator {
  public:
   c10::DataPtr allocate(size_t bytes) override {
-    runtime::device();  // A bad setting is reported at the line that first asks for a tensor.
+    // A bad setting is reported here, at the line that first asks for a tensor. So is a hopeless
+    // size, which would otherwise fail a whole program and all else that it computes.
+    constexpr size_t kSurelyFits = size_t{64} << 20;
+    const bool is_host = runtime::device().target().is_host;
+    TORCH_CHECK_WITH(OutOfMemoryError,
+                     bytes < kSurelyFits || !is_host || bytes <= runtime::host_memory_bytes(),
+                     "the xla device is out of memory: a tensor needs ", bytes,
+                     " bytes, and this process can have ", runtime::host_memory_bytes());
     return make_data_ptr(std::make_shared<Storage>(bytes), bytes);
   }
 

@@ -8,6 +8,7 @@
 #include <torch/library.h>
 
 #include "graph/arithmetic.h"
+#include "runtime/memory.h"
 #include "runtime/process.h"
 #include "tensor/allocation.h"
 #include "tensor/values.h"
@@ -54,6 +55,8 @@ void visit_on_host(at::TensorList tensors, const std::function<void(size_t, cons
     contents = device.read(values);
   } catch (const std::out_of_range& bad_index) {
     TORCH_CHECK_INDEX(false, bad_index.what());
+  } catch (const runtime::OutOfMemory& error) {
+    TORCH_CHECK_WITH(OutOfMemoryError, false, error.what());
   }
   size_t next = 0;
   for (size_t i = 0; i < tensors.size(); ++i) {

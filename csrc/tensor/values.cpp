@@ -48,7 +48,7 @@ Value make_scalar(const at::Scalar& number, DType dtype) {
 
 // Conjugating and negating are their own inverses, so this serves reads and writes.
 Value apply_view_bits(const at::Tensor& tensor, Value value) {
-  if (tensor.is_conj()) value = complex(real(value), -imag(value));
+  if (tensor.is_conj()) value = conj(value);
   return tensor.is_neg() ? -value : value;
 }
 
@@ -109,6 +109,12 @@ void write(const at::Tensor& tensor, const Value& value) {
   const Value stored = apply_view_bits(tensor, value);
   const std::shared_ptr<Storage>& storage = storage_of(tensor);
   runtime::device().update(storage, stored, [&] { storage->write(view_of(tensor), stored); });
+}
+
+at::Tensor holding(const Value& value) {
+  at::Tensor tensor = allocate(value.dims(), {}, to_scalar_type(value.dtype()));
+  write(tensor, value);
+  return tensor;
 }
 
 graph::Values read_pieces(const at::Tensor& tensor) {

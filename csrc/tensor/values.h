@@ -36,6 +36,9 @@ graph::Value read(const at::Tensor& tensor);
 // `value` has the tensor's shape and dtype.
 void write(const at::Tensor& tensor, const graph::Value& value);
 
+// A new contiguous tensor, so that a lowering can pass a value to another op.
+at::Tensor holding(const graph::Value& value);
+
 // See Storage::read_pieces.
 graph::Values read_pieces(const at::Tensor& tensor);
 void write_pieces(const at::Tensor& tensor, std::span<const graph::Value> pieces);

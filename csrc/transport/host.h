@@ -24,6 +24,7 @@ class Host final : public Link {
   std::optional<std::string> loss(int peer) override;
   void announce(State state, std::string_view failure) override;
 
+  const Descriptor& shared_file() const { return sockets_.shared_file(); }
   void close_sockets() noexcept { sockets_.close_all(); }
 
  private:

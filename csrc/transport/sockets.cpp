@@ -103,15 +103,17 @@ Sockets::Sockets(const Placement& place, size_t shared_bytes, Patience& patience
   for (int peer = place.rank - 1; peer >= first; --peer) connect_to(peer, patience);
   if (place.rank == first) {
     accept_higher_ranks(listener, patience);
-    Packet memory{{std::byte{0}}, create_memory(shared_bytes)};
-    for (int peer = first + 1; place.is_local(peer); ++peer) try_send(peer, memory);
-    shared_memory_ = std::move(memory.attachment);
+    for (const size_t bytes : {shared_bytes, size_t{0}}) {
+      Packet memory{{std::byte{0}}, create_memory(bytes)};
+      for (int peer = first + 1; place.is_local(peer); ++peer) try_send(peer, memory);
+      shared_.push_back(std::move(memory.attachment));
+    }
     return;
   }
-  while (!shared_memory_) {
+  while (shared_.size() < 2) {
     wait_readable(socket_of(first));
     if (std::optional<Packet> memory = try_receive(first)) {
-      shared_memory_ = std::move(memory->attachment);
+      shared_.push_back(std::move(memory->attachment));
     } else if (is_gone(first)) {
       patience.give_up(name_ranks({first}) + " has exited or given up; see its output.");
     } else {

@@ -23,7 +23,9 @@ class Sockets {
   // Returns once every rank of the host has arrived.
   Sockets(const Placement& place, size_t shared_bytes, Patience& patience);
 
-  const Descriptor& shared_memory() const { return shared_memory_; }
+  const Descriptor& shared_memory() const { return shared_[0]; }
+  // An empty file that lasts as long as any rank does, for process groups to keep their store in.
+  const Descriptor& shared_file() const { return shared_[1]; }
 
   // False if the socket is full, or the peer has gone.
   bool try_send(int peer, const Packet& packet);
@@ -47,7 +49,7 @@ class Sockets {
 
   Placement place_;
   std::vector<Descriptor> sockets_;
-  Descriptor shared_memory_;
+  std::vector<Descriptor> shared_;
 };
 
 }  // namespace lockstep::transport

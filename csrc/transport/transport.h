@@ -17,6 +17,8 @@ class Transport {
   Transport(Placement place, std::unique_ptr<Wire> wire, Patience patience);
 
   const Placement& placement() const { return place_; }
+  // See Sockets::shared_file.
+  int shared_file() const { return links_.host.shared_file().get(); }
 
   // For kReceive, returns the sender.
   int run(const Call& call, const Stream& input, const Stream& output);

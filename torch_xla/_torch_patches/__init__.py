@@ -6,7 +6,15 @@ tests/test_torch_patches.py fails when one no longer applies or is no longer nee
 
 def apply() -> None:
     # Imported late, because the modules that these need import `tracing`.
-    from torch_xla._torch_patches import backward, generator, groups, optimizers, tracing
+    from torch_xla._torch_patches import (
+        backward,
+        batch_norm,
+        generator,
+        groups,
+        optimizers,
+        serialization,
+        tracing,
+    )
 
-    for patch in (backward, generator, groups, optimizers, tracing):
+    for patch in (backward, batch_norm, generator, groups, optimizers, serialization, tracing):
         patch.apply()

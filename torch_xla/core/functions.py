@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_xla import runtime
+from torch_xla import _batch_norm, runtime
 from torch_xla.core import _collectives
 from torch_xla.core._collectives import Groups
 
@@ -44,18 +44,6 @@ class _AllGather(torch.autograd.Function):
         return grad.narrow(ctx.dim, size * runtime.global_ordinal(), size).reshape(ctx.shape), None
 
 
-class _SumBothWays(torch.autograd.Function):
-    """Every rank's loss depends on the sum, so its gradient is summed too."""
-
-    @staticmethod
-    def forward(ctx: Any, value: Tensor) -> Tensor:
-        return _collectives.all_reduce("sum", value)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return _collectives.all_reduce("sum", grad)
-
-
 def all_reduce(
     reduce_type: str, value: Tensor, scale: float = 1.0, groups: Groups = None
 ) -> Tensor:
@@ -87,19 +75,4 @@ class SyncBatchNorm(torch.nn.modules.batchnorm._BatchNorm):
         if not self.training:
             return super().forward(input)
         self._check_input_dim(input)
-        x = input.to(torch.promote_types(input.dtype, torch.float32)).movedim(1, -1)
-        rows = x.reshape(-1, self.num_features)
-        sums = _SumBothWays.apply(torch.cat([rows.sum(0), rows.new_full((1,), len(rows))]))
-        count = sums[-1].detach()
-        mean = sums[:-1] / count
-        variance = _SumBothWays.apply((rows - mean).square().sum(0)) / count
-        self._track(mean.detach(), variance.detach() * count / (count - 1))
-        y = (x - mean) * torch.rsqrt(variance + self.eps) * self.weight + self.bias
-        return y.movedim(-1, 1).to(input.dtype)  # type: ignore[no-any-return]
-
-    def _track(self, mean: Tensor, variance: Tensor) -> None:
-        state = dict(self.named_buffers())
-        steps = state["num_batches_tracked"].add_(1)
-        weight = 1 / steps if self.momentum is None else self.momentum
-        for name, latest in (("running_mean", mean), ("running_var", variance)):
-            state[name].add_((latest - state[name]) * weight)
+        return _batch_norm.across_ranks(self, input, lambda x: _collectives.all_reduce("sum", x))

@@ -1,0 +1,62 @@
+#include "ops/host_calls.h"
+
+#include "runtime/process.h"
+
+namespace lockstep::ops {
+namespace {
+
+using kernels::Layout;
+
+Ints channels_last_order(int64_t rank) {
+  Ints order = graph::range(0, rank);
+  std::rotate(order.begin() + 1, order.begin() + 2, order.end());
+  return order;
+}
+
+}  // namespace
+
+void call_aten(const c10::OperatorName& op, Arguments arguments, Outputs& out, Formats formats) {
+  require(runtime::device().target().is_host);
+  const auto layout_of = [&](const Tensor& x, bool is_weight) {
+    if (!x.defined()) return Layout::kAbsent;
+    require(x.numel() > 0);
+    return x.dim() == 4 && !is_weight ? formats.images : Layout::kRowMajor;
+  };
+  const auto order_of = [](const Tensor& x, Layout layout) {
+    return layout == Layout::kChannelsLast ? channels_last_order(x.dim())
+                                           : graph::range(0, x.dim());
+  };
+
+  Values operands;
+  std::vector<Layout> operand_layouts;
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    if (!arguments[i].isTensor() || !arguments[i].toTensor().defined()) continue;
+    const Tensor& x = arguments[i].toTensor();
+    operand_layouts.push_back(layout_of(x, i == formats.weight_argument));
+    operands.push_back(transpose(tensor::read(x), order_of(x, operand_layouts.back())));
+  }
+  std::vector<graph::Shape> shapes;
+  std::vector<Layout> layouts;
+  for (size_t i = 0; i < out.size(); ++i) {
+    layouts.push_back(layout_of(out[i], i == formats.weight_output));
+    if (out[i].defined()) {
+      shapes.emplace_back(out.dtype(i), graph::pick(out[i].sizes(), order_of(out[i], layouts[i])));
+    }
+  }
+  const Values results =
+      custom_call(kernels::kAtenCall, std::move(operands), shapes,
+                  kernels::encode_aten_call(op, arguments, operand_layouts, layouts));
+  auto result = results.begin();
+  for (size_t i = 0; i < out.size(); ++i) {
+    if (!out[i].defined()) continue;
+    out.put(i, transpose(*result++, graph::inverse_permutation(order_of(out[i], layouts[i]))));
+  }
+}
+
+void require_one_float_dtype(std::initializer_list<const Tensor*> tensors) {
+  const Tensor& first = **tensors.begin();
+  require(first.is_floating_point());
+  for (const Tensor* x : tensors) require(!x->defined() || x->dtype() == first.dtype());
+}
+
+}  // namespace lockstep::ops

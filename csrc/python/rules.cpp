@@ -1,0 +1,64 @@
+// Lets a Python function on tensors lower an op, with the forms and checks of one in C++.
+
+#include <ATen/MemoryOverlap.h>
+#include <torch/csrc/jit/python/pybind_utils.h>
+
+#include "ops/lowering.h"
+#include "python/bindings.h"
+
+namespace lockstep::python {
+namespace {
+
+namespace py = pybind11;
+
+py::object to_python(const c10::Argument& parameter, const c10::IValue& argument) {
+  if (argument.isInt() && parameter.real_type()->str().starts_with("ScalarType"))
+    return py::cast(argument.toScalarType());
+  return torch::jit::toPyObject(argument);
+}
+
+// The CPU fallback computes what a rule declines or fails at, or raises eager's own error.
+std::vector<std::optional<at::Tensor>> call_rule(py::handle rule, const c10::FunctionSchema& schema,
+                                                 ops::Arguments arguments) {
+  const py::gil_scoped_acquire gil;
+  py::list positional;
+  py::dict named;
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    const c10::Argument& parameter = schema.arguments()[i];
+    if (parameter.kwarg_only()) {
+      named[parameter.name().c_str()] = to_python(parameter, arguments[i]);
+    } else {
+      positional.append(to_python(parameter, arguments[i]));
+    }
+  }
+  const py::object results = rule(*positional, **named);
+  ops::require(!results.is_none());
+  return results.cast<std::vector<std::optional<at::Tensor>>>();
+}
+
+void add_rule(const std::string& name, py::function function) {
+  // Neither is ever freed, since the dispatcher outlives the interpreter.
+  static auto& library =
+      *new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::XLA, __FILE__, __LINE__);
+  const py::handle rule = function.release();
+  const auto op = c10::Dispatcher::singleton().findSchema(torch::jit::parseName("aten::" + name));
+  if (!op) throw py::key_error("there is no op aten::" + name);
+  ops::register_forms(
+      library, name.c_str(), [rule, op = *op](ops::Arguments arguments, ops::Outputs& outputs) {
+        const auto results = call_rule(rule, op.schema(), arguments);
+        for (size_t i = 0; i < results.size(); ++i) {
+          const at::Tensor result = results[i].value_or(at::Tensor());
+          if (!result.defined()) continue;
+          ops::require(!outputs[i].defined() || outputs[i].dtype() == result.dtype());
+          outputs.declare_like(i, result, at::MemoryFormat::Preserve);
+          at::assert_no_internal_overlap(outputs[i]);
+          outputs.put(i, tensor::read(result));
+        }
+      });
+}
+
+}  // namespace
+
+void bind_rules(py::module_& module) { module.def("add_rule", add_rule); }
+
+}  // namespace lockstep::python

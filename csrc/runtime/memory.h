@@ -1,0 +1,17 @@
+// How much memory the host can give to the CPU's device, and the error for asking too much.
+#pragma once
+
+#include <cstdint>
+#include <stdexcept>
+
+namespace lockstep::runtime {
+
+class OutOfMemory : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+// The least of the machine's memory and swap, and this process's address-space limit.
+uint64_t host_memory_bytes();
+
+}  // namespace lockstep::runtime

@@ -1,0 +1,180 @@
+"""Rules for ops that PyTorch has no usable decomposition for."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_xla._rules.decompositions import decomposed
+
+RULES: dict[str, Callable[..., Any]] = {}
+
+
+def rule(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def add(function: Callable[..., Any]) -> Callable[..., Any]:
+        RULES.update(dict.fromkeys(names, function))
+        return function
+
+    return add
+
+
+def _pick_in_order(x: Tensor, dim: int, keepdim: bool, place: Tensor | int) -> list[Tensor]:
+    """The element that is at `place` once `dim` is sorted, and where it came from."""
+    ordered = torch.atleast_1d(x).sort(dim=dim, stable=True)
+    if isinstance(place, int):
+        picked = [each.narrow(dim, place, 1) for each in ordered]
+    else:
+        picked = [each.gather(dim, place) for each in ordered]
+    return [(each if keepdim and x.dim() else each.squeeze(dim)).contiguous() for each in picked]
+
+
+@rule("kthvalue")
+def kthvalue(x: Tensor, k: int, dim: int, keepdim: bool) -> list[Tensor] | None:
+    return _pick_in_order(x, dim, keepdim, k - 1) if k >= 1 and x.dtype != torch.bool else None
+
+
+def _median(x: Tensor, dim: int, keepdim: bool, skips_nan: bool) -> list[Tensor] | None:
+    if x.numel() == 0 or x.dtype == torch.bool:
+        return None
+    is_nan = torch.atleast_1d(x).isnan()
+    numbers = (~is_nan).sum(dim, keepdim=True)
+    place = (numbers - 1).clamp(min=0) // 2
+    if not skips_nan:
+        place = torch.where(numbers < is_nan.shape[dim], numbers, place)  # NaN sorts last.
+    return _pick_in_order(x, dim, keepdim, place)
+
+
+def _median_of_all(x: Tensor, skips_nan: bool) -> Tensor | None:
+    found = _median(x.flatten(), 0, False, skips_nan)
+    return found[0] if found else None
+
+
+rule("median.dim")(lambda x, dim, keepdim: _median(x, dim, keepdim, False))
+rule("nanmedian.dim")(lambda x, dim, keepdim: _median(x, dim, keepdim, True))
+rule("median")(lambda x: _median_of_all(x, False))
+rule("nanmedian")(lambda x: _median_of_all(x, True))
+
+
+@rule("searchsorted.Tensor")
+def searchsorted(
+    edges: Tensor,
+    x: Tensor,
+    *,
+    out_int32: bool,
+    right: bool,
+    side: str | None = None,
+    sorter: Tensor | None = None,
+) -> Tensor | None:
+    """Bisects for all elements at once, one bit of the answer at a time."""
+    fits = edges.dim() == 1 or (x.dim() == edges.dim() > 0 and x.shape[:-1] == edges.shape[:-1])
+    if not fits or sorter is not None or side not in (None, "right", "left") or (right and side):
+        return None
+    keys = x.flatten() if edges.dim() == 1 else x
+    size, found = edges.shape[-1], torch.zeros(keys.shape, dtype=torch.int64, device=edges.device)
+    for bit in reversed(range(size.bit_length())):
+        further = found + (1 << bit)
+        edge = edges.gather(-1, further.clamp(max=size) - 1)
+        stops = edge > keys if right or side == "right" else edge >= keys
+        found = torch.where(stops | (further > size), found, further)
+    return found.view(x.shape).to(torch.int32 if out_int32 else torch.int64)
+
+
+@rule("bucketize.Tensor")
+def bucketize(x: Tensor, edges: Tensor, **options: Any) -> Tensor | None:
+    return searchsorted(edges, x, **options) if edges.dim() == 1 else None
+
+
+@rule("repeat_interleave.Tensor")
+def repeat_interleave(counts: Tensor, *, output_size: int | None) -> Tensor | None:
+    if output_size is None or counts.dim() != 1 or counts.dtype not in (torch.int32, torch.int64):
+        return None
+    ends = counts.cumsum(0)
+    places = torch.arange(output_size, device=counts.device)
+    is_valid = (ends[-1] == output_size) & (counts >= 0).all()
+    found = torch.searchsorted(ends, places, right=True).to(counts.dtype)
+    return checked(found, is_valid, "repeat_interleave: the counts must sum to output_size")
+
+
+def checked(x: Tensor, condition: Tensor, message: str) -> Tensor:
+    """`x`, whose next read raises `message` unless `condition` holds throughout."""
+    result: Tensor = torch.ops.lockstep.check(x, condition, message)
+    return result
+
+
+@rule("masked_scatter_")
+def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor | None:
+    if mask.dtype != torch.bool or source.dtype != x.dtype or source.numel() == 0:
+        return None
+    chosen = mask.expand(x.shape).flatten()
+    # An index past the end of the source is an error, as it is in eager.
+    taken = source.flatten().index_select(0, (chosen.cumsum(0) - 1).clamp(min=0))
+    return torch.where(chosen, taken, x.flatten()).view(x.shape)
+
+
+@rule("nonzero_static")
+def nonzero_static(x: Tensor, *, size: int, fill_value: int) -> Tensor | None:
+    if x.dim() == 0 or x.numel() == 0:
+        return None
+    wanted = torch.arange(size, device=x.device)
+    places = torch.searchsorted((x != 0).flatten().cumsum(0), wanted, right=True)
+    steps = torch.empty(x.shape, device="meta").stride()
+    columns = [places // step % length for step, length in zip(steps, x.shape, strict=True)]
+    return torch.stack(columns, 1).masked_fill((places == x.numel())[:, None], fill_value)
+
+
+@rule("addbmm")
+def addbmm(bias: Tensor, a: Tensor, b: Tensor, *, beta: float, alpha: float) -> Tensor | None:
+    if a.dim() != 3 or b.dim() != 3 or (a.shape[0], a.shape[2]) != b.shape[:2]:
+        return None
+    return torch.addmm(bias, a.transpose(0, 1).flatten(1), b.flatten(0, 1), beta=beta, alpha=alpha)
+
+
+@rule("binary_cross_entropy")
+def binary_cross_entropy(x: Tensor, target: Tensor, *rest: Any) -> Tensor | None:
+    if x.dtype != target.dtype:
+        return None
+    in_range = (x >= 0) & (x <= 1) & (target >= 0) & (target <= 1)
+    message = "binary_cross_entropy: all elements of input and target should be between 0 and 1"
+    return checked(decomposed("binary_cross_entropy", x, target, *rest), in_range, message)
+
+
+@rule("_cdist_forward")
+def cdist(a: Tensor, b: Tensor, p: float, mode: int | None) -> Tensor | None:
+    if p < 0 or a.dtype != b.dtype or a.shape[-1] != b.shape[-1] or a.element_size() < 4:
+        return None
+    distances: Tensor = torch.linalg.vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), p, -1)
+    return distances.contiguous()
+
+
+@rule("embedding_renorm_")
+def embedding_renorm(table: Tensor, indices: Tensor, most: float, p: float) -> Tensor | None:
+    if table.dim() != 2:
+        return None
+    rows = table[indices.flatten()]
+    norms = torch.linalg.vector_norm(rows, p, 1, keepdim=True)
+    shrunk = torch.where(norms > most, rows * (most / (norms + 1e-7)), rows)
+    return table.index_put((indices.flatten(),), shrunk)
+
+
+@rule("narrow_copy")
+def narrow_copy(x: Tensor, dim: int, start: int, length: int) -> Tensor:
+    return x.narrow(dim, start, length).contiguous()
+
+
+@rule("normal.Tensor_float", "normal.float_Tensor", "normal.Tensor_Tensor")
+def normal(mean: Any, std: Any, *, generator: torch.Generator | None) -> Tensor | None:
+    if isinstance(std, Tensor):
+        std = checked(std, std >= 0, "normal expects all elements of std >= 0.0")
+    elif std < 0:
+        return None
+    noise = torch.empty_like(mean + std).normal_(generator=generator)
+    return noise.mul_(std).add_(mean)
+
+
+@rule("native_dropout")
+def native_dropout(x: Tensor, p: float, train: bool | None) -> Sequence[Tensor] | None:
+    if train is False:
+        return x, torch.ones_like(x, dtype=torch.bool)
+    kept = torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - p)
+    return (x * kept * (1 / (1 - p) if p < 1 else 0.0), kept) if x.is_floating_point() else None

@@ -1,0 +1,134 @@
+"""Interpolation and padding, in all their modes, and their gradients.
+
+Each is linear and acts on one dim at a time: an output element is a weighted sum of a few input
+elements. Those taps depend only on sizes, so they are measured once from the CPU's own kernel,
+whose rounding of positions is thereby kept.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+aten = torch.ops.aten
+
+
+class Line(NamedTuple):
+    """An op along one dim: `op(x, *arguments)` for an `x` of shape (1, n, 1, size)."""
+
+    op: Callable[..., Tensor]
+    arguments: tuple[Any, ...]
+    size: int
+    # No output depends on two inputs that are this far apart.
+    reach: int
+
+
+@functools.lru_cache(maxsize=256)
+def _taps(line: Line, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Positions and weights, each of shape (reach, output size).
+
+    Probe i has a tooth at every position that is i modulo the reach, so at most one tooth meets
+    each output. Teeth of height 1 give its weight, and numbered teeth tell which it was.
+    """
+    with torch.inference_mode(False):
+        reach, places = min(line.reach, line.size), torch.arange(line.size, device="cpu")
+        teeth = (places % reach == places[:reach, None]).to(dtype)
+        probes = torch.cat([teeth, teeth * (places // reach)])
+        weights, numbered = line.op(probes[None, :, None], *line.arguments)[0, :, 0].chunk(2)
+        positions = (numbered / weights).nan_to_num(0).round().long() * reach + places[:reach, None]
+        return positions.to(device), weights.to(device)
+
+
+def _taps_for(x: Tensor, line: Line, dim: int) -> tuple[Tensor, Tensor]:
+    # A float32 numbers the teeth exactly only so far.
+    wide = x.dtype == torch.float64 or line.size > 1 << 20
+    positions, weights = _taps(line, torch.float64 if wide else torch.float32, x.device)
+    return positions.flatten(), weights.view(*weights.shape, *[1] * (-1 - dim))
+
+
+def _weighted(x: Tensor, weights: Tensor) -> Tensor:
+    # A tap that is not used must not turn an infinity into NaN.
+    return torch.where(weights != 0, x * weights, 0)
+
+
+def _resample(x: Tensor, lines: Sequence[Line]) -> Tensor:
+    result = x
+    for dim, line in zip(range(-1, -len(lines) - 1, -1), reversed(lines), strict=True):
+        positions, weights = _taps_for(x, line, dim)
+        result = result.index_select(dim, positions)
+        if line.reach > 1:
+            result = _weighted(result.unflatten(dim, weights.shape[:2]), weights).sum(dim - 1)
+    return _like(result, x)
+
+
+def _gradient(grad: Tensor, lines: Sequence[Line]) -> Tensor:
+    result = grad.to(torch.promote_types(grad.dtype, torch.float32))
+    for dim, line in zip(range(-len(lines), 0), lines, strict=True):
+        positions, weights = _taps_for(grad, line, dim)
+        shape = list(result.shape)
+        shape[dim] = line.size
+        spread = _weighted(result.unsqueeze(dim - 1), weights).flatten(dim - 1, dim)
+        result = spread.new_zeros(shape).index_add_(dim, positions, spread)
+    return _like(result, grad)
+
+
+def _like(result: Tensor, model: Tensor) -> Tensor:
+    layout = torch._prims_common.suggest_memory_format(model)
+    return result.to(model.dtype).contiguous(memory_format=layout)
+
+
+def _interpolation(name: str, kernel: str, taps: int, count: int) -> dict[str, Callable[..., Any]]:
+    def lines(sizes: Sequence[int], wanted: Sequence[int], rest: Sequence[Any]) -> list[Line]:
+        if len(sizes) != count + 2 or len(wanted) != count or min(sizes[1:]) == 0:
+            raise ValueError
+        corners, scales = rest[:-count], rest[-count:]
+        found = []
+        for size, new, scale in zip(sizes[2:], wanted, scales, strict=True):
+            # Antialiasing widens the window by the factor by which it shrinks.
+            shrinks = max(size / max(new - 1, 1), 1 / (scale or 1), 1)
+            reach = math.ceil(taps * shrinks) + 2 if kernel.endswith("aa") else taps
+            found.append(
+                Line(getattr(aten, kernel), ((1, new), *corners, None, scale), size, reach)
+            )
+        return found
+
+    def forward(x: Tensor, wanted: Sequence[int], *rest: Any) -> Tensor | None:
+        takes_dtype = x.is_floating_point() or (taps == 1 and x.dtype == torch.uint8)
+        return _resample(x, lines(x.shape, wanted, rest)) if takes_dtype else None
+
+    def backward(grad: Tensor, wanted: Sequence[int], sizes: Sequence[int], *rest: Any) -> Tensor:
+        return _gradient(grad, lines(sizes, wanted, rest))
+
+    return {name: forward, f"{name}_backward": backward}
+
+
+def _padding(mode: str, count: int) -> dict[str, Callable[..., Any]]:
+    def lines(x: Tensor, pads: Sequence[int]) -> list[Line]:
+        if x.dim() - count not in (1, 2) or len(pads) != 2 * count or min(x.shape[1:]) == 0:
+            raise ValueError
+        kernel = getattr(aten, f"{mode}_pad2d")
+        ends = [(*pads[2 * i : 2 * i + 2], 0, 0) for i in reversed(range(count))]
+        return [Line(kernel, (pad,), n, 1) for pad, n in zip(ends, x.shape[-count:], strict=True)]
+
+    name = f"{mode}_pad{count}d"
+    return {
+        name: lambda x, pads: _resample(x, lines(x, pads)),
+        f"{name}_backward": lambda grad, x, pads: _gradient(grad, lines(x, pads)),
+    }
+
+
+RULES: dict[str, Callable[..., Any]] = {}
+for _count, _linear in enumerate(["linear", "bilinear", "trilinear"], 1):
+    RULES |= _interpolation(f"upsample_{_linear}{_count}d", "upsample_bilinear2d", 2, _count)
+    for _nearest in ("upsample_nearest", "_upsample_nearest_exact"):
+        RULES |= _interpolation(f"{_nearest}{_count}d", f"{_nearest}2d", 1, _count)
+    RULES |= _padding("reflection", _count) | _padding("replication", _count)
+for _name, _width in [
+    ("upsample_bicubic2d", 4),
+    ("_upsample_bilinear2d_aa", 2),
+    ("_upsample_bicubic2d_aa", 4),
+]:
+    RULES |= _interpolation(_name, _name, _width, 2)
