@@ -6,11 +6,11 @@ Inputs are small integers, so every dtype gives exact results and gloo can answe
 import itertools
 
 import pytest
-import ranks
 import torch
 import torch.distributed as dist
 from torch.distributed import ReduceOp
 
+import ranks
 import torch_xla
 
 FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]

@@ -3,16 +3,16 @@
 import contextlib
 
 import pytest
-import ranks
 import torch
 import torch.distributed as dist
-from models import assert_close, compiles, loss_of, mlp, on_cpu, seeded
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
 
+import ranks
 import torch_xla
+from models import assert_close, compiles, loss_of, mlp, on_cpu, seeded
 
 
 class Net(nn.Module):

@@ -3,10 +3,10 @@
 import re
 
 import pytest
-import scripts
 import torch
 import torch.nn.functional as F
 
+import scripts
 import torch_xla
 from torch_xla.debug import metrics
 

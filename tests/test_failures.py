@@ -10,14 +10,14 @@ import time
 from datetime import timedelta
 
 import pytest
-import ranks
-import scripts
 import torch
 import torch.distributed as dist
-from scripts import Script
 
+import ranks
+import scripts
 import torch_xla
 import torch_xla.core.xla_model as xm
+from scripts import Script
 
 pytestmark = pytest.mark.timeout(100)
 

@@ -6,15 +6,15 @@ import re
 from pathlib import Path
 
 import pytest
-import ranks
-import scripts
 import torch
 import torch.distributed as dist
-from scripts import Script
 
+import ranks
+import scripts
 import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.distributed.xla_multiprocessing as xmp
+from scripts import Script
 
 LISTENING = "0A"  # As /proc/net/tcp writes it.
 

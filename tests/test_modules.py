@@ -5,13 +5,14 @@ import io
 import pickle
 
 import pytest
-import ranks
 import safetensors.torch
-import scripts
 import torch
 import torch.distributed as dist
-from models import assert_as_eager, assert_close, mlp, randn, seeded
 from torch import nn
+
+import ranks
+import scripts
+from models import assert_as_eager, assert_close, mlp, randn, seeded
 
 
 def tied():

@@ -4,6 +4,7 @@ import contextlib
 import random
 
 import pytest
+
 from opinfo import checks, exceptions
 
 COMPARABLE = [name for name in checks.OPS if name not in exceptions.NOT_COMPARABLE]

@@ -5,11 +5,11 @@ import inspect
 
 import pytest
 import torch
-from models import assert_as_eager, assert_close, compiles, loss_of, mlp, randn
 from torch import optim
 from torch.optim import lr_scheduler
 
 import torch_xla
+from models import assert_as_eager, assert_close, compiles, loss_of, mlp, randn
 from torch_xla.amp import syncfree
 
 pytestmark = pytest.mark.usefixtures("no_fallback")

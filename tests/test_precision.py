@@ -5,9 +5,9 @@ import operator
 import pytest
 import torch
 import torch.nn.functional as F
-from models import assert_as_eager, assert_close, loss_of, mlp, randn
 
 import torch_xla.amp
+from models import assert_as_eager, assert_close, loss_of, mlp, randn
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -5,16 +5,16 @@ import time
 from datetime import timedelta
 
 import pytest
-import ranks
-import scripts
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
-from models import assert_close, executions, randn
 
+import ranks
+import scripts
 import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
+from models import assert_close, executions, randn
 
 DEVICES = ("xla", "cpu")
 

@@ -5,10 +5,10 @@ import threading
 
 import pytest
 import torch
-from models import assert_as_eager, assert_close, compiles, executions, loss_of, mlp, randn
 
 import torch_xla
 import torch_xla.core.xla_model as xm
+from models import assert_as_eager, assert_close, compiles, executions, loss_of, mlp, randn
 from torch_xla.debug import metrics
 
 

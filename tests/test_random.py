@@ -3,12 +3,12 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from models import assert_close, compiles, randn
 from torch import distributions
 from torch.utils.checkpoint import checkpoint
 
 import torch_xla
 import torch_xla.core.xla_model as xm
+from models import assert_close, compiles, randn
 
 pytestmark = pytest.mark.usefixtures("no_fallback")
 

@@ -6,6 +6,7 @@ What the patches achieve is tested with the features that rely on them.
 import json
 
 import pytest
+
 import scripts
 
 # Each prints whether PyTorch, without torch_xla, has the gap that the patch fills.

@@ -4,13 +4,13 @@ import re
 from pathlib import Path
 
 import pytest
-import scripts
 import torch
 import torch.nn.functional as F
-from models import assert_as_eager, randn, seeded
 from torch import nn
 
+import scripts
 import torch_xla
+from models import assert_as_eager, randn, seeded
 
 
 class Decoder(nn.Module):

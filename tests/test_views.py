@@ -4,9 +4,9 @@ import random
 
 import pytest
 import torch
-from models import assert_as_eager, assert_close, compiles, randn
 
 import torch_xla
+from models import assert_as_eager, assert_close, compiles, randn
 
 
 def random_view(rng, shape):

@@ -6,15 +6,15 @@ import os
 import signal
 
 import pytest
-import ranks
 import torch
-from models import assert_close, compiles, loss_of, mlp, randn, seeded
 from torch import nn
 
+import ranks
 import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.distributed.xla_multiprocessing as xmp
 import torch_xla.runtime as xr
+from models import assert_close, compiles, loss_of, mlp, randn, seeded
 from torch_xla.core import functions
 from torch_xla.distributed.parallel_loader import MpDeviceLoader
 

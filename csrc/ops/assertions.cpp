@@ -19,8 +19,9 @@ const char* interned(std::string_view message) {
 }
 
 Tensor check(const Tensor& self, const Tensor& condition, std::string_view message) {
-  return tensor::holding(
-      check_that(tensor::read(self), tensor::read(condition), interned(message)));
+  Tensor result = self.clone();
+  tensor::write(result, check_that(tensor::read(self), tensor::read(condition), interned(message)));
+  return result;
 }
 
 // Only the answer is read, instead of both tensors.

@@ -40,7 +40,9 @@ Tensor attention(const Tensor& query, const Tensor& key, const Tensor& value,
                  const optional<Tensor>& given_mask, double dropout, bool causal,
                  optional<double> scale, bool grouped_heads) {
   Tensor mask = given_mask.value_or(Tensor());
-  if (dropout != 0 || (mask.defined() && (causal || mask.requires_grad())) ||
+  const auto is_packed = [](const Tensor& x) { return x.dim() > 0 && x.stride(-1) == 1; };
+  if (!is_packed(query) || !is_packed(key) || !is_packed(value) || dropout != 0 ||
+      (mask.defined() && (causal || mask.requires_grad())) ||
       !at::globalContext().userEnabledFlashSDP() || !is_fusable(query, key, value, mask)) {
     return at::native::scaled_dot_product_attention(query, key, value, given_mask, dropout, causal,
                                                     scale, grouped_heads);

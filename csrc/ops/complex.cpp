@@ -15,8 +15,9 @@ bool is_complex_part(DType dtype) { return dtype == DType::kF32 || dtype == DTyp
 
 // `scaling` is 0 for none, 1 for the root of the length and 2 for the length.
 Value transform(Value x, at::IntArrayRef dims, int64_t scaling, bool forward) {
-  require(is_complex(x.dtype()) && x.size() > 0);
   const auto length = static_cast<double>(graph::product(graph::pick(x.dims(), dims)));
+  require(is_complex(x.dtype()) && length > 0);
+  if (x.size() == 0) return x;
   if (!forward) x = conj(x);
   for (const int64_t dim : dims) {
     const Ints order = graph::joined(graph::other_dims(x.rank(), Ints{dim}), Ints{dim});

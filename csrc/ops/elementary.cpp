@@ -55,7 +55,10 @@ auto primitive(const char* name) {
   return [name](const Value& x) { return graph::elementwise(name, {x}); };
 }
 
-Value hypot(const Value& a, const Value& b) { return abs(complex(a, b)); }
+Value hypot(const Value& a, const Value& b) {
+  const Value infinity = highest(a.dtype());
+  return select((abs(a) == infinity) | (abs(b) == infinity), infinity, abs(complex(a, b)));
+}
 
 // Exact at the powers of the base, since callers often take the floor.
 Value log_in_base(const Value& x, double base) {
@@ -79,18 +82,28 @@ Value times_logarithm(const Value& factor, const Value& y, const Value& logarith
 
 Value digamma(const Value& x) { return select(x == 0, -1 / x, primitive("chlo.digamma")(x)); }
 
-Value zeta(const Value& x, const Value& q) { return graph::elementwise("chlo.zeta", {x, q}); }
+// XLA's zeta function holds for q > 0. For other q and a whole s, the sum over all integers has
+// period 1, and the terms that it has too many make a zeta function again.
+Value zeta(const Value& given_s, const Value& given_q) {
+  const Value s = convert(given_s, DType::kF64);
+  const Value q = convert(given_q, DType::kF64);
+  const auto positive = [&](const Value& at) { return graph::elementwise("chlo.zeta", {s, at}); };
+  const Value part = q - floor(q);
+  const Value reflected =
+      positive(part) + pow(constant_like(s, -1), s) * (positive(1 - part) - positive(1 - q));
+  const Value infinity = highest(DType::kF64);
+  const Value result = select(q > 0, positive(q), select(part == 0, infinity, reflected));
+  return convert(select(s == 1, infinity, select(s < 1, NAN, result)), given_q.dtype());
+}
 
 Value polygamma(int64_t order, const Value& x) {
   if (order == 0) return digamma(x);
   const auto n = static_cast<double>(order);
+  // At a pole, eager's first derivative is whatever the rounded sine makes it.
   if (order == 1)
     return select(x < 0.5, square(pi / sin(pi * x)) - zeta(constant_like(x, 2), 1 - x),
                   zeta(constant_like(x, 2), x));
-  const Value wide = convert(x, DType::kF64);
-  return convert(
-      (order % 2 == 0 ? -1 : 1) * std::tgamma(n + 1) * zeta(constant_like(wide, n + 1), wide),
-      x.dtype());
+  return (order % 2 == 0 ? -1 : 1) * std::tgamma(n + 1) * zeta(constant_like(x, n + 1), x);
 }
 
 Value logit(const Value& given, optional<double> margin) {

@@ -16,6 +16,10 @@ Ints channels_last_order(int64_t rank) {
 }  // namespace
 
 void call_aten(const c10::OperatorName& op, Arguments arguments, Outputs& out, Formats formats) {
+  bool has_work = false;
+  for (size_t i = 0; i < out.size(); ++i)
+    has_work = has_work || (out[i].defined() && out[i].numel() > 0);
+  if (!has_work) return;
   require(runtime::device().target().is_host);
   const auto layout_of = [&](const Tensor& x, bool is_weight) {
     if (!x.defined()) return Layout::kAbsent;

@@ -42,9 +42,9 @@ Ints moving_leading_dims(int64_t rank, int64_t count, int64_t position) {
 }
 
 void check_apart(const Outputs& out, std::initializer_list<const Tensor*> inputs) {
-  for (const Tensor* input : inputs) {
-    if (out[0].defined()) at::assert_no_overlap(out[0], *input);
-  }
+  if (!out[0].defined()) return;
+  at::assert_no_internal_overlap(out[0]);
+  for (const Tensor* input : inputs) at::assert_no_overlap(out[0], *input);
 }
 
 Value index_select(Outputs& out, const Tensor& self, int64_t dim, const Tensor& index) {
@@ -137,7 +137,6 @@ Value take(Outputs& out, const Tensor& self, const Tensor& index) {
 
 Value put(Outputs& out, const Value& self, const Tensor& index, const Tensor& source,
           bool accumulate) {
-  at::assert_no_internal_overlap(out[0]);
   check_apart(out, {&index, &source});
   require(index.scalar_type() == at::kLong && source.dtype() == out[0].dtype());
   const Scatter target = slices(flatten(self), 0, wrapped(tensor::read(index), self.size(), "put"),
@@ -250,12 +249,12 @@ Value index_put(const Tensor& target, const IndexList& indices, const Value& giv
   const Value self = tensor::read(target);
   require(given.dtype() == self.dtype() && at::has_internal_overlap(target) != at::MemOverlap::Yes);
   const optional<Tensor> first = indices.size() == 1 ? indices.get(0) : std::nullopt;
-  if (is_given(first) && first->scalar_type() == at::kBool && given.size() == 1 && !accumulate) {
+  if (is_given(first) && first->scalar_type() == at::kBool && given.size() == 1) {
     require(first->dim() <= target.dim() &&
             target.sizes().slice(0, first->dim()) == first->sizes());
     const Value mask = tensor::read(first->to(tensor::kDevice));
     return select(broadcast_in_dims(mask, self.dims(), graph::range(0, mask.rank())),
-                  reshape(given, {}), self);
+                  accumulate ? self + reshape(given, {}) : reshape(given, {}), self);
   }
   const Selection selection(self, indices, "index_put");
   const Ints sizes = graph::pick(selection.gathered_dims, selection.order);

@@ -135,6 +135,16 @@ Values batch_norm_without_stats(Outputs& out, const Tensor& input, const Value& 
   return batch_norm(out, input, weight, bias, {}, {}, training, momentum, epsilon);
 }
 
+// The last result is space that only cuDNN needs.
+Values batch_norm_with_update(Outputs& out, const Tensor& input, const Value& weight,
+                              const Value& bias, const Tensor& running_mean,
+                              const Tensor& running_var, double momentum, double epsilon) {
+  Values results =
+      batch_norm(out, input, weight, bias, running_mean, running_var, true, momentum, epsilon);
+  results.push_back(graph::zeros({DType::kU8, {0}}));
+  return results;
+}
+
 Values batch_norm_backward(Outputs& out, const Value& grad, const Tensor& input,
                            const Value& weight, const Value& running_mean, const Value& running_var,
                            const Value& saved_mean, const Value& saved_inverse_std, bool training,
@@ -184,6 +194,8 @@ TORCH_LIBRARY_IMPL(aten, XLA, m) {
   lower(m, "native_batch_norm_backward", batch_norm_backward);
   lower(m, "native_layer_norm", layer_norm);
   lower(m, "native_layer_norm_backward", layer_norm_backward);
+  lower(m, "_batch_norm_with_update", batch_norm_with_update);
+  lower(m, "batch_norm_backward", batch_norm_backward);
 }
 
 }  // namespace lockstep::ops

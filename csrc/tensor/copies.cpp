@@ -28,7 +28,7 @@ struct Source {
 };
 
 Source locate(runtime::Device& device, const Tensor& tensor) {
-  const Storage& storage = *storage_of(tensor);
+  Storage& storage = *storage_of(tensor);
   const View view = view_of(tensor);
   return device.inspect([&]() -> Source {
     // Taking the view on the host needs no program, but may move more bytes over a bus.

@@ -40,12 +40,18 @@ Value join(std::span<const Segment> segments, int64_t begin, int64_t end, DType 
 
 }  // namespace
 
-Value Storage::read(const View& view) const {
+Value Storage::read(const View& view) {
   if (const auto segment = segment_holding(view)) {
     return read_view(segment->value, view.relative_to(segment->begin));
   }
-  if (overlapping(view.begin(), view.end()).empty()) return graph::zeros({view.dtype, view.sizes});
+  const Segments near = overlapping(view.begin(), view.end());
+  if (near.empty()) return graph::zeros({view.dtype, view.sizes});
   const Segment merged = merge(view.begin(), view.end(), view.dtype);
+  // A loaded checkpoint arrives as bytes, which should be converted once and not in every step.
+  if (near.size() == 1 && near[0].value.dtype() == DType::kU8 && view.dtype != DType::kBool &&
+      near[0].begin == merged.begin && near[0].end() == merged.end()) {
+    replace(near, merged);
+  }
   return read_view(merged.value, view.relative_to(merged.begin));
 }
 
@@ -73,7 +79,7 @@ std::optional<Segment> Storage::segment_holding(const View& view) const {
   return std::nullopt;
 }
 
-Values Storage::read_pieces(const View& view) const {
+Values Storage::read_pieces(const View& view) {
   Values pieces;
   int64_t position = view.begin();
   if (view.is_contiguous()) {

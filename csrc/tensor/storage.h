@@ -25,7 +25,7 @@ class Storage final : public runtime::Holder {
  public:
   explicit Storage(int64_t bytes) : bytes_(bytes) {}
 
-  graph::Value read(const View& view) const;
+  graph::Value read(const View& view);
   void write(const View& view, const graph::Value& value);
 
   // The segment that holds all of `view`, if one does and has its dtype.
@@ -33,7 +33,7 @@ class Storage final : public runtime::Holder {
 
   // Values whose elements, end to end, are those of `view` in row-major order. They are the
   // segments themselves where possible, which spares a collective from joining and splitting them.
-  graph::Values read_pieces(const View& view) const;
+  graph::Values read_pieces(const View& view);
   // `pieces` are shaped as read_pieces returned them.
   void write_pieces(const View& view, std::span<const graph::Value> pieces);
 

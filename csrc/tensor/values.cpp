@@ -97,7 +97,7 @@ Value checked_scalar(const at::Scalar& number, DType dtype) {
 Value read(const at::Tensor& tensor) {
   if (tensor.is_cpu() && tensor.dim() == 0) return scalar(tensor.item(), dtype_of(tensor));
   if (tensor.numel() == 0 || tensor._is_zerotensor()) return graph::zeros(shape_of(tensor));
-  const Storage& storage = *storage_of(tensor);
+  Storage& storage = *storage_of(tensor);
   return apply_view_bits(tensor,
                          runtime::device().inspect([&] { return storage.read(view_of(tensor)); }));
 }
@@ -120,7 +120,7 @@ at::Tensor holding(const Value& value) {
 graph::Values read_pieces(const at::Tensor& tensor) {
   if (tensor.numel() == 0) return {};
   if (has_view_bits(tensor)) return {read(tensor)};
-  const Storage& storage = *storage_of(tensor);
+  Storage& storage = *storage_of(tensor);
   return runtime::device().inspect([&] { return storage.read_pieces(view_of(tensor)); });
 }
 

@@ -9,9 +9,12 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map
 
 import torch_xla
+import torch_xla.core.xla_model as xm
+from opinfo import exceptions
 from torch_xla.debug import metrics
 
 OPS = {op.full_name: op for op in op_db}
+SEED = 42  # The database seeds its random ops with this.
 TOLERANCES = {torch.bfloat16: 2e-2, torch.float16: 2e-3}
 
 
@@ -26,7 +29,7 @@ def rebuilt(arguments, device, widen=False):
     def move(item):
         if isinstance(item, str | torch.device) and str(item) == "cpu":
             return device
-        if not isinstance(item, torch.Tensor):
+        if not isinstance(item, torch.Tensor) or item.is_meta:
             return item
         if id(item) not in tensors:
             tensors[id(item)] = move_tensor(item.detach()).requires_grad_(item.requires_grad)
@@ -97,7 +100,10 @@ def compare(op, samples, run, same_strides=False):
             want = run(*arguments_of(op, sample, "cpu"))
         except Exception:
             continue
-        cases.append((sample, want, run(*arguments_of(op, sample, "xla"))))
+        xm.set_rng_state(SEED)
+        got = run(*arguments_of(op, sample, "xla"))
+        if xm.get_rng_state() == SEED:  # A sample with dropout, say, cannot be compared.
+            cases.append((sample, want, got))
     if not cases:
         raise NotApplicableError
     torch_xla.sync()
@@ -140,7 +146,12 @@ def reordered(tensor):
 
 def strided(op, limit):
     samples = [sample.transform(reordered) for sample in samples_of(op, torch.float32, limit)]
-    compare(op, samples, lambda args, kwargs: op(*args, **kwargs), same_strides=True)
+    compare(
+        op,
+        samples,
+        lambda args, kwargs: op(*args, **kwargs),
+        op.full_name not in exceptions.OTHER_STRIDES,
+    )
 
 
 def gradient(op, limit):

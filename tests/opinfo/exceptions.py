@@ -26,8 +26,37 @@ NOT_COMPARABLE = {
     ),
 }
 
+# Their values are compared, but their results need not lie in memory as eager's do.
+OTHER_STRIDES = {
+    *(
+        f"fft.{i}{kind}fft{dims}"
+        for i in ("", "i")
+        for kind in ("", "h", "r")
+        for dims in ("", "2", "n")
+    ),
+    "complex",
+    "linalg.lstsq",
+    "linalg.lstsq.grad_oriented",
+    "native_dropout_backward",
+    "polar",
+    "torch.ops.aten._scaled_dot_product_flash_attention_for_cpu",
+}
+
+_SPARSE = "xla tensors are dense; a sparse one raises NotImplementedError."
+_TIES = "Among equal elements another index is returned, which PyTorch leaves unspecified."
+
 # (op, checks) -> reason
-KNOWN_FAILURES = {}
+KNOWN_FAILURES = {
+    ("sparse.mm.reduce", "all"): _SPARSE,
+    ("sparse.sampled_addmm", "all"): _SPARSE,
+    ("to_sparse", "all"): _SPARSE,
+    ("kthvalue", "bfloat16 int64"): _TIES,
+    ("topk", "bfloat16 int64"): _TIES,
+    (
+        "kthvalue",
+        "errors",
+    ): "An `out` that overlaps the input is accepted, and gets the right result.",
+}
 
 
 def known_failure(name, check):

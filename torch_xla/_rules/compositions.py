@@ -6,8 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_xla._rules.decompositions import decomposed
-
 RULES: dict[str, Callable[..., Any]] = {}
 
 
@@ -56,6 +54,16 @@ rule("median")(lambda x: _median_of_all(x, False))
 rule("nanmedian")(lambda x: _median_of_all(x, True))
 
 
+@rule("mode")
+def mode(x: Tensor, dim: int, keepdim: bool) -> list[Tensor]:
+    """The last of the first longest run, once sorted."""
+    ordered = torch.atleast_1d(x).sort(dim=dim).values.movedim(dim, -1)
+    places = torch.arange(ordered.shape[-1], device=x.device)
+    starts = torch.where(ordered != ordered.roll(1, -1), places, 0).cummax(-1).values
+    place = (places - starts).argmax(-1, keepdim=True).movedim(-1, dim)
+    return _pick_in_order(x, dim, keepdim, place)
+
+
 @rule("searchsorted.Tensor")
 def searchsorted(
     edges: Tensor,
@@ -68,8 +76,12 @@ def searchsorted(
 ) -> Tensor | None:
     """Bisects for all elements at once, one bit of the answer at a time."""
     fits = edges.dim() == 1 or (x.dim() == edges.dim() > 0 and x.shape[:-1] == edges.shape[:-1])
-    if not fits or sorter is not None or side not in (None, "right", "left") or (right and side):
+    if not fits or side not in (None, "right", "left") or (right and side == "left"):
         return None
+    if sorter is not None:
+        if sorter.shape != edges.shape or sorter.dtype != torch.int64:
+            return None
+        edges = edges.gather(-1, sorter)
     keys = x.flatten() if edges.dim() == 1 else x
     size, found = edges.shape[-1], torch.zeros(keys.shape, dtype=torch.int64, device=edges.device)
     for bit in reversed(range(size.bit_length())):
@@ -131,12 +143,30 @@ def addbmm(bias: Tensor, a: Tensor, b: Tensor, *, beta: float, alpha: float) -> 
 
 
 @rule("binary_cross_entropy")
-def binary_cross_entropy(x: Tensor, target: Tensor, *rest: Any) -> Tensor | None:
-    if x.dtype != target.dtype:
+def binary_cross_entropy(
+    x: Tensor, target: Tensor, weight: Tensor | None, reduction: int
+) -> Tensor | None:
+    if x.dtype != target.dtype or x.shape != target.shape or not x.is_floating_point():
         return None
     in_range = (x >= 0) & (x <= 1) & (target >= 0) & (target <= 1)
     message = "binary_cross_entropy: all elements of input and target should be between 0 and 1"
-    return checked(decomposed("binary_cross_entropy", x, target, *rest), in_range, message)
+    p = checked(x, in_range, message).to(torch.promote_types(x.dtype, torch.float32))
+    losses = (target.to(p) - 1) * (-p).log1p().clamp(min=-100) - target * p.log().clamp(min=-100)
+    if weight is not None:
+        losses *= weight
+    return (losses, losses.mean(), losses.sum())[reduction].to(x.dtype)
+
+
+@rule("roll")
+def roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int]) -> Tensor | None:
+    if not shifts:
+        return None
+    rolled = x if dims else x.flatten()
+    for shift, dim in zip(shifts, dims or [0], strict=True):
+        size = rolled.shape[dim]
+        front, back = rolled.tensor_split([-shift % max(size, 1)], dim)
+        rolled = torch.cat([back, front], dim)
+    return rolled.view(x.shape)
 
 
 @rule("_cdist_forward")

@@ -7,20 +7,19 @@ import torch
 from torch._decomp import decomposition_table
 
 _OPS = """
-    _batch_norm_with_update _prelu_kernel _prelu_kernel_backward batch_norm_backward
+    _prelu_kernel _prelu_kernel_backward binary_cross_entropy_backward
     channel_shuffle col2im count_nonzero.dim_IntList glu glu_backward huber_loss
     huber_loss_backward im2col isin.Tensor_Tensor linalg_cross max_unpool2d max_unpool3d
     multi_margin_loss multilabel_margin_loss_forward nan_to_num nansum native_dropout_backward
     native_group_norm_backward nll_loss2d_backward nll_loss2d_forward pixel_shuffle
-    pixel_unshuffle renorm roll smooth_l1_loss smooth_l1_loss_backward trace unfold_backward
-    binary_cross_entropy_backward
+    pixel_unshuffle renorm smooth_l1_loss smooth_l1_loss_backward trace unfold_backward
 """
 
 
-def decomposed(name: str, *args: Any, **kwargs: Any) -> Any:
+def _decomposed(name: str, *args: Any, **kwargs: Any) -> Any:
     packet, _, overload = name.partition(".")
     op = getattr(getattr(torch.ops.aten, packet), overload or "default")
     return decomposition_table[op](*args, **kwargs)
 
 
-RULES = {name: functools.partial(decomposed, name) for name in _OPS.split()}
+RULES = {name: functools.partial(_decomposed, name) for name in _OPS.split()}
