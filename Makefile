@@ -14,7 +14,7 @@ CPP_FILES = $(shell find csrc tests/cpp -name '*.cpp' -o -name '*.h')
 # cpp: as released. thread, address: the transport's tests under that sanitizer.
 CPP_TESTS := test-cpp test-thread test-address
 
-.PHONY: demo test setup build lint format clean googletest test-python $(CPP_TESTS)
+.PHONY: demo test setup build opinfo models lint format clean googletest test-python $(CPP_TESTS)
 .NOTPARALLEL:
 
 demo: build
@@ -58,6 +58,13 @@ $(CPP_TESTS): test-%: build/%/build.ninja
 
 test-python: build
 	python -m pytest
+
+# These two compare with CPU eager at length, and print the figures that docs/ops.md shows.
+opinfo: build
+	cd tests && python -m opinfo
+
+models: build
+	cd tests && python published_models.py
 
 lint: build/extension/build.ninja build/cpp/build.ninja
 	ruff check

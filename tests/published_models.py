@@ -1,12 +1,14 @@
 """One training step of published models, against CPU eager in float32 and float64.
 
 `make models` runs it; the language and speech checkpoints come from the Hugging Face hub. Dropout
-is off, since the device draws other numbers than the CPU.
+is off, since the device draws other numbers than the CPU. A difference that vanishes when the
+device too computes in float64 is rounding, and one that stays is a fault.
 """
 
 import argparse
 import copy
 import sys
+from unittest import mock
 
 import torch
 import torchvision
@@ -59,12 +61,14 @@ MODELS = {
 
 
 def step(model, inputs, device, dtype):
-    """The loss, the gradient that is furthest from it, and all gradients as one vector."""
+    """The loss, the first layer's gradient, and all gradients as one vector."""
     model = copy.deepcopy(model).to(device, dtype)
     inputs = tree_map_only(
         torch.Tensor, lambda x: x.to(device, dtype if x.is_floating_point() else None), inputs
     )
-    loss = model(**inputs)["loss"]
+    # transformers narrows the logits of any model, and eager's float32 softmax is off by 3e-5.
+    with mock.patch.object(torch.Tensor, "float", lambda x: x.to(dtype)):
+        loss = model(**inputs)["loss"]
     loss.backward()
     torch_xla.sync()
     grads = [each.grad.cpu().flatten() for each in model.parameters() if each.grad is not None]
@@ -74,26 +78,28 @@ def step(model, inputs, device, dtype):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=list(MODELS))
-    print("Relative error against float64, as Lockstep / eager\n")
-    print("| Model | Loss | First gradient | All gradients | Fallbacks |\n|---|---|---|---|---|")
+    print("Relative error against eager in float64. For float32, Lockstep's / eager's.\n")
+    print("| Model | Loss | First gradient | All gradients | The same in float64 | Fallbacks |")
+    print("|---" * 6 + "|")
     failures = 0
     for name in parser.parse_args().names:
         torch.manual_seed(0)
         model, inputs = MODELS[name]()
         metrics.clear_counters()
         truth = step(model, inputs, "cpu", torch.float64)
-        ours, eager = (
+        ours, eager, wide = (
             [
                 float((x - y).norm() / y.norm())
-                for x, y in zip(step(model, inputs, device, torch.float32), truth, strict=True)
+                for x, y in zip(step(model, inputs, *way), truth, strict=True)
             ]
-            for device in ("xla", "cpu")
+            for way in (("xla", torch.float32), ("cpu", torch.float32), ("xla", torch.float64))
         )
-        fallbacks = metrics.executed_fallback_ops()
-        pairs = list(zip(ours, eager, strict=True))
-        failures += bool(fallbacks) or not all(a <= max(3 * b, 1e-5) for a, b in pairs)
-        cells = [name, *(f"{a:.1e} / {b:.1e}" for a, b in pairs), ", ".join(fallbacks) or "none"]
-        print(f"| {' | '.join(cells)} |", flush=True)
+        fallbacks, pairs = metrics.executed_fallback_ops(), list(zip(ours, eager, strict=True))
+        # T5 normalises in float32, whatever its dtype.
+        is_right = max(wide) < 1e-5 and all(a <= max(2 * b, 1e-3) for a, b in pairs)
+        failures += bool(fallbacks) or not is_right
+        cells = [name, *(f"{a:.1e} / {b:.1e}" for a, b in pairs), f"{wide[-1]:.1e}"]
+        print(f"| {' | '.join(cells)} | {', '.join(fallbacks) or 'none'} |", flush=True)
     return 1 if failures else 0
 
 

@@ -24,7 +24,7 @@ SUMS = """
         dist.init_process_group("xla", init_method="xla://")
         dist.all_reduce(x := torch.tensor(index + 1, device=torch_xla.device()))
         say("rank", index, dist.get_rank(), os.environ["RANK"], "sums", before, x.item())
-        if index == 1 and os.environ.get("TORCHELASTIC_RESTART_COUNT") == os.environ.get("FAIL_AT", "-"):
+        if index == 1 and os.environ.get("TORCHELASTIC_RESTART_COUNT") == "0":
             raise ValueError("the first attempt")
         dist.barrier(dist.new_group(backend="gloo"))
         dist.destroy_process_group()
@@ -50,9 +50,7 @@ def test_two_jobs_at_once_with_spawn_and_fork(tmp_path):
 
 def test_torchrun_with_a_restart(tmp_path):
     options = "--nproc-per-node=2", "--max-restarts=1", f"--master-port={scripts.free_port()}"
-    status, output = scripts.run(
-        *scripts.torchrun(*options), scripts.write(tmp_path, SUMS), 5, FAIL_AT=0
-    )
+    status, output = scripts.run(*scripts.torchrun(*options), scripts.write(tmp_path, SUMS), 5)
     assert status == 0
     assert_sums(output.rpartition("ValueError: the first attempt")[2], 5)
 

@@ -4,10 +4,14 @@ What the patches achieve is tested with the features that rely on them.
 """
 
 import json
+import pkgutil
 
 import pytest
 
 import scripts
+from torch_xla import _torch_patches
+
+PATCHES = {module.name for module in pkgutil.iter_modules(_torch_patches.__path__)}
 
 # Each prints whether PyTorch, without torch_xla, has the gap that the patch fills.
 GAPS = """
@@ -22,6 +26,7 @@ print(json.dumps({
     "optimizers": "xla" not in lists._get_fused_kernels_supported_devices()
         + lists._get_foreach_kernels_supported_devices(),
     "serialization": "xla" not in inspect.getsource(torch.serialization),
+    "sharding": "xla" in torch.distributed.DeviceMesh.__init__.__code__.co_consts,
     "tracing": not fake_tensor._is_indexed_device_type("xla"),
 }))
 """
@@ -42,7 +47,8 @@ step()
 if not os.fork():
     step()
     os._exit(0)
-print(os.wait()[1], torch.accelerator.current_accelerator(), "xla_cpu" in open("/proc/self/maps").read())
+has_started = "xla_cpu" in open("/proc/self/maps").read()
+print(os.wait()[1], torch.accelerator.current_accelerator(), has_started)
 """
 
 
@@ -53,10 +59,7 @@ def gaps():
     return json.loads(output.splitlines()[-1])
 
 
-@pytest.mark.parametrize(
-    "patch",
-    ["backward", "batch_norm", "generator", "groups", "optimizers", "serialization", "tracing"],
-)
+@pytest.mark.parametrize("patch", sorted(PATCHES - {"device_module"}))
 def test_the_patch_is_still_needed(patch, gaps):
     assert gaps[patch]
 

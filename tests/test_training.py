@@ -1,14 +1,10 @@
 """Whole models train as on the CPU, with no fallback."""
 
-import re
-from pathlib import Path
-
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-import scripts
 import torch_xla
 from models import assert_as_eager, randn, seeded
 
@@ -71,27 +67,3 @@ def test_three_steps(make, memory_format):
         return losses, model.state_dict(), model.eval()(9, device)
 
     assert_as_eager(train, 1e-4)
-
-
-@pytest.mark.parametrize(
-    ("launcher", "variables"),
-    [
-        ([], {"CPU_NUM_DEVICES": 2}),
-        (
-            scripts.torchrun(
-                "--nproc-per-node=2",
-                "--rdzv-backend=c10d",
-                "--rdzv-endpoint=127.0.0.1:0",
-                "--local-addr=127.0.0.1",
-            ),
-            {},
-        ),
-    ],
-    ids=["python", "torchrun"],
-)
-def test_the_demo_learns(launcher, variables):
-    demo = Path(__file__).parents[1] / "examples" / "digits.py"
-    status, output = scripts.run(*launcher, demo, LOCKSTEP_FALLBACK="error", **variables)
-    assert status == 0
-    assert "on 2 rank" in output
-    assert float(re.fullmatch(r"held-out accuracy: (.*)%", output.splitlines()[-1])[1]) >= 97

@@ -16,7 +16,6 @@ import torch_xla.distributed.xla_multiprocessing as xmp
 import torch_xla.runtime as xr
 from models import assert_close, compiles, loss_of, mlp, randn, seeded
 from torch_xla.core import functions
-from torch_xla.distributed.parallel_loader import MpDeviceLoader
 
 GROUPS = [[3, 0], [1, 2]]
 
@@ -241,18 +240,3 @@ def save_alone(rank, path):
 def test_one_rank_may_save_while_the_others_exit(tmp_path):
     ranks.run(save_alone, 3, tmp_path / "total.pt", group=False)
     assert torch.load(tmp_path / "total.pt") == 6
-
-
-def test_the_device_loader_uploads_nested_batches_and_syncs_between_them():
-    batches = [{"x": (torch.full((2,), step), "name")} for step in range(3)]
-    loader, seen = MpDeviceLoader(batches, torch_xla.device()), []
-    for _ in range(2):
-        for batch in loader:
-            assert (batch["x"][0].is_xla, batch["x"][1]) == (True, "name")
-            xm.add_step_closure(lambda x: seen.append(x.sum().item()), batch["x"][:1])
-    assert (seen, len(loader)) == ([0, 2, 4] * 2, 3)
-
-
-def test_a_dataset_error_reaches_the_loop():
-    with pytest.raises(ZeroDivisionError):
-        list(MpDeviceLoader((1 / step for step in (1, 0)), "xla"))

@@ -4,7 +4,7 @@ Importing this registers the `xla` device, the `xla` process-group backend and t
 method. It does not start the runtime, so a process may import it and then fork.
 """
 
-from torch_xla import _exit, _rules, _torch_patches, experimental, runtime
+from torch_xla import _XLAC, _exit, _rules, _torch_patches, experimental, runtime
 from torch_xla._devices import device, device_count, devices, manual_seed, real_devices
 from torch_xla._job.launch import launch
 from torch_xla._steps import compile, step, sync
@@ -13,6 +13,7 @@ from torch_xla.distributed import xla_backend
 __version__ = "2.16.0+lockstep"
 
 __all__ = [
+    "_XLAC",
     "compile",
     "device",
     "device_count",

@@ -1,17 +1,17 @@
-"""Copies a nested structure with its tensors converted."""
+"""Copies a nested structure with its leaves of one type converted."""
 
 import copy
 import types
 from collections import UserDict
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
-import torch
+_Leaf = TypeVar("_Leaf")
 
 _OPAQUE = (type, types.ModuleType, types.FunctionType, types.MethodType)
 
 
-def map_tensors(data: Any, convert: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+def map_leaves(data: Any, kind: type[_Leaf], convert: Callable[[_Leaf], Any]) -> Any:
     """Walks containers and attributes. Types and shared references are kept, and a part in which
     nothing changed is not copied."""
     done: dict[int, tuple[Any, Any]] = {}
@@ -19,7 +19,7 @@ def map_tensors(data: Any, convert: Callable[[torch.Tensor], torch.Tensor]) -> A
     def visit(item: Any) -> Any:
         if id(item) not in done:
             done[id(item)] = item, item  # Ends a cycle, and keeps the id from being reused.
-            new = convert(item) if isinstance(item, torch.Tensor) else rebuild(item)
+            new = convert(item) if isinstance(item, kind) else rebuild(item)
             done[id(item)] = item, new
         return done[id(item)][1]
 

@@ -102,6 +102,7 @@ void Request::all_reduce(Tensors tensors, ReduceOp op) {
   for (const Tensor& tensor : tensors) by_dtype[tensor.scalar_type()].push_back(tensor);
   // All are checked before any is changed.
   std::vector<Call> calls;
+  calls.reserve(by_dtype.size());
   for (const auto& [dtype, alike] : by_dtype)
     calls.push_back(reduction(Kind::kAllReduce, "all_reduce", op, alike));
   for (const Call& reducing : calls)

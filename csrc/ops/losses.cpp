@@ -74,7 +74,7 @@ Value difference(const Value& x, const Value& target, DType dtype) {
 }
 
 Value mse_loss(Outputs& out, const Value& x, const Value& target, int64_t reduction) {
-  const Value losses = square(difference(x, target, out.dtype()));
+  Value losses = square(difference(x, target, out.dtype()));
   if (reduction == at::Reduction::None) return losses;
   const Value total = sum_all(losses);
   return reduction == at::Reduction::Mean ? total / static_cast<double>(losses.size()) : total;

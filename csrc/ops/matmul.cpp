@@ -28,7 +28,7 @@ Value scaled(const Value& x, const Scalar& factor) {
 
 Value add_product(const Value& bias, const Value& a, const Value& b, const Scalar& beta,
                   const Scalar& alpha) {
-  const Value result = scaled(product(a, b), alpha);
+  Value result = scaled(product(a, b), alpha);
   require(bias.dtype() == a.dtype() && at::is_expandable_to(bias.dims(), result.dims()));
   // A beta of 0 discards the bias, NaN and all.
   if (beta.equal(0)) return result;

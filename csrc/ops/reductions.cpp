@@ -47,10 +47,11 @@ Value variance(Outputs& out, const Value& input, at::IntArrayRef given_dims,
   Ints sizes = input.dims();
   for (const int64_t dim : dims) sizes[dim] = 1;
   if (!keepdim) sizes = graph::pick(sizes, graph::other_dims(input.rank(), dims));
-  if (freedom == 0)
+  if (freedom == 0) {
     TORCH_WARN(
         "var(): degrees of freedom is <= 0. The correction should be less than the number of "
         "reduced elements.");
+  }
   for (size_t i = 0; i < out.size(); ++i)
     out.declare(i, sizes, {}, tensor::to_scalar_type(input.dtype()));
   const Value x = to_math(input);
@@ -112,7 +113,7 @@ template <class Whole, class Dim, class Dims, Combiner combiner>
 void lower_logical(torch::Library& library, const std::string& name) {
   // Unlike other reductions, these take an empty list to mean no dims.
   const auto over = [](const Value& x, at::OptionalIntArrayRef dims) {
-    const Value truth = convert(x, DType::kBool);
+    Value truth = convert(x, DType::kBool);
     if (dims && dims->empty()) return truth;
     return reduce(combiner, truth, wrap_dims(dims.value_or(at::IntArrayRef()), x.rank()));
   };

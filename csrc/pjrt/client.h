@@ -71,7 +71,7 @@ class Buffer {
   void download(std::span<std::byte> row_major) const;
 
   // Drops the handle without calling the plugin, whose threads a forked child lacks.
-  void abandon() { static_cast<void>(handle_.release()); }
+  void abandon() { [[maybe_unused]] const PJRT_Buffer* leaked = handle_.release(); }
 
  private:
   Owned<PJRT_Buffer> handle_;

@@ -34,7 +34,7 @@ class Plugin {
   // Returns `args` with its out fields filled in.
   template <class Args>
   Args call(Function<Args> function, Args args) const {
-    require_entry(&(api_->*function));
+    require_entry(static_cast<const void*>(&(api_->*function)));
     args.struct_size = sizeof(Args);
     throw_if_failed((api_->*function)(&args));
     return args;

@@ -1,4 +1,6 @@
 #include <pybind11/stl.h>
+#include <torch/csrc/DynamicTypes.h>
+#include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
 #include <unistd.h>
 
@@ -9,6 +11,7 @@
 #include "runtime/memory.h"
 #include "runtime/metrics.h"
 #include "runtime/process.h"
+#include "tensor/allocation.h"
 #include "tensor/generator.h"
 
 namespace lockstep::python {
@@ -91,6 +94,17 @@ void bind_runtime(py::module_& module) {
   module.def("clear_metrics", runtime::metrics::clear_metrics);
 
   module.def("default_generator", [] { return tensor::default_generator(); });
+
+  module.def("resize_storage", [](py::handle object, int64_t bytes) {
+    HANDLE_TH_ERRORS
+    TORCH_CHECK_TYPE(torch::isStorage(object.ptr()), "resize_storage takes a storage");
+    const at::Storage storage = torch::createStorage(object.ptr());
+    const py::gil_scoped_release no_gil;
+    tensor::resize_storage(storage, bytes);
+    // The caller wants the memory back, and pending ops that read it would keep it.
+    if (bytes == 0) runtime::device().release_memory();
+    END_HANDLE_TH_ERRORS_PYBIND
+  });
 
   // An exception in an atexit function leaves the exit status at 0.
   module.def("fail_at_exit", [] { Py_AtExit([] { _exit(1); }); });

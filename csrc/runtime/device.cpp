@@ -89,6 +89,10 @@ void Device::end_step() {
     cut_all(std::move(lock));
 }
 
+void Device::release_memory() {
+  if (mode() != Mode::kWholeGraph) cut_all(Lock(mutex_));
+}
+
 void Device::submit_effects() { cut(Lock(mutex_), {}); }
 
 Device::HostJob Device::submit_host_job(std::function<void()> job) {

@@ -79,6 +79,9 @@ class Device {
   // Marks the end of a training step, and cuts if the program has not synced since the last one.
   void end_step();
 
+  // Cuts, if the mode allows, so that what only pending nodes refer to can be freed.
+  void release_memory();
+
   void submit_effects();
 
   // Queues `job` behind all pending effects, and returns its outcome. The launch thread runs it

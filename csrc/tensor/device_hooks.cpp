@@ -38,6 +38,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   void record(void** /*event*/, const c10::Stream& /*stream*/, c10::DeviceIndex /*index*/,
               c10::EventFlag /*flag*/) const override {}
   void block(void* /*event*/, const c10::Stream& /*stream*/) const override {}
+  void synchronizeEvent(void* /*event*/) const override {}
   bool queryEvent(void* /*event*/) const override { return true; }
 
  private:

@@ -13,7 +13,7 @@ from datetime import timedelta
 from pathlib import Path
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import Backend
+from torch._C._distributed_c10d import Backend, PrefixStore, Store
 
 from torch_xla._job import places
 from torch_xla._job.places import Place
@@ -30,7 +30,7 @@ class Layout:
 
 
 def meet(
-    store: dist.Store,
+    store: Store,
     rank: int,
     world_size: int,
     timeout: timedelta,
@@ -39,7 +39,7 @@ def meet(
     """Every rank calls this. Only consecutive ranks count as sharing a host."""
     host = _machine_identity() if first_local_rank is None else str(first_local_rank)
     card = f"{host} {_address_towards(places.master_address()[0])}"
-    job, cards = _exchange(dist.PrefixStore("lockstep", store), rank, world_size, card, timeout)
+    job, cards = _exchange(PrefixStore("lockstep", store), rank, world_size, card, timeout)
     hosts, addresses = zip(*(each.split() for each in cards), strict=True)
     starts = [i for i in range(world_size) if i == 0 or hosts[i] != hosts[i - 1]]
     index = bisect.bisect_right(starts, rank) - 1
@@ -67,7 +67,7 @@ def _address_towards(host: str) -> str:
 
 
 def _exchange(
-    store: dist.Store, rank: int, world_size: int, card: str, timeout: timedelta
+    store: Store, rank: int, world_size: int, card: str, timeout: timedelta
 ) -> tuple[str, list[str]]:
     """Returns a name for the job, and every rank's card.
 
@@ -101,8 +101,8 @@ def _wait(find_absent: Callable[[], list[int]], rank: int, timeout: timedelta) -
         who = f"rank{'s' * (len(absent) > 1)} {', '.join(map(str, absent))}"
         if waited > timeout.total_seconds():
             raise RuntimeError(
-                f"rank {rank} cannot complete the start of the job: timed out after {waited:.0f} s, "
-                f"because {who} did not arrive. Check RANK, WORLD_SIZE and MASTER_ADDR there."
+                f"rank {rank} cannot complete the start of the job: timed out after {waited:.0f} "
+                f"s, because {who} did not arrive. Check RANK, WORLD_SIZE and MASTER_ADDR there."
             )
         if waited > _REPORT_AFTER_SECONDS and not reported:
             reported = True
@@ -112,7 +112,7 @@ def _wait(find_absent: Callable[[], list[int]], rank: int, timeout: timedelta) -
 
 
 def _connect_gloo(
-    store: dist.Store, place: Place, addresses: Sequence[str], timeout: timedelta
+    store: Store, place: Place, addresses: Sequence[str], timeout: timedelta
 ) -> Backend:
     if interfaces := os.environ.get("GLOO_SOCKET_IFNAME"):
         device = dist.ProcessGroupGloo.create_device(interface=interfaces.split(",")[0])
@@ -123,7 +123,7 @@ def _connect_gloo(
         if public and address not in public:
             address = _address_towards(public[0])
         device = dist.ProcessGroupGloo.create_device(hostname=address)
-    options = dist.ProcessGroupGloo._Options()
+    options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
     options._devices, options._timeout, options._threads = [device], timeout, 1
-    own_keys = dist.PrefixStore(f"lockstep/{place.job}/gloo", store)
+    own_keys = PrefixStore(f"lockstep/{place.job}/gloo", store)
     return dist.ProcessGroupGloo(own_keys, place.rank, place.world_size, options)

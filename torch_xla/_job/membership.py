@@ -4,7 +4,7 @@ import os
 import threading
 from datetime import timedelta
 
-import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 
 from torch_xla import _environment
 from torch_xla._extension import core
@@ -43,7 +43,7 @@ def join() -> Place:
         )
 
 
-def join_as(rank: int, world_size: int, store: dist.Store) -> Place:
+def join_as(rank: int, world_size: int, store: Store) -> Place:
     """For a process group that was given its rank and size, perhaps with no variables set."""
     if world_size > 1 and place().world_size == 1:
         with _lock:

@@ -4,36 +4,36 @@ import os
 import secrets
 from datetime import timedelta
 
-import torch.distributed as dist
+from torch._C._distributed_c10d import FileStore, PrefixStore, Store, TCPStore
 
 from torch_xla._extension import core
 from torch_xla._job import places
 from torch_xla._job.places import Place
 
 # Peers may use a store until its server's process ends.
-_at_master: dict[int, dist.Store] = {}
+_at_master: dict[int, Store] = {}
 
 
-def at_master(place: Place, timeout: timedelta) -> dist.Store:
+def at_master(place: Place, timeout: timedelta) -> Store:
     """torchrun's store, or else one that rank 0 serves at MASTER_ADDR and MASTER_PORT."""
     if os.getpid() not in _at_master:
         serves = place.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
         host, port = places.master_address()
-        _at_master[os.getpid()] = dist.TCPStore(
+        _at_master[os.getpid()] = TCPStore(
             host, port, is_master=serves, timeout=timeout, wait_for_workers=False, multi_tenant=True
         )
     return _at_master[os.getpid()]
 
 
-def for_process_group(place: Place, timeout: timedelta) -> dist.Store:
+def for_process_group(place: Place, timeout: timedelta) -> Store:
     """An empty store, whatever earlier groups or attempts have left. All ranks call this.
 
     On one host it needs no server, so nothing listens and any rank may exit first.
     """
     store = _at_master.get(os.getpid())
     if store is None:
-        store = dist.FileStore(f"/proc/self/fd/{core.shared_file()}", -1)
+        store = FileStore(f"/proc/self/fd/{core.shared_file()}", -1)
         store.set_timeout(timeout)
     offer = secrets.token_hex(8).encode()
     prefix = core.rendezvous("init_process_group", offer, range(place.world_size))[0]
-    return dist.PrefixStore(prefix.decode(), store)
+    return PrefixStore(prefix.decode(), store)

@@ -13,8 +13,18 @@ def apply() -> None:
         groups,
         optimizers,
         serialization,
+        sharding,
         tracing,
     )
 
-    for patch in (backward, batch_norm, generator, groups, optimizers, serialization, tracing):
+    for patch in (
+        backward,
+        batch_norm,
+        generator,
+        groups,
+        optimizers,
+        serialization,
+        sharding,
+        tracing,
+    ):
         patch.apply()

@@ -14,7 +14,7 @@ def apply() -> None:
 
     @functools.wraps(forward)
     def forward_on_xla_too(self: nn.SyncBatchNorm, input: Tensor) -> Tensor:
-        if not (input.is_xla and self.training and dist.is_initialized()):
+        if not (input.device.type == "xla" and self.training and dist.is_initialized()):
             return forward(self, input)
         self._check_input_dim(input)
         self._check_non_zero_input_channels(input)

@@ -24,6 +24,10 @@ def device_count() -> int:
     return _devices.device_count()
 
 
+def set_device(device: DeviceLike) -> None:
+    """PyTorch passes the local rank, and each rank's device is xla:0 whatever that is."""
+
+
 def current_device() -> int:
     return 0
 
@@ -44,3 +48,22 @@ def get_rng_state(device: DeviceLike = None) -> torch.Tensor:
 
 def set_rng_state(new_state: torch.Tensor, device: DeviceLike = None) -> None:
     _devices.generator_of(device).set_state(new_state)
+
+
+# Work runs in the order it was recorded, so there is one stream, and events have nothing to order.
+
+
+def current_stream(device: DeviceLike = None) -> torch.Stream:
+    return torch.Stream("xla")
+
+
+def Stream(device: DeviceLike = None, priority: int = 0) -> torch.Stream:  # noqa: N802
+    return current_stream()
+
+
+def Event() -> torch.Event:  # noqa: N802
+    return torch.Event("xla")
+
+
+def stream(stream: torch.Stream | None) -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext()

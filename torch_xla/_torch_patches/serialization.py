@@ -1,4 +1,4 @@
-"""Lets `torch.load(map_location='xla')` work. PyTorch restores storages for a fixed list of devices."""
+"""Lets `torch.load(map_location='xla')` work. PyTorch knows only a fixed list of devices."""
 
 import torch
 

@@ -21,7 +21,8 @@ class _Skippable(torch.optim.Optimizer):
     """The fused forms of torch.optim already skip by an attribute that GradScaler sets."""
 
     def __init__(self, params: Any, *args: Any, **kwargs: Any) -> None:
-        super().__init__(params, *args, **{**kwargs, "fused": True, "foreach": None})
+        kwargs |= {"fused": True, "foreach": None}
+        super().__init__(params, *args, **kwargs)
 
     def step(self, closure: Closure = None, found_inf: Tensor | None = None) -> Any:
         """Changes nothing if `found_inf` is nonzero."""

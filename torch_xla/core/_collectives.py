@@ -89,7 +89,7 @@ def _stack_blocks(tensor: Tensor, dim: int, count: int, members: list[int], name
             f"{name}: dim {dim} of shape {list(tensor.shape)} must be a multiple of the group "
             f"size, {count}. Pad it to {-(-tensor.shape[dim] // count) * count}."
         )
-    return tensor.unflatten(dim, (count, tensor.shape[dim] // count)).movedim(dim, 0)
+    return torch.unflatten(tensor, dim, (count, tensor.shape[dim] // count)).movedim(dim, 0)
 
 
 def _join_blocks(stacked: Tensor, dim: int) -> Tensor:

@@ -1,6 +1,7 @@
 """Checkpoints that a crash cannot leave half written."""
 
 import contextlib
+import fcntl
 import os
 import secrets
 import stat
@@ -26,7 +27,7 @@ def save(
     unless `master_only`. A path is replaced only once the new file is complete.
     """
     ordinal = runtime.global_ordinal() if global_master else runtime.local_ordinal()
-    writes = ordinal == 0 or not master_only
+    writes = ordinal == 0 or not master_only or _is_own_draft(file_or_path)
     data = _transfers._maybe_convert_to_cpu(data, convert=writes)
     if not writes:
         return
@@ -37,6 +38,18 @@ def save(
     is_special = path.exists() and not path.is_file()
     with path.open("wb") if is_special else _replacement_for(path.resolve()) as file:
         torch.save(data, file)
+
+
+def _is_own_draft(file: Any) -> bool:
+    """Whether `tempfile` made this file for this rank alone, which shows in one of its flags.
+
+    ignite has every rank save to such a file and then rename it to the checkpoint. One that was
+    left empty could replace the real one.
+    """
+    try:
+        return bool(fcntl.fcntl(file.fileno(), fcntl.F_GETFL) & os.O_NOFOLLOW)
+    except (AttributeError, OSError):
+        return False
 
 
 @contextlib.contextmanager

@@ -18,7 +18,7 @@ def refuse_sharding(input_sharding: object) -> None:
 
 
 def to_device(data: Any, device: torch.device | str) -> Any:
-    return _nested.map_tensors(data, lambda tensor: tensor.to(device) if tensor.is_cpu else tensor)
+    return _nested.map_leaves(data, torch.Tensor, lambda x: x.to(device) if x.is_cpu else x)
 
 
 def send_cpu_data_to_device(
@@ -37,7 +37,7 @@ def _maybe_convert_to_cpu(data: Any, convert: bool = True) -> Any:
     copies: dict[Hashable, torch.Tensor] = {}
 
     def to_cpu(tensor: torch.Tensor) -> torch.Tensor:
-        if not tensor.is_xla:
+        if tensor.device.type != "xla":
             return tensor
         # Tied weights are distinct tensors in a state dict, and should be stored once.
         memory = tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
@@ -48,4 +48,4 @@ def _maybe_convert_to_cpu(data: Any, convert: bool = True) -> Any:
             return torch.nn.Parameter(copies[key], tensor.requires_grad)
         return copies[key].detach()
 
-    return _nested.map_tensors(data, to_cpu)
+    return _nested.map_leaves(data, torch.Tensor, to_cpu)

@@ -47,7 +47,7 @@ class _AllGather(torch.autograd.Function):
 def all_reduce(
     reduce_type: str, value: Tensor, scale: float = 1.0, groups: Groups = None
 ) -> Tensor:
-    """`xm.all_reduce` with the gradient of this rank's own result. Backward does not communicate."""
+    """`xm.all_reduce` with the gradient of this rank's result. Backward does not communicate."""
     result: Tensor = _AllReduce.apply(value, reduce_type, scale, groups)
     return result
 

@@ -104,7 +104,7 @@ def xla_device_hw(device: DeviceLike) -> str | None:
 
 
 def is_xla_tensor(tensor: torch.Tensor) -> bool:
-    return tensor.is_xla
+    return tensor.device.type == "xla"
 
 
 def set_replication(device: DeviceLike, devices: Sequence[str]) -> None:

@@ -8,6 +8,13 @@ import torch
 
 from torch_xla import _steps
 from torch_xla.core import _transfers
+from torch_xla.distributed._prefetch import Prefetcher
+
+
+def _tells_its_position(loader: object) -> bool:
+    """Running such a loader ahead would make a resumed run skip batches, and would make
+    accelerate end its accumulation and trim its metrics too early."""
+    return hasattr(loader, "state_dict") or hasattr(loader, "gradient_state")
 
 
 class PerDeviceLoader:
@@ -41,7 +48,10 @@ class PerDeviceLoader:
 
 
 class ParallelLoader:
-    """One pass over `cpu_loader`. Options that size upstream's queues and threads are ignored."""
+    """One pass over `cpu_loader`, up to `loader_prefetch_size` batches ahead of the loop.
+
+    A batch is uploaded when the loop takes it, so the options for upload threads change nothing.
+    """
 
     def __init__(
         self,
@@ -64,6 +74,7 @@ class ParallelLoader:
         self.batches_per_execution = batches_per_execution
         self._cpu_loader: Any = cpu_loader
         self._batches = iter(cpu_loader)
+        self._prefetch_size = 0 if _tells_its_position(cpu_loader) else loader_prefetch_size
 
     def __len__(self) -> int:
         return len(self._cpu_loader)
@@ -72,7 +83,11 @@ class ParallelLoader:
         return PerDeviceLoader(self, torch.device(device))
 
     def next_batch(self) -> Any:
-        return next(self._batches)
+        # The first fetch is made here, since it draws the sampler's seed from the global generator.
+        batch = next(self._batches)
+        if self._prefetch_size > 0:
+            self._batches, self._prefetch_size = Prefetcher(self._batches, self._prefetch_size), 0
+        return batch
 
     def close(self) -> None:
         self._batches = iter(())
@@ -88,6 +103,12 @@ class MpDeviceLoader:
 
     def __len__(self) -> int:
         return len(self._loader)
+
+    def __getattr__(self, name: str) -> Any:
+        """`dataset`, `sampler` and the rest are the wrapped loader's."""
+        if name.startswith("_"):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(self._loader, name)
 
     def __iter__(self) -> Iterator[Any]:
         one_pass = ParallelLoader(self._loader, [self._device], **self._parallel_loader_kwargs)

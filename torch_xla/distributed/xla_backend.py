@@ -4,10 +4,14 @@ from collections.abc import Iterator
 from datetime import timedelta
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import Backend, _DistributedBackendOptions
+from torch._C._distributed_c10d import Backend, Store, _DistributedBackendOptions
+from torch.distributed.rendezvous import register_rendezvous_handler
 
 from torch_xla._extension import core
 from torch_xla._job import membership, stores
+
+# transformers only imports this name.
+ProcessGroupXla = Backend
 
 
 def _make_backend(group: _DistributedBackendOptions, _: object) -> Backend:
@@ -32,11 +36,11 @@ def _make_backend(group: _DistributedBackendOptions, _: object) -> Backend:
 
 def _meet(
     url: str, timeout: timedelta = dist.default_pg_timeout, **_: object
-) -> Iterator[tuple[dist.Store, int, int]]:
+) -> Iterator[tuple[Store, int, int]]:
     place = membership.join()
     yield stores.for_process_group(place, timeout), place.rank, place.world_size
 
 
 def register() -> None:
     dist.Backend.register_backend("xla", _make_backend, extended_api=True, devices=["cpu", "xla"])
-    dist.register_rendezvous_handler("xla", _meet)
+    register_rendezvous_handler("xla", _meet)

@@ -1,0 +1,23 @@
+"""The few names of upstream's extension module that clients call."""
+
+import torch
+
+from torch_xla import _devices
+from torch_xla._extension import core
+
+
+def _xla_get_default_device() -> str:
+    return str(_devices.device())
+
+
+def _xla_get_tensor_id(tensor: torch.Tensor) -> int:
+    """The same for tensors that share memory, which is how clients find tied weights."""
+    return tensor.untyped_storage().data_ptr()
+
+
+def _init_computation_client() -> None:
+    core.start()
+
+
+def _xla_runtime_is_initialized() -> bool:
+    return core.is_started()

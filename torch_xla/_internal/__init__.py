@@ -1,0 +1,1 @@
+"""Modules that are private upstream, but that clients import."""

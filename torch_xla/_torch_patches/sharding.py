@@ -1,0 +1,55 @@
+"""Lets DeviceMesh, DTensor and FSDP2 treat `xla` as the ordinary device that it is here.
+
+PyTorch sends meshes of that name to upstream's GSPMD, seeds DTensor's random ops as on a GPU, and
+cannot resize an xla storage, which is how FSDP2 frees a gathered weight.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+
+from torch_xla._extension import core
+
+
+def forget_special_case(function: Callable[..., Any]) -> None:
+    """Makes the function's comparisons with 'xla' fail, for all who have imported it."""
+    function = inspect.unwrap(function)
+    constants = ["upstream xla" if each == "xla" else each for each in function.__code__.co_consts]
+    function.__code__ = function.__code__.replace(co_consts=tuple(constants))
+
+
+@functools.cache
+def _patch_dtensor() -> None:
+    """Only once there is a mesh, because DTensor is slow to import."""
+    from torch.distributed.tensor import _api, _random
+
+    forget_special_case(_api.distribute_tensor)
+    forget_special_case(_api.distribute_module)
+    # Each rank then draws from its own generator, as on the CPU.
+    get_handle = vars(_random)["_get_device_handle"]
+    vars(_random)["_get_device_handle"] = lambda kind: None if kind == "xla" else get_handle(kind)
+
+
+def apply() -> None:
+    make_mesh, resize = DeviceMesh.__init__, torch.UntypedStorage.resize_
+    forget_special_case(make_mesh)
+
+    @functools.wraps(make_mesh)
+    def make_any_mesh(self: DeviceMesh, device_type: str, *args: Any, **kwargs: Any) -> None:
+        if device_type == "xla":
+            _patch_dtensor()
+        make_mesh(self, device_type, *args, **kwargs)
+
+    @functools.wraps(resize)
+    def resize_any(self: torch.UntypedStorage, size: int) -> Any:
+        if self.device.type != "xla":
+            return resize(self, size)
+        core.resize_storage(self, size)
+        return self
+
+    DeviceMesh.__init__ = make_any_mesh  # type: ignore[method-assign]
+    torch.UntypedStorage.resize_ = resize_any  # type: ignore[method-assign]

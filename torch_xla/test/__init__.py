@@ -1,0 +1,1 @@
+"""What upstream's example scripts import."""
