@@ -27,8 +27,8 @@ import torch_xla.core.xla_model as xm
 from torch_xla.distributed.parallel_loader import MpDeviceLoader
 
 FEATURES = 128
-TEMPERATURE = 0.2
-KEY_MOMENTUM = 0.95
+TEMPERATURE = 0.1
+KEY_MOMENTUM = 0.99
 
 
 def load_digits() -> tuple[Tensor, Tensor]:
@@ -145,14 +145,17 @@ class Moco(nn.Module):
 
 @torch.no_grad()
 def neighbour_accuracy(encoder: nn.Module, images: Tensor, labels: Tensor) -> float:
-    """How often an image's nearest other image has its class, for up to 2,000 of them."""
+    """Classifies up to 2,000 images by the nearest labelled one; 1 in 20 has its label."""
     stride = -(-len(images) // 2000)
     images, labels = images[::stride], labels[::stride]
     encoder = copy.deepcopy(encoder).eval()
     batches = (batch.to(torch_xla.device()) / 255 for batch in images.split(64))
     features = F.normalize(torch.cat([encoder(batch).cpu() for batch in batches]))
-    nearest = (features @ features.T).fill_diagonal_(-2).argmax(1)
-    return (labels[nearest] == labels).float().mean().item()
+    known = torch.zeros(len(labels), dtype=torch.bool)
+    for label in labels.unique():
+        known[(labels == label).nonzero()[::20]] = True
+    nearest = (features[~known] @ features[known].T).argmax(1)
+    return (labels[known][nearest] == labels[~known]).float().mean().item()
 
 
 def train(local_rank: int, args: argparse.Namespace) -> None:
@@ -214,10 +217,10 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--images", type=Path, help="a folder of images; by default, the digits")
     parser.add_argument("--size", type=int, default=64, help="of those images' sides, in pixels")
     parser.add_argument("--encoder", default="small", help="or a torchvision name, as resnet50")
-    parser.add_argument("--epochs", type=int, default=30)
+    parser.add_argument("--epochs", type=int, default=20)
     parser.add_argument("--batch-size", type=int, default=32, help="for each rank")
-    parser.add_argument("--queue-size", type=int, default=512)
-    parser.add_argument("--lr", type=float, default=3e-3)
+    parser.add_argument("--queue-size", type=int, default=256)
+    parser.add_argument("--lr", type=float, default=1e-3)
     parser.add_argument("--checkpoint", type=Path, default=Path("moco.pt"), help="resumed if there")
     args = parser.parse_args()
     args.checkpoint.parent.mkdir(parents=True, exist_ok=True)

@@ -91,10 +91,10 @@ def test_moco_reads_a_folder_and_names_what_it_cannot(tmp_path):
 def train_moco(rank, device, compiled):
     """With no sync, and with shuffles that both backends can draw."""
     dist.init_process_group("xla" if device == "xla" else "gloo", init_method="xla://")
-    moco, argsort = example("moco"), torch.argsort
+    moco = example("moco")
     torch.manual_seed(0)
     net = moco.Moco(moco.make_encoder("small"), 40).to(device)
-    torch.randperm = lambda count, device: argsort(net.queue[0, :count] + rank)
+    torch.randperm = lambda count, device: (torch.arange(count, device=device) * 3 + rank) % count
     model = DistributedDataParallel(net, device_ids=[0] if device == "xla" else None)
     optimizer = torch.optim.SGD(model.parameters(), 0.03, momentum=0.9, weight_decay=1e-4)
     forward = torch.compile(model, backend="openxla") if compiled else model
@@ -138,7 +138,9 @@ def test_finetune_learns_a_text(tmp_path):
 
     tokenizer = transformers.ByT5Tokenizer()
     sizes = {"n_positions": 32, "n_embd": 32, "n_layer": 1, "n_head": 2}
-    config = transformers.GPT2Config(len(tokenizer), **sizes, bos_token_id=1, eos_token_id=1)
+    config = transformers.GPT2Config(
+        vocab_size=len(tokenizer), **sizes, bos_token_id=1, eos_token_id=1
+    )
     for part in (tokenizer, transformers.GPT2LMHeadModel(config)):
         part.save_pretrained(tmp_path / "model")
     (tmp_path / "text").write_text(TEXT * 20, encoding="utf-8")

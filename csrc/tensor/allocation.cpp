@@ -116,7 +116,7 @@ const Tensor& resize(const Tensor& self, at::IntArrayRef sizes, optional<at::Mem
   if (self.sizes() != sizes) self.unsafeGetTensorImpl()->set_sizes_contiguous(sizes);
   if (format) self.unsafeGetTensorImpl()->empty_tensor_restride(*format);
   make_room(self);
-  return self;
+  return self;  // NOLINT(bugprone-return-const-ref-from-parameter): the signature is ATen's.
 }
 
 Tensor& set_storage(Tensor& self, at::Storage storage, int64_t offset, at::IntArrayRef sizes,

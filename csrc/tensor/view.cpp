@@ -104,7 +104,7 @@ bool View::is_dense() const {
 Ints View::memory_order() const {
   Ints order = graph::range(0, std::ssize(sizes));
   if (!is_contiguous()) {
-    std::ranges::stable_sort(order, std::greater(), [&](int64_t dim) { return strides[dim]; });
+    std::ranges::sort(order, {}, [&](int64_t dim) { return std::pair(-strides[dim], dim); });
   }
   return order;
 }

@@ -198,6 +198,7 @@ std::optional<Packet> Sockets::try_receive(int peer) { return receive_from(socke
 
 void Sockets::sleep(std::chrono::milliseconds limit, std::optional<int> writable_peer) const {
   std::vector<pollfd> watched;
+  watched.reserve(sockets_.size());
   for (const Descriptor& socket : sockets_)
     watched.push_back({.fd = socket.get(), .events = POLLIN});
   if (writable_peer) watched[*writable_peer - place_.first_local_rank].events |= POLLOUT;
