@@ -33,7 +33,7 @@ Node::Node(Op op, std::span<const Shape> shapes, Values operands, Ints attribute
       name(name),
       operands(std::move(operands)),
       attributes(std::move(attributes)),
-      results_(new Result[shapes.size()]),
+      results_(shapes.size() > 1 ? new Result[shapes.size()] : nullptr),
       result_count_(shapes.size()),
       live_results_(shapes.size()) {
   // XLA fuses through these, and its compile time grows with the square of a fusion's length.
@@ -49,10 +49,11 @@ Node::Node(Op op, std::span<const Shape> shapes, Values operands, Ints attribute
     if (computes) ++depth;
   }
   for (size_t i = 0; i < shapes.size(); ++i) {
-    results_[i].shape = shapes[i];
-    results_[i].node = this;
-    results_[i].references.store(1, std::memory_order_relaxed);
-    results_[i].depth.store(depth, std::memory_order_relaxed);
+    Result& result = results()[i];
+    result.shape = shapes[i];
+    result.node = this;
+    result.references.store(1, std::memory_order_relaxed);
+    result.depth.store(depth, std::memory_order_relaxed);
   }
 }
 

@@ -9,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include "graph/recycler.h"
 #include "graph/shape.h"
 
 namespace lockstep::graph {
@@ -105,7 +106,7 @@ class Value {
   Result* result_ = nullptr;
 };
 
-using Values = std::vector<Value>;
+using Values = std::vector<Value, Recycler<Value>>;
 
 class Node {
  public:
@@ -115,7 +116,12 @@ class Node {
   static Values make_many(Op op, std::span<const Shape> shapes, Values operands,
                           Ints attributes = {}, const char* name = nullptr);
 
-  std::span<Result> results() const { return {results_.get(), result_count_}; }
+  std::span<Result> results() const {
+    return {results_ ? results_.get() : &only_result_, result_count_};
+  }
+
+  static void* operator new(size_t bytes) { return take_block(bytes); }
+  static void operator delete(void* block) { return_block(block, sizeof(Node)); }
 
   Op op;
   const char* name;
@@ -129,7 +135,8 @@ class Node {
 
   Node(Op op, std::span<const Shape> shapes, Values operands, Ints attributes, const char* name);
 
-  std::unique_ptr<Result[]> results_;
+  mutable Result only_result_;
+  std::unique_ptr<Result[]> results_;  // If there are several.
   size_t result_count_;
   std::atomic<size_t> live_results_;
   Node* next_dead_ = nullptr;
