@@ -1,6 +1,7 @@
 """Chooses the PJRT plugin and its settings. Nothing here loads it."""
 
 import dataclasses
+import hashlib
 import importlib.util
 import os
 from pathlib import Path
@@ -16,6 +17,8 @@ class Settings:
     client_options: dict[str, int]
     threads: int
     keep_freed_memory: bool
+    cache_folder: str
+    cache_is_read_only: bool
 
 
 def device_type() -> str | None:
@@ -51,6 +54,20 @@ def find_plugin() -> Path:
     raise RuntimeError("the CPU's PJRT plugin is missing. Run `pip install xla-cpu-pjrt`.")
 
 
+def _cache_folder() -> str:
+    """An executable is machine code, good only for what made it."""
+    root = os.environ.get("XLA_PERSISTENT_CACHE_PATH")
+    if not root:
+        return ""
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    features = next((line for line in lines if line.startswith(("flags", "Features"))), "")
+    plugin, ours = find_plugin().stat(), Path(__file__).parent.glob("_lockstep*.so")
+    builds = [(each.st_size, each.st_mtime_ns) for each in (plugin, *map(Path.stat, ours))]
+    threads = os.environ.get("PJRT_NPROC") or torch.get_num_threads()
+    makers = features, builds, os.environ.get("XLA_FLAGS"), threads
+    return str(Path(root).absolute() / hashlib.sha256(repr(makers).encode()).hexdigest()[:16])
+
+
 def choose_settings() -> Settings:
     """Called when the runtime starts."""
     is_cpu = device_type() == "CPU"
@@ -61,4 +78,6 @@ def choose_settings() -> Settings:
         client_options={"cpu_device_count": 1} if is_cpu else {},
         threads=torch.get_num_threads(),
         keep_freed_memory=is_cpu and _environment.read_flag("LOCKSTEP_KEEP_FREED_MEMORY", True),
+        cache_folder=_cache_folder(),
+        cache_is_read_only=_environment.read_flag("XLA_PERSISTENT_CACHE_READ_ONLY", False),
     )

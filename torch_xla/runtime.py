@@ -75,6 +75,14 @@ def global_runtime_device_count() -> int:
     return global_device_count()
 
 
+def initialize_cache(path: str | os.PathLike[str], readonly: bool = False) -> None:
+    """Keeps compiled programs in the folder `path`, for later runs and for other ranks."""
+    if core.is_started():
+        raise AssertionError("initialize_cache must be called before the device is first used")
+    os.environ["XLA_PERSISTENT_CACHE_PATH"] = os.fspath(path)
+    os.environ["XLA_PERSISTENT_CACHE_READ_ONLY"] = str(int(readonly))
+
+
 def using_pjrt() -> bool:
     return True
 
@@ -86,5 +94,5 @@ def is_spmd() -> bool:
 def use_spmd(auto: bool = False) -> None:
     raise NotImplementedError(
         "Lockstep runs a process for each device and has no SPMD mode. Use torch_xla.launch with "
-        "DistributedDataParallel."
+        "DistributedDataParallel, DTensor or FSDP2."
     )

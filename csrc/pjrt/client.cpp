@@ -96,6 +96,14 @@ Executable Client::compile(PJRT_Device* device, std::string stablehlo,
   return {{compiled.executable, Release{shared_from_this()}}, device};
 }
 
+Executable Client::load(PJRT_Device* device, std::string_view serialized) const {
+  const auto loaded = plugin_.call(&PJRT_Api::PJRT_Executable_DeserializeAndLoad,
+                                   {.client = client_,
+                                    .serialized_executable = serialized.data(),
+                                    .serialized_executable_size = serialized.size()});
+  return {{loaded.loaded_executable, Release{shared_from_this()}}, device};
+}
+
 void Release::operator()(PJRT_Buffer* buffer) const noexcept {
   client->plugin().call_or_log(&PJRT_Api::PJRT_Buffer_Destroy, {.buffer = buffer});
 }
@@ -144,13 +152,26 @@ void Buffer::download(std::span<std::byte> row_major) const {
 
 Executable::Executable(Owned<PJRT_LoadedExecutable> handle, PJRT_Device* device)
     : handle_(std::move(handle)), device_(device) {
-  const Release& release = handle_.get_deleter();
-  const Plugin& plugin = release.client->plugin();
-  const auto unloaded = plugin.call(&PJRT_Api::PJRT_LoadedExecutable_GetExecutable,
-                                    {.loaded_executable = handle_.get()});
-  const Owned<PJRT_Executable> owned(unloaded.executable, release);
+  const Plugin& plugin = handle_.get_deleter().client->plugin();
   output_count_ =
-      plugin.call(&PJRT_Api::PJRT_Executable_NumOutputs, {.executable = owned.get()}).num_outputs;
+      plugin.call(&PJRT_Api::PJRT_Executable_NumOutputs, {.executable = unloaded().get()})
+          .num_outputs;
+}
+
+Owned<PJRT_Executable> Executable::unloaded() const {
+  const Release& release = handle_.get_deleter();
+  const auto found = release.client->plugin().call(&PJRT_Api::PJRT_LoadedExecutable_GetExecutable,
+                                                   {.loaded_executable = handle_.get()});
+  return {found.executable, release};
+}
+
+std::string Executable::serialize() const {
+  const Plugin& plugin = handle_.get_deleter().client->plugin();
+  const auto written =
+      plugin.call(&PJRT_Api::PJRT_Executable_Serialize, {.executable = unloaded().get()});
+  const std::unique_ptr<PJRT_SerializedExecutable, void (*)(PJRT_SerializedExecutable*)> owner(
+      written.serialized_executable, written.serialized_executable_deleter);
+  return {written.serialized_bytes, written.serialized_bytes_size};
 }
 
 std::vector<Buffer> Executable::run(std::span<PJRT_Buffer* const> arguments) const {

@@ -37,6 +37,9 @@ class Client : public std::enable_shared_from_this<Client> {
   // `overrides` are fields of XLA's DebugOptions.
   Executable compile(PJRT_Device* device, std::string stablehlo, const Options& overrides) const;
 
+  // Takes what Executable::serialize returned, with this plugin on this kind of machine.
+  Executable load(PJRT_Device* device, std::string_view serialized) const;
+
  private:
   Client(Plugin plugin, PJRT_Client* client) : plugin_(plugin), client_(client) {}
 
@@ -84,7 +87,11 @@ class Executable {
   // Returns when the program has finished. Donated arguments are unusable afterwards.
   std::vector<Buffer> run(std::span<PJRT_Buffer* const> arguments) const;
 
+  std::string serialize() const;
+
  private:
+  Owned<PJRT_Executable> unloaded() const;
+
   Owned<PJRT_LoadedExecutable> handle_;
   PJRT_Device* device_;
   size_t output_count_;

@@ -29,7 +29,9 @@ void configure(const py::function& choose_settings) {
             return runtime::Settings{chosen.attr("plugin_path").cast<std::string>(),
                                      chosen.attr("client_options").cast<pjrt::Options>(),
                                      chosen.attr("threads").cast<int>(),
-                                     chosen.attr("keep_freed_memory").cast<bool>()};
+                                     chosen.attr("keep_freed_memory").cast<bool>(),
+                                     {chosen.attr("cache_folder").cast<std::string>(),
+                                      chosen.attr("cache_is_read_only").cast<bool>()}};
           },
       .register_host_kernels =
           [](const pjrt::Plugin& plugin) {

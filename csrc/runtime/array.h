@@ -7,6 +7,7 @@
 
 #include "graph/node.h"
 #include "pjrt/client.h"
+#include "runtime/disk_cache.h"
 #include "runtime/job_queue.h"
 
 namespace lockstep::runtime {
@@ -40,6 +41,7 @@ struct Target {
   PJRT_Device* device = nullptr;
   // Whether programs may call host kernels.
   bool is_host = false;
+  DiskCache disk_cache;
 };
 
 // A value's row-major contents in host memory. They are borrowed if the device is the host, so

@@ -82,7 +82,7 @@ Target open_target(const Settings& settings) {
   }
   const bool is_host = client->platform() == "cpu";
   if (is_host) register_scalar_kernel(plugin);
-  return {client, devices.front(), is_host};
+  return {client, devices.front(), is_host, settings.disk_cache};
 }
 
 }  // namespace lockstep::runtime

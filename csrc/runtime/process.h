@@ -13,6 +13,7 @@ struct Settings {
   // The size of XLA's thread pools, if the device is the host.
   int threads = 1;
   bool keep_freed_memory = false;
+  DiskCache disk_cache;
 };
 
 // What the layers above supply. Set once, before any other call.

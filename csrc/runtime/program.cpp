@@ -48,11 +48,24 @@ std::exception_ptr cause_of(const std::exception& error, const std::string& prog
   return std::make_exception_ptr(std::runtime_error(message));
 }
 
+pjrt::Executable load_or_compile(const Target& target, const std::string& text) {
+  const DiskCache& cache = target.disk_cache;
+  if (!cache.folder.empty()) {
+    const std::optional<std::string> stored = cache.find(text);
+    metrics::count(stored ? "PersistentCacheHit" : "PersistentCacheMiss");
+    if (stored) return target.client->load(target.device, *stored);
+  }
+  const metrics::Timer timer("CompileTime");
+  pjrt::Executable executable =
+      target.client->compile(target.device, text, compiler_options(target));
+  if (!cache.folder.empty() && !cache.is_read_only) cache.insert(text, executable.serialize());
+  return executable;
+}
+
 }  // namespace
 
 void Program::compile(const Target& target) noexcept {
   try {
-    const metrics::Timer timer("CompileTime");
     graph::Function function = graph::decode(key_);
     has_effects_ = !function.effects.empty();
     for (const graph::Value& parameter : function.parameters) {
@@ -63,10 +76,9 @@ void Program::compile(const Target& target) noexcept {
     }
     function = sink_transposes(bind_scalars(lower_index_checks(function), target.is_host));
     if (target.is_host) function = tune_for_cpu(function);
-    std::string text = to_stablehlo(function, pair_donations(function), name());
+    const std::string text = to_stablehlo(function, pair_donations(function), "program");
     dump_if_asked(name(), text);
-    executable_.emplace(
-        target.client->compile(target.device, std::move(text), compiler_options(target)));
+    executable_.emplace(load_or_compile(target, text));
   } catch (const std::exception& error) {
     compile_error_ = error.what();
   }

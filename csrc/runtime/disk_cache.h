@@ -1,0 +1,20 @@
+// Executables that outlive the process, by their StableHLO. Any number of ranks may share a folder.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+
+namespace lockstep::runtime {
+
+// The cache is disposable: a file that is missing, torn or unwritable only costs a compile.
+struct DiskCache {
+  std::optional<std::string> find(const std::string& stablehlo) const;
+  void insert(const std::string& stablehlo, const std::string& executable) const;
+
+  // It must be particular to the plugin, its options and the processor. Empty if there is no cache.
+  std::filesystem::path folder;
+  bool is_read_only = false;
+};
+
+}  // namespace lockstep::runtime
