@@ -1,10 +1,16 @@
 // The steps of torch.optim's `fused=True`. XLA fuses any form; these spare the host its op calls.
 
+#include <cmath>
+#include <map>
+
 #include "ops/call_checks.h"
 #include "ops/lowering.h"
 
 namespace lockstep::ops {
 namespace {
+
+using std::pow;
+using std::sqrt;
 
 // One call's arguments by name, as they apply to one parameter at a time.
 class Step {
@@ -35,17 +41,38 @@ class Step {
   bool is_zero(const char* name) const { return (*this)[name].toDouble() == 0; }
   bool has(const char* list) const { return !(*this)[list].toListRef().empty(); }
 
-  // Eager works with a step's numbers in f64, and narrows them only to apply them.
-  Value wide(const char* name) const {
-    const c10::IValue& argument = (*this)[name];
-    if (argument.isDouble()) return tensor::scalar(argument.toDouble(), DType::kF64);
-    return reshape(convert(tensor::read(argument.toTensor()), DType::kF64), {});
+  // `formula(get)` combines the numbers that `get(name)` returns, where "step" is the parameter's
+  // count of steps. Eager does that in f64. So do we, on the host if that has them all.
+  template <class Formula>
+  Value derived(const Formula& formula) const {
+    bool is_on_host = true;
+    const double result = formula([&](const char* name) {
+      const c10::IValue given = number_called(name);
+      if (given.isDouble()) return given.toDouble();
+      is_on_host = is_on_host && given.toTensor().is_cpu();
+      return is_on_host ? given.toTensor().item<double>() : 1.0;
+    });
+    if (is_on_host) return tensor::scalar(result, dtype_);
+    const Value wide = formula([&](const char* name) {
+      const c10::IValue given = number_called(name);
+      if (given.isDouble()) return tensor::scalar(given.toDouble(), DType::kF64);
+      return reshape(convert(tensor::read(given.toTensor()), DType::kF64), {});
+    });
+    // Without the barrier, XLA would compute it again for every element.
+    return barrier(convert(wide, dtype_));
   }
-  Value count() const {
-    return reshape(convert(tensor::read(tensor_in("state_steps")), DType::kF64), {});
+
+  // For a formula without "step", whose one value serves all parameters.
+  template <class Formula>
+  Value shared(std::string_view label, const Formula& formula) const {
+    Value& known = shared_[{label, dtype_}];
+    if (!known) known = derived(formula);
+    return known;
   }
-  Value narrowed(const Value& wide) const { return convert(wide, dtype_); }
-  Value number(const char* name) const { return narrowed(wide(name)); }
+
+  Value number(const char* name) const {
+    return shared(name, [&](auto get) { return get(name); });
+  }
 
   Value read(const char* list) const {
     const Tensor& state = tensor_in(list);
@@ -56,12 +83,17 @@ class Step {
 
   Value write(const char* list, Value value) const {
     const Tensor& state = tensor_in(list);
+    // So that autograd notices a saved weight that has changed since.
+    if (!state.is_inference()) state.unsafeGetTensorImpl()->bump_version();
     tensor::write(state, convert(skips_ ? select(skips_, read(list), value) : value,
                                  tensor::dtype_of(state)));
     return value;
   }
 
  private:
+  c10::IValue number_called(const char* name) const {
+    return name == std::string_view("step") ? tensor_in("state_steps") : (*this)[name];
+  }
   const c10::IValue& operator[](const char* name) const {
     return arguments_[schema_.argumentIndexWithName(name).value_or(0)];
   }
@@ -71,6 +103,7 @@ class Step {
 
   const c10::FunctionSchema& schema_;
   Arguments arguments_;
+  mutable std::map<std::pair<std::string_view, DType>, Value> shared_;
   Value skips_;
   size_t index_ = 0;
   DType dtype_ = DType::kF32;
@@ -81,19 +114,18 @@ Value with_decay(const Step& step, const Value& parameter, const Value& grad) {
 }
 
 Value adam_update(const Step& step, const Value& parameter, const Value& grad) {
-  const Value beta1 = step.wide("beta1");
-  const Value beta2 = step.wide("beta2");
+  const Value mean_share = step.shared("1 - beta1", [](auto get) { return 1 - get("beta1"); });
+  const Value power_share = step.shared("1 - beta2", [](auto get) { return 1 - get("beta2"); });
   const Value old_mean = step.read("exp_avgs");
-  const Value mean =
-      step.write("exp_avgs", old_mean + (grad - old_mean) * step.narrowed(1 - beta1));
-  Value power = step.write("exp_avg_sqs", step.read("exp_avg_sqs") * step.narrowed(beta2) +
-                                              step.narrowed(1 - beta2) * grad * grad);
+  const Value mean = step.write("exp_avgs", old_mean + (grad - old_mean) * mean_share);
+  Value power = step.write(
+      "exp_avg_sqs", step.read("exp_avg_sqs") * step.number("beta2") + power_share * grad * grad);
   if (step.flag("amsgrad"))
     power = step.write("max_exp_avg_sqs", max(step.read("max_exp_avg_sqs"), power));
-  const Value count = step.count();
-  // Without the barriers, XLA would compute these again for every element.
-  const Value rate = barrier(step.narrowed(step.wide("lr") / (1 - pow(beta1, count))));
-  const Value correction = barrier(step.narrowed(sqrt(1 - pow(beta2, count))));
+  const Value rate =
+      step.derived([](auto get) { return get("lr") / (1 - pow(get("beta1"), get("step"))); });
+  const Value correction =
+      step.derived([](auto get) { return sqrt(1 - pow(get("beta2"), get("step"))); });
   return parameter - rate * mean / (sqrt(power) / correction + step.number("eps"));
 }
 
@@ -102,19 +134,20 @@ Value adam(const Step& step, const Value& parameter, const Value& grad) {
 }
 
 Value adamw(const Step& step, const Value& parameter, const Value& grad) {
-  return adam_update(
-      step, parameter * step.narrowed(1 - step.wide("lr") * step.wide("weight_decay")), grad);
+  const Value kept =
+      step.shared("kept", [](auto get) { return 1 - get("lr") * get("weight_decay"); });
+  return adam_update(step, parameter * kept, grad);
 }
 
 Value sgd(const Step& step, const Value& parameter, const Value& given_grad) {
   Value grad = with_decay(step, parameter, given_grad);
   if (step.has("momentum_buffer_list")) {
+    const Value share = step.shared("1 - dampening", [](auto get) { return 1 - get("dampening"); });
     const Value momentum = step.number("momentum");
-    const Value velocity = step.write("momentum_buffer_list",
-                                      step.flag("is_first_step")
-                                          ? grad
-                                          : step.read("momentum_buffer_list") * momentum +
-                                                grad * step.narrowed(1 - step.wide("dampening")));
+    const Value velocity = step.write(
+        "momentum_buffer_list", step.flag("is_first_step")
+                                    ? grad
+                                    : step.read("momentum_buffer_list") * momentum + grad * share);
     grad = step.flag("nesterov") ? grad + momentum * velocity : velocity;
   }
   return parameter - step.number("lr") * grad;
@@ -124,7 +157,7 @@ Value adagrad(const Step& step, const Value& parameter, const Value& given_grad)
   const Value grad = with_decay(step, parameter, given_grad);
   const Value total = step.write("state_sums", step.read("state_sums") + grad * grad);
   const Value rate =
-      step.narrowed(step.wide("lr") / (1 + (step.count() - 1) * step.wide("lr_decay")));
+      step.derived([](auto get) { return get("lr") / (1 + (get("step") - 1) * get("lr_decay")); });
   return parameter - rate * grad / (sqrt(total) + step.number("eps"));
 }
 

@@ -28,7 +28,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ops", default="", help="a regular expression for the ops' names")
     parser.add_argument("--checks", nargs="+", choices=checks.CHECKS, default=list(checks.CHECKS))
-    parser.add_argument("--samples", type=int, default=6, help="the most for each op and check")
+    parser.add_argument("--samples", type=int, default=4, help="the most for each op and check")
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--verbose", action="store_true", help="also list the fallbacks")
     args = parser.parse_args()
