@@ -146,10 +146,12 @@ def test_an_impossible_allocation_spares_earlier_tensors():
 
 def test_accumulation_without_sync_holds_bounded_memory(tmp_path):
     source = """
+        data = torch.zeros(4096, 1024)
+
         def accumulate(passes):
             weight = torch.ones(1024, 2, device="xla", requires_grad=True)
             for _ in range(passes):
-                (torch.ones(4096, 1024).to("xla") @ weight).mean().backward()
+                ((data + 1).to("xla") @ weight).mean().backward()
             assert weight.grad.min().item() == passes / 2
             return xm.get_memory_info()["peak_bytes_used"] >> 20
 

@@ -14,8 +14,8 @@ def refusing(module: str) -> Callable[[str], type]:
 
         def refuse(*_: object, **__: object) -> NoReturn:
             raise NotImplementedError(
-                f"Lockstep has no {module}.{name}. Shard with PyTorch's own DTensor and FSDP2, on a "
-                "mesh from init_device_mesh('xla', ...)."
+                f"Lockstep has no {module}.{name}. Shard with PyTorch's own DTensor and FSDP2, on "
+                "a mesh from init_device_mesh('xla', ...)."
             )
 
         return made.setdefault(name, type(name, (), {"__new__": refuse}))

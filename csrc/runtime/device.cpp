@@ -61,7 +61,10 @@ void Device::track(Lock lock, const std::shared_ptr<Holder>& holder, const graph
   } else if (++writes_ > limits_.writes || upload_bytes_ > limits_.upload_bytes ||
              written.result().depth > limits_.elementwise_depth) {
     metrics::count("CutAtLimit");
-    cut_all(std::move(lock));
+    const bool holds_much = upload_bytes_ > limits_.upload_bytes;
+    // Each program that waits would hold as much again.
+    if (cut_all(std::move(lock)) != 0 && holds_much)
+      launcher_.wait(launcher_.last_pushed(), check_interrupt_);
   }
 }
 

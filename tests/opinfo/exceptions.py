@@ -51,11 +51,16 @@ KNOWN_FAILURES = {
     ("sparse.sampled_addmm", "all"): _SPARSE,
     ("to_sparse", "all"): _SPARSE,
     ("kthvalue", "bfloat16 int64"): _TIES,
+    ("mode", "bfloat16 int64 bool"): _TIES,
     ("topk", "bfloat16 int64"): _TIES,
-    (
-        "kthvalue",
-        "errors",
-    ): "An `out` that overlaps the input is accepted, and gets the right result.",
+    ("kthvalue", "errors"): "An `out` that overlaps the input is accepted.",
+    ("nn.functional.linear_cross_entropy.chunked_none", "bfloat16"): (
+        "One element differs from eager's by 0.022, where 0.02 is allowed. In float32 it is right."
+    ),
+    ("torch.ops.aten._scaled_dot_product_flash_attention_for_cpu", "strided"): (
+        "This private CPU kernel misreads a last dim with gaps. The device gives what it gives for "
+        "contiguous inputs."
+    ),
 }
 
 

@@ -33,13 +33,16 @@ def by_reason(pairs):
     return "\n".join(["| Ops | Reason |", "|---|---|", *rows])
 
 
-def rewrite(page, results, samples):
-    wrong = []
+def differences(results):
+    failed = collections.defaultdict(list)
     for name, outcomes in results.items():
-        failed = [check for check, (verdict, _) in outcomes.items() if verdict == "wrong"]
-        if failed:
-            reason = exceptions.known_failure(name, failed[0]) or "Not yet explained."
-            wrong.append((f"`{name}` ({', '.join(failed)})", reason))
+        for check, (verdict, _) in outcomes.items():
+            if verdict == "wrong":
+                failed[name, exceptions.known_failure(name, check) or "Unexplained."].append(check)
+    return by_reason((f"`{name}` ({', '.join(its)})", why) for (name, why), its in failed.items())
+
+
+def rewrite(page, results, samples):
     slow = [name for name, each in results.items() if each.get("float32", [""])[0] == "fallback"]
     skipped = [(f"`{name}`", reason) for name, reason in exceptions.NOT_COMPARABLE.items()]
     version = torch.__version__.partition("+")[0]
@@ -49,7 +52,7 @@ def rewrite(page, results, samples):
         "### Right, but through the CPU fallback for some float32 sample",
         textwrap.fill(listed(slow), 100, break_on_hyphens=False),
         "### Differences",
-        by_reason(wrong),
+        differences(results),
         "### Not compared",
         by_reason(skipped),
     ]

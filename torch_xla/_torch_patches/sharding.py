@@ -52,4 +52,4 @@ def apply() -> None:
         return self
 
     DeviceMesh.__init__ = make_any_mesh  # type: ignore[method-assign]
-    torch.UntypedStorage.resize_ = resize_any  # type: ignore[method-assign]
+    torch.UntypedStorage.resize_ = resize_any  # type: ignore[method-assign, assignment]
