@@ -38,7 +38,10 @@ def read_text(path: Path) -> str:
 def train(local_rank: int, args: argparse.Namespace, text: str) -> None:
     try:
         tokenizer = AutoTokenizer.from_pretrained(args.model)
-        model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+        # The hub's kernels know no xla device, and raise when the model starts to train.
+        model = AutoModelForCausalLM.from_pretrained(
+            args.model, dtype=torch.float32, use_kernels=False
+        )
     except (OSError, ValueError) as error:
         sys.exit(f"cannot load the causal model {args.model}: {error}")
     tokens = torch.tensor(tokenizer(text, verbose=False)["input_ids"])

@@ -40,6 +40,12 @@ class _Rank:
             with self.pipe, contextlib.suppress(EOFError, OSError):
                 self.report = self.pipe.recv()
 
+    def distance_from_cause(self) -> tuple[int, float]:
+        """Deaths come first, and errors that only pass on another rank's failure last."""
+        if not self.report:
+            return 0, 0
+        return (2 if " has failed: " in self.report.summary else 1), self.report.time
+
     def describe(self) -> str:
         code = self.process.exitcode or 0
         if self.report:
@@ -110,8 +116,7 @@ def _stop(ranks: list[_Rank]) -> None:
 
 
 def _raise_first_cause(failed: list[_Rank]) -> None:
-    # A death cannot have been caused by another rank's failure, as an exception can.
-    first, *others = sorted(failed, key=lambda each: each.report.time if each.report else 0)
+    first, *others = sorted(failed, key=_Rank.distance_from_cause)
     error = first.report.rebuild() if first.report else RuntimeError(first.describe())
     if first.report:
         error.add_note(f"Raised in rank {first.index}.")
