@@ -10,7 +10,13 @@ import sys
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    Trainer,
+    TrainingArguments,
+    default_data_collator,
+)
 from transformers.trainer_utils import get_last_checkpoint
 
 import torch_xla
@@ -38,10 +44,7 @@ def read_text(path: Path) -> str:
 def train(local_rank: int, args: argparse.Namespace, text: str) -> None:
     try:
         tokenizer = AutoTokenizer.from_pretrained(args.model)
-        # The hub's kernels know no xla device, and raise when the model starts to train.
-        model = AutoModelForCausalLM.from_pretrained(
-            args.model, dtype=torch.float32, use_kernels=False
-        )
+        model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     except (OSError, ValueError) as error:
         sys.exit(f"cannot load the causal model {args.model}: {error}")
     tokens = torch.tensor(tokenizer(text, verbose=False)["input_ids"])
@@ -64,7 +67,8 @@ def train(local_rank: int, args: argparse.Namespace, text: str) -> None:
         dataloader_pin_memory=False,
         report_to="none",
     )
-    trainer = Trainer(model, options, train_dataset=blocks, processing_class=tokenizer)
+    # The blocks need no padding, which not every tokenizer could supply.
+    trainer = Trainer(model, options, default_data_collator, blocks, processing_class=tokenizer)
     before = trainer.evaluate(blocks[:64])["eval_loss"]
     last = get_last_checkpoint(args.output) if args.output.is_dir() else None
     trainer.train(resume_from_checkpoint=last)

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch_xla import _environment, _exit, _plugins
 from torch_xla._extension import core
-from torch_xla._job import membership, places, supervisor
+from torch_xla._job import membership, places, rank, supervisor
 
 
 def launch(
@@ -39,6 +39,7 @@ def run_as_rank(
             "a new rank called launch while it imported the main module. Put the call under "
             "`if __name__ == '__main__':`."
         )
+    rank.set_client_defaults()
     try:
         fn(index_of(membership.join()), *args)
         _exit.finish_work()
@@ -83,7 +84,7 @@ def _rank_variables(count: int) -> list[dict[str, str]]:
     common["MASTER_ADDR"] = places.master_address()[0]
     common["MASTER_PORT"] = os.environ.get("MASTER_PORT") or _free_port()
     own = ("RANK", "LOCAL_RANK", "PJRT_LOCAL_PROCESS_RANK")
-    return [common | dict.fromkeys(own, str(rank)) for rank in range(count)]
+    return [common | dict.fromkeys(own, str(index)) for index in range(count)]
 
 
 def _free_port() -> str:

@@ -48,6 +48,11 @@ class Report:
         return RuntimeError(self.summary)
 
 
+def set_client_defaults() -> None:
+    # transformers' hub kernels know no xla device, and raise when a loaded model starts to train.
+    os.environ.setdefault("USE_HUB_KERNELS", "NO")
+
+
 def main(
     fn: Callable[..., object], args: tuple[Any, ...], variables: dict[str, str], pipe: Connection
 ) -> None:
@@ -56,6 +61,7 @@ def main(
         return
     _tie_forks_to_this_process()
     os.environ.update(variables)
+    set_client_defaults()
     if threads := variables.get("OMP_NUM_THREADS"):
         torch.set_num_threads(int(threads))  # After a fork, torch has long read the variable.
     try:
