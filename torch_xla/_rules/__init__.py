@@ -11,9 +11,18 @@ from typing import Any
 import torch
 
 from torch_xla._extension import core
-from torch_xla._rules import compositions, decompositions, resampling
+from torch_xla._rules import (  # noqa: F401  (Importing one fills the registry.)
+    bags,
+    compositions,
+    ctc,
+    decompositions,
+    loss_scaling,
+    registry,
+    resampling,
+)
 
 _running = threading.local()
+_library = torch.library.Library("aten", "IMPL")
 
 
 def _guarded(name: str, rule: Callable[..., Any]) -> Callable[..., Any]:
@@ -37,5 +46,7 @@ def _guarded(name: str, rule: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def register() -> None:
-    for name, rule in (decompositions.RULES | compositions.RULES | resampling.RULES).items():
+    for name, rule in registry.RULES.items():
         core.add_rule(name, _guarded(name, rule))
+    for (name, key), kernel in registry.KERNELS.items():
+        _library.impl(name, kernel, key)

@@ -1,20 +1,13 @@
 """Rules for ops that PyTorch has no usable decomposition for."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-RULES: dict[str, Callable[..., Any]] = {}
-
-
-def rule(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    def add(function: Callable[..., Any]) -> Callable[..., Any]:
-        RULES.update(dict.fromkeys(names, function))
-        return function
-
-    return add
+from torch_xla._rules.registry import checked, rule
 
 
 def _pick_in_order(x: Tensor, dim: int, keepdim: bool, place: Tensor | int) -> list[Tensor]:
@@ -108,12 +101,6 @@ def repeat_interleave(counts: Tensor, *, output_size: int | None) -> Tensor | No
     return checked(found, is_valid, "repeat_interleave: the counts must sum to output_size")
 
 
-def checked(x: Tensor, condition: Tensor, message: str) -> Tensor:
-    """`x`, whose next read raises `message` unless `condition` holds throughout."""
-    result: Tensor = torch.ops.lockstep.check(x, condition, message)
-    return result
-
-
 @rule("masked_scatter_")
 def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor | None:
     if mask.dtype != torch.bool or source.dtype != x.dtype or source.numel() == 0:
@@ -122,6 +109,15 @@ def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor | None:
     # An index past the end of the source is an error, as it is in eager.
     taken = source.flatten().index_select(0, (chosen.cumsum(0) - 1).clamp(min=0))
     return torch.where(chosen, taken, x.flatten()).view(x.shape)
+
+
+@rule("masked_scatter_backward")
+def masked_scatter_backward(grad: Tensor, mask: Tensor, sizes: Sequence[int]) -> Tensor:
+    chosen = mask.expand(grad.shape).flatten()
+    count = math.prod(sizes)
+    # What the mask leaves out goes to one more element, which is dropped.
+    places = torch.where(chosen, chosen.cumsum(0) - 1, count)
+    return grad.new_zeros(count + 1).index_copy_(0, places, grad.flatten())[:count].view(sizes)
 
 
 @rule("nonzero_static")
@@ -175,6 +171,14 @@ def cdist(a: Tensor, b: Tensor, p: float, mode: int | None) -> Tensor | None:
         return None
     distances: Tensor = torch.linalg.vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), p, -1)
     return distances.contiguous()
+
+
+@rule("_cdist_backward")
+def cdist_backward(grad: Tensor, a: Tensor, b: Tensor, p: float, distances: Tensor) -> Tensor:
+    gaps, lengths = a.unsqueeze(-2) - b.unsqueeze(-3), distances.unsqueeze(-1)
+    shares = gaps.abs() == lengths if p == math.inf else (gaps.abs() / lengths) ** (p - 1)
+    slopes = torch.where((gaps == 0) | (p == 0), 0, gaps.sign() * shares)
+    return (grad.unsqueeze(-1) * slopes).sum(-2)
 
 
 @rule("embedding_renorm_")

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch._decomp import decomposition_table
 
+from torch_xla._rules.registry import rule
+
 _OPS = """
     _prelu_kernel _prelu_kernel_backward binary_cross_entropy_backward
     channel_shuffle col2im count_nonzero.dim_IntList glu glu_backward huber_loss
@@ -22,4 +24,5 @@ def _decomposed(name: str, *args: Any, **kwargs: Any) -> Any:
     return decomposition_table[op](*args, **kwargs)
 
 
-RULES = {name: functools.partial(_decomposed, name) for name in _OPS.split()}
+for _name in _OPS.split():
+    rule(_name)(functools.partial(_decomposed, _name))

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torch_xla._rules.registry import RULES
+
 aten = torch.ops.aten
 
 
@@ -120,7 +122,6 @@ def _padding(mode: str, count: int) -> dict[str, Callable[..., Any]]:
     }
 
 
-RULES: dict[str, Callable[..., Any]] = {}
 for _count, _linear in enumerate(["linear", "bilinear", "trilinear"], 1):
     RULES |= _interpolation(f"upsample_{_linear}{_count}d", "upsample_bilinear2d", 2, _count)
     for _nearest in ("upsample_nearest", "_upsample_nearest_exact"):
