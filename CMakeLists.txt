@@ -45,11 +45,28 @@ locate_python_package(PLUGIN_DIR xla_plugins.xla_cpu_pjrt)
 # The layers that need nothing from libtorch. They compile in a second or two each.
 file(GLOB core_sources CONFIGURE_DEPENDS csrc/pjrt/*.cpp csrc/graph/*.cpp csrc/runtime/*.cpp)
 list(APPEND core_sources ${PROJECT_SOURCE_DIR}/csrc/tensor/storage.cpp
-                         ${PROJECT_SOURCE_DIR}/csrc/tensor/view.cpp)
+                         ${PROJECT_SOURCE_DIR}/csrc/tensor/view.cpp
+                         ${PROJECT_SOURCE_DIR}/csrc/kernels/vectorised.cpp)
 add_library(lockstep_core STATIC ${core_sources})
 target_include_directories(lockstep_core PUBLIC csrc)
 target_include_directories(lockstep_core SYSTEM PUBLIC ${PLUGIN_DIR}/include)
 target_link_libraries(lockstep_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+
+# One build of the vectorised kernels for each instruction set. The linker keeps the first copy of
+# a library template that it meets, so these come last, and in order of what they demand.
+file(GLOB simd_sources CONFIGURE_DEPENDS csrc/kernels/simd/*.cpp)
+function(add_simd_kernels isa lanes)
+  add_library(lockstep_${isa} STATIC ${simd_sources})
+  target_include_directories(lockstep_${isa} PRIVATE csrc)
+  target_include_directories(lockstep_${isa} SYSTEM PRIVATE ${PLUGIN_DIR}/include)
+  target_compile_definitions(lockstep_${isa} PRIVATE LOCKSTEP_ISA=${isa} LOCKSTEP_LANES=${lanes})
+  target_compile_options(lockstep_${isa} PRIVATE -O3 -ffp-contract=fast -fno-math-errno
+                                                 -fno-trapping-math ${ARGN})
+  target_link_libraries(lockstep_core PUBLIC lockstep_${isa})
+endfunction()
+add_simd_kernels(baseline 4)
+add_simd_kernels(avx2 8 -mavx2 -mfma)
+add_simd_kernels(avx512 16 -march=skylake-avx512 -mprefer-vector-width=512)
 
 # This takes only torch's header-only number types.
 file(GLOB transport_sources CONFIGURE_DEPENDS csrc/transport/*.cpp)
@@ -75,7 +92,7 @@ target_compile_definitions(_lockstep PRIVATE AT_PER_OPERATOR_HEADERS USE_DISTRIB
 target_include_directories(_lockstep SYSTEM PRIVATE ${TORCH_DIR}/include/torch/csrc/api/include)
 # No RPATH: importing torch first has loaded these, from wherever the user's torch is.
 target_link_directories(_lockstep PRIVATE ${TORCH_DIR}/lib)
-target_link_libraries(_lockstep PRIVATE lockstep_core lockstep_transport c10 torch_cpu torch_python)
+target_link_libraries(_lockstep PRIVATE lockstep_transport lockstep_core c10 torch_cpu torch_python)
 set_target_properties(_lockstep PROPERTIES SKIP_BUILD_RPATH ON)
 
 # torch_xla reads this before it loads a binary that may not link against another torch.

@@ -4,8 +4,9 @@ Importing this registers the `xla` device, the `xla` process-group backend and t
 method. It does not start the runtime, so a process may import it and then fork.
 """
 
-from torch_xla import _XLAC, _exit, _rules, _torch_patches, experimental, runtime
+from torch_xla import _XLAC, _exit, _rules, _settings, _torch_patches, experimental, runtime
 from torch_xla._devices import device, device_count, devices, manual_seed, real_devices
+from torch_xla._extension import core as _core
 from torch_xla._job.launch import launch
 from torch_xla._steps import compile, step, sync
 from torch_xla.distributed import xla_backend
@@ -27,6 +28,7 @@ __all__ = [
     "sync",
 ]
 
+_core.configure(_settings.choose)
 _rules.register()
 _torch_patches.apply()
 xla_backend.register()

@@ -1,35 +1,74 @@
-"""This process's device. Naming it does not start the runtime."""
+"""This process's devices. Naming them does not start the runtime."""
 
 import torch
 
 from torch_xla import _plugins
 from torch_xla._extension import core
+from torch_xla._job import membership, places
 from torch_xla._torch_patches.tracing import constant_when_traced
 
 DeviceLike = torch.device | str | int | None
 
+# As many as torch's device index can count.
+_MOST_DEVICES = 127
+
+
+def is_rank() -> bool:
+    return places.is_rank() or membership.has_peers()
+
 
 @constant_when_traced
-def _check_settings() -> None:
+def device_count() -> int:
+    """A rank has its own devices, and any other process all those of its host."""
+    if membership.replica_count() > 1:
+        return membership.replica_count()
+    if is_rank():
+        return _plugins.devices_per_process()
+    return (
+        core.device_count()
+        if core.is_started()
+        else min(_plugins.host_device_count(), _MOST_DEVICES)
+    )
+
+
+@constant_when_traced
+def _current_index() -> int:
     if not core.is_started():
         _plugins.host_device_count()
         _plugins.find_plugin()
+    return core.current_index()
+
+
+def index_of(given: DeviceLike) -> int:
+    if isinstance(given, torch.device | str):
+        named = torch.device(given)
+        if named.type != "xla":
+            raise ValueError(f"expected an xla device, but got {named}")
+        given = named.index
+    if given is None:
+        return core.current_index()
+    if given != 0 and not 0 < given < device_count():
+        raise IndexError(
+            f"there is no device xla:{given}: this process has {device_count()}. A rank's own is "
+            "what torch_xla.device() returns."
+        )
+    return given
 
 
 def device(index: int | None = None) -> torch.device:
-    """The device that this process drives."""
-    if index not in (None, 0):
-        raise IndexError(f"there is no device xla:{index}. Each process drives one device, xla:0.")
-    _check_settings()
-    return torch.device("xla", 0)
+    """The calling thread's device. An index chooses another, from now on."""
+    current = _current_index()
+    if index is None or index == current:
+        return torch.device("xla", current)
+    if index_of(index) != current and membership.replica_count() > 1:
+        return torch.device("xla", index)  # A replica stays what it is.
+    core.set_current_index(index)
+    return torch.device("xla", index)
 
 
 def devices() -> list[torch.device]:
-    return [device()]
-
-
-def device_count() -> int:
-    return len(devices())
+    _current_index()
+    return [torch.device("xla", index) for index in range(device_count())]
 
 
 def real_devices() -> list[str]:
@@ -38,16 +77,16 @@ def real_devices() -> list[str]:
 
 
 def generator_of(given: DeviceLike) -> torch.Generator:
-    if isinstance(given, int):
-        device(given)
-    elif given is not None:
-        named = torch.device(given)
-        if named.type != "xla":
-            raise ValueError(f"expected an xla device, but got {named}")
-        device(named.index)
-    return core.default_generator()
+    return core.default_generator(index_of(given))
 
 
 def manual_seed(seed: int, device: DeviceLike = None) -> None:
     """Seeds the device's default generator alone. `torch.manual_seed` seeds it too."""
     generator_of(device).manual_seed(int(seed))
+
+
+def seed_all(seed: int) -> None:
+    """A replica seeds only its own device, since the others are drawing from theirs."""
+    is_replica = membership.replica_count() > 1
+    for index in [core.current_index()] if is_replica else range(_MOST_DEVICES):
+        core.default_generator(index).manual_seed(int(seed))

@@ -2,7 +2,7 @@
 
 import torch
 
-from torch_xla import _built_for, _plugins
+from torch_xla import _built_for
 
 if torch.__version__.split(".")[:2] != _built_for.TORCH.split("."):
     raise ImportError(
@@ -14,5 +14,3 @@ if torch.__version__.split(".")[:2] != _built_for.TORCH.split("."):
 from torch_xla import _lockstep as core
 
 __all__ = ["core"]
-
-core.configure(_plugins.choose_settings)

@@ -1,5 +1,6 @@
 """Where a program is cut: `sync`, compiled regions and eager mode."""
 
+import collections
 import contextlib
 from collections.abc import Callable, Iterator
 from types import TracebackType
@@ -34,11 +35,12 @@ def in_mode(mode: core.Mode) -> Iterator[None]:
         core.set_mode(before)
 
 
+# By device, the mode to return to for each region that has been entered.
+_entered: dict[int, list[core.Mode]] = collections.defaultdict(list)
+
+
 class Region(contextlib.ContextDecorator):
     """Code that is recorded as one program. A region within another is part of that one."""
-
-    # The mode to return to, for each region that has been entered.
-    _outer_modes: list[core.Mode] = []  # noqa: RUF012
 
     def __init__(self, full_graph: bool, name: str | None, most_programs: int | None) -> None:
         if most_programs is not None and most_programs < 1:
@@ -47,6 +49,10 @@ class Region(contextlib.ContextDecorator):
         self._name = name
         self._most_programs = most_programs
         self._programs: set[int] = set()
+
+    @property
+    def _outer_modes(self) -> list[core.Mode]:
+        return _entered[core.current_index()]
 
     def __enter__(self) -> None:
         if not self._outer_modes:

@@ -1,10 +1,10 @@
-"""Which device this is, and this process's place in its job. Nothing here starts the runtime."""
+"""The kind of device, and this rank's place in its job. Only on a TPU is the runtime started."""
 
 import os
 
-from torch_xla import _plugins
+from torch_xla import _devices, _plugins
 from torch_xla._extension import core
-from torch_xla._job import membership, places
+from torch_xla._job import membership
 from torch_xla._torch_patches.tracing import constant_when_traced
 
 
@@ -14,7 +14,7 @@ def device_type() -> str | None:
 
 
 def set_device_type(pjrt_device: str) -> None:
-    if core.is_started() and pjrt_device.partition("_")[0].upper() != device_type():
+    if core.is_started() and _plugins.kind_named(pjrt_device) != device_type():
         raise RuntimeError(
             f"cannot change the device type to {pjrt_device!r}: the runtime has already started "
             f"on {device_type()!r}"
@@ -38,15 +38,15 @@ def local_ordinal() -> int:
 
 
 def process_index() -> int:
-    return global_ordinal()
+    return membership.process_place().rank
 
 
 def process_count() -> int:
-    return world_size()
+    return membership.process_place().world_size
 
 
 def local_process_count() -> int:
-    return membership.place().local_size
+    return membership.process_place().local_size
 
 
 def host_index() -> int:
@@ -54,21 +54,17 @@ def host_index() -> int:
 
 
 def addressable_device_count() -> int:
-    return 1
-
-
-def _is_rank() -> bool:
-    return places.is_rank() or world_size() > 1
+    return _devices.device_count()
 
 
 def local_device_count() -> int:
     """The ranks on this host or, outside a job, how many `launch` would start."""
-    return local_process_count() if _is_rank() else _plugins.host_device_count()
+    return membership.place().local_size if _devices.is_rank() else _plugins.host_device_count()
 
 
 def global_device_count() -> int:
     """The ranks in the job or, outside one, how many `launch` would start."""
-    return world_size() if _is_rank() else _plugins.host_device_count()
+    return world_size() if _devices.is_rank() else _plugins.host_device_count()
 
 
 def global_runtime_device_count() -> int:

@@ -6,6 +6,7 @@
 
 #include "collectives/host_lowering.h"
 #include "collectives/job.h"
+#include "collectives/native_calls.h"
 #include "runtime/process.h"
 #include "tensor/copies.h"
 #include "tensor/values.h"
@@ -141,22 +142,31 @@ std::shared_ptr<Pending> stage(const Call& call, TensorList inputs, TensorList o
 
 }  // namespace
 
-std::shared_ptr<Pending> communicate(const Call& call, TensorList inputs, TensorList outputs) {
+void check_tensors(const Call& call, TensorList inputs, TensorList outputs) {
   const Tensor& first = inputs.empty() ? outputs.front() : inputs.front();
   for (const TensorList tensors : {inputs, outputs}) {
     for (const Tensor& tensor : tensors) {
       TORCH_CHECK_NOT_IMPLEMENTED(tensor.layout() == at::kStrided, call.description,
                                   ": the xla backend takes dense tensors, not ", tensor.layout());
-      TORCH_CHECK(tensor.device() == first.device() && (tensor.is_xla() || tensor.is_cpu()),
-                  call.description,
-                  ": the tensors must all be on xla:0 or all on the CPU, but got ",
-                  tensor::describe(first), " and ", tensor::describe(tensor));
+      TORCH_CHECK(tensor.device() == first.device() &&
+                      (tensor.device() == tensor::current_device() || tensor.is_cpu()),
+                  call.description, ": the tensors must all be on ", tensor::current_device(),
+                  " or all on the CPU, but got ", tensor::describe(first), " and ",
+                  tensor::describe(tensor));
     }
   }
   for (const Tensor& output : outputs) at::assert_no_internal_overlap(output);
+}
+
+std::shared_ptr<Pending> communicate(const Call& call, TensorList inputs, TensorList outputs) {
+  check_tensors(call, inputs, outputs);
   if (is_in_place(call) && call.members.size() == 1) return nullptr;
-  if (first.is_cpu()) return queue(call, inputs, outputs);
-  if (!runtime::device().target().is_host || call.peer == transport::kAnyRank)
+  if (native::is_in_use()) {
+    native::communicate(call, inputs, outputs);
+    return nullptr;
+  }
+  if ((inputs.empty() ? outputs : inputs).front().is_cpu()) return queue(call, inputs, outputs);
+  if (!runtime::device().target().has_kernels || call.peer == transport::kAnyRank)
     return stage(call, inputs, outputs);
   record(call, inputs, outputs);
   return nullptr;

@@ -26,6 +26,8 @@ class Pending {
   virtual int wait(Timeout timeout) = 0;
 };
 
+void check_tensors(const transport::Call& call, at::TensorList inputs, at::TensorList outputs);
+
 // The message is the elements of `inputs`, end to end, and the reply fills `outputs` likewise. An
 // in-place call takes the same tensors as both. Returns null if the outputs may be used at once.
 std::shared_ptr<Pending> communicate(const transport::Call& call, at::TensorList inputs,

@@ -2,6 +2,8 @@
 
 #include <pthread.h>
 
+#include "collectives/device_peers.h"
+#include "collectives/thread_peers.h"
 #include "runtime/process.h"
 
 namespace lockstep::collectives {
@@ -16,7 +18,34 @@ void forget_in_child() {
   if (transport::Transport* inherited = current.exchange(nullptr)) inherited->close_sockets();
 }
 
+std::shared_ptr<runtime::Peers> native_peers() {
+  runtime::Device* device = runtime::running_device();
+  return device != nullptr ? device->peers() : nullptr;
+}
+
 }  // namespace
+
+void join_devices(const std::optional<pjrt::KeyValueStore>& store) {
+  const int count = runtime::device_count();
+  const auto threads = make_thread_peers(count);
+  for (int index = 0; index < count; ++index) {
+    runtime::Device& device = runtime::device(index);
+    const int rank = device.target().rank;
+    device.set_peers(store ? make_device_peers(rank, *store) : threads.at(rank));
+  }
+}
+
+void part_devices() {
+  for (int index = 0; index < runtime::device_count(); ++index)
+    runtime::device(index).set_peers(nullptr);
+}
+
+Standing standing() {
+  if (!native_peers())
+    return {job_transport().placement().rank, job_transport().placement().world_size};
+  const runtime::Target& target = runtime::device().target();
+  return {target.rank, static_cast<int>(target.device_ids.size())};
+}
 
 void join(transport::Placement place, std::unique_ptr<transport::Wire> wire,
           const transport::Interrupt& interrupt) {
@@ -32,13 +61,21 @@ void join(transport::Placement place, std::unique_ptr<transport::Wire> wire,
 }
 
 void fail_job(const std::string& reason) {
+  if (const auto peers = native_peers()) {
+    peers->fail(reason);
+    return;
+  }
   transport::Transport* joined = current;
   // With no peers, later calls cannot pair up wrongly.
   if (joined != nullptr && joined->placement().world_size > 1) joined->fail(reason);
 }
 
 void leave_job() {
-  if (transport::Transport* joined = current) joined->leave();
+  if (const auto peers = native_peers()) {
+    peers->leave();
+  } else if (transport::Transport* joined = current) {
+    joined->leave();
+  }
 }
 
 transport::Transport& job_transport() {

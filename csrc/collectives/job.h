@@ -1,6 +1,7 @@
 // This process's membership of a job. A forked child belongs to none until it joins its own.
 #pragma once
 
+#include "pjrt/key_value.h"
 #include "transport/transport.h"
 
 namespace lockstep::collectives {
@@ -11,7 +12,21 @@ void join(transport::Placement place, std::unique_ptr<transport::Wire> wire,
 
 transport::Transport& job_transport();
 
-// See Transport::fail and Transport::leave. Outside a job they do nothing.
+// Makes each device of the process a replica that runs native collectives. Those of a job with
+// several processes need its store.
+void join_devices(const std::optional<pjrt::KeyValueStore>& store);
+// Undoes that. The devices must be idle.
+void part_devices();
+
+// The calling thread's.
+struct Standing {
+  int rank;
+  int world_size;
+};
+Standing standing();
+
+// See Transport::fail and Transport::leave. Outside a job they do nothing. They speak for
+// the calling thread's replica.
 void fail_job(const std::string& reason);
 void leave_job();
 

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "collectives/job.h"
+#include "collectives/native_calls.h"
 #include "collectives/receives.h"
 #include "tensor/values.h"
 #include "transport/reduction.h"
@@ -86,7 +87,7 @@ ReduceOp parse_reduce_op(std::string_view name) {
 
 Request::Request(transport::Ranks members, std::chrono::milliseconds timeout)
     : members_(std::move(members)), timeout_(timeout) {
-  const transport::Placement& place = job_transport().placement();
+  const Standing place = standing();
   position_ = std::ranges::find(members_, place.rank) - members_.begin();
   TORCH_CHECK_VALUE(position_ < size(), "rank ", place.rank,
                     " is not among the members of this call, ", at::ArrayRef<int>(members_));
@@ -129,7 +130,8 @@ void Request::all_gather(Tensors outputs, const Tensor& input) {
   check_blocks("all_gather", outputs, input);
   if (differ_in_shape(outputs)) {
     trade("all_gather of " + describe(outputs), outputs, std::vector(size(), input),
-          bytes_of_each(outputs), Counts(size(), bytes_of(input)));
+          bytes_of_each(outputs), Counts(size(), bytes_of(input)),
+          std::ranges::max(bytes_of_each(outputs)));
   } else {
     keep(communicate(call(Kind::kAllGather, "all_gather of " + describe(input)), input, outputs));
   }
@@ -158,7 +160,7 @@ void Request::gather(Tensors outputs, const Tensor& input, int64_t root) {
   TORCH_CHECK_VALUE(!is_root || !differ_in_shape(outputs),
                     "gather: the outputs must have one shape, but got ", describe(outputs));
   trade(description, is_root ? outputs : Tensors(), input,
-        Counts(size(), is_root ? bytes_of(input) : 0), only_at(root, input));
+        Counts(size(), is_root ? bytes_of(input) : 0), only_at(root, input), bytes_of(input));
 }
 
 void Request::scatter(const Tensor& output, Tensors inputs, int64_t root) {
@@ -169,7 +171,7 @@ void Request::scatter(const Tensor& output, Tensors inputs, int64_t root) {
   TORCH_CHECK_VALUE(!is_root || !differ_in_shape(inputs),
                     "scatter: the inputs must have one shape, but got ", describe(inputs));
   trade(description, output, is_root ? inputs : Tensors(), only_at(root, output),
-        Counts(size(), is_root ? bytes_of(output) : 0));
+        Counts(size(), is_root ? bytes_of(output) : 0), bytes_of(output));
 }
 
 void Request::all_to_all(Tensors outputs, Tensors inputs) {
@@ -186,9 +188,11 @@ void Request::all_to_all(const Tensor& output, const Tensor& input, at::IntArray
                          at::IntArrayRef input_rows) {
   check_dtypes("all_to_all", output, input);
   Counts sent = split_bytes(input, input_rows, size());
+  const bool is_even = input_rows.empty() && output_rows.empty() && input.numel() == output.numel();
+  const std::optional<int64_t> longest = is_even ? std::optional(sent.front()) : std::nullopt;
   trade(c10::str("all_to_all of rows of ", dtype_text(input), "[",
                  graph::join(input.sizes().slice(1), ","), "]"),
-        output, input, split_bytes(output, output_rows, size()), std::move(sent));
+        output, input, split_bytes(output, output_rows, size()), std::move(sent), longest);
 }
 
 void Request::permute(const Tensor& output, const Tensor& input, at::IntArrayRef pairs) {
@@ -206,7 +210,7 @@ void Request::permute(const Tensor& output, const Tensor& input, at::IntArrayRef
   const bool receives = source_of.contains(position_);
   trade("collective_permute of " + describe(input), receives ? Tensors(output) : Tensors(), input,
         receives ? only_at(source_of[position_], output) : Counts(size()),
-        sends ? only_at(target_of[position_], input) : Counts(size()));
+        sends ? only_at(target_of[position_], input) : Counts(size()), bytes_of(input), pairs);
 }
 
 void Request::send(const Tensor& tensor, int64_t peer, int tag) {
@@ -215,7 +219,7 @@ void Request::send(const Tensor& tensor, int64_t peer, int tag) {
   sending.dtype = tensor.scalar_type();
   sending.peer = receiver;
   sending.tag = tag;
-  keep(communicate(sending, tensor, {}));
+  keep(native::is_in_use() ? native::post(sending, tensor) : communicate(sending, tensor, {}));
 }
 
 void Request::receive(const Tensor& tensor, std::optional<int64_t> peer, int tag) {
@@ -227,16 +231,22 @@ void Request::receive(const Tensor& tensor, std::optional<int64_t> peer, int tag
   receiving.dtype = tensor.scalar_type();
   receiving.peer = sender;
   receiving.tag = tag;
-  keep(post_receive(std::move(receiving), tensor));
+  keep(native::is_in_use() ? native::post(receiving, tensor)
+                           : post_receive(std::move(receiving), tensor));
 }
 
 void Request::barrier() {
   const Call meeting = call(Kind::kAllGather, "barrier");
-  keep(run_in_order(meeting, [meeting] { return job_transport().run(meeting, {}, {}); }));
+  if (native::is_in_use()) {
+    native::gather_payloads(meeting, "");
+  } else {
+    keep(run_in_order(meeting, [meeting] { return job_transport().run(meeting, {}, {}); }));
+  }
 }
 
 std::vector<std::string> Request::rendezvous(const std::string& tag, std::string payload) {
   const Call meeting = call(Kind::kAllGather, "rendezvous '" + tag + "'");
+  if (native::is_in_use()) return native::gather_payloads(meeting, payload);
   // The job outlives this frame if the wait is interrupted.
   const auto payloads = std::make_shared<std::vector<std::string>>();
   run_in_order(meeting, [meeting, payloads, payload = std::move(payload)] {
@@ -289,10 +299,13 @@ void Request::check_blocks(const char* name, Tensors blocks, const Tensor& block
 }
 
 void Request::trade(std::string description, Tensors outputs, Tensors inputs, Counts receive_bytes,
-                    Counts send_bytes) {
+                    Counts send_bytes, std::optional<int64_t> longest_block,
+                    at::IntArrayRef pairs) {
   Call trading = call(Kind::kAllToAll, std::move(description));
   trading.send_bytes = std::move(send_bytes);
   trading.receive_bytes = std::move(receive_bytes);
+  trading.longest_block = longest_block;
+  trading.pairs = pairs.vec();
   keep(communicate(trading, inputs, outputs));
 }
 

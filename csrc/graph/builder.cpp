@@ -11,17 +11,6 @@ namespace {
 
 Ints to_ints(IntSpan numbers) { return {numbers.begin(), numbers.end()}; }
 
-const char* combining_op(Combiner combiner, DType dtype) {
-  const bool logical = dtype == DType::kBool;
-  switch (combiner) {
-    case Combiner::kSum: return logical ? "stablehlo.or" : "stablehlo.add";
-    case Combiner::kProduct: return logical ? "stablehlo.and" : "stablehlo.multiply";
-    case Combiner::kMax: return logical ? "stablehlo.or" : "stablehlo.maximum";
-    case Combiner::kMin: return logical ? "stablehlo.and" : "stablehlo.minimum";
-  }
-  return nullptr;
-}
-
 // Puts equally shaped values side by side along a new last dim.
 Value stack_last(const Values& parts) {
   const Ints column = joined(parts.front().dims(), Ints{1});
@@ -201,6 +190,17 @@ Value reinterpret(const Value& vector, DType dtype) {
   if (!is_complex(dtype)) return convert(bits, dtype);
   const Value pairs = reshape(bits, Ints{bits.size() / 2, 2});
   return flatten(complex(narrow(pairs, 1, 0, 1), narrow(pairs, 1, 1, 1)));
+}
+
+const char* combining_op(Combiner combiner, DType dtype) {
+  const bool logical = dtype == DType::kBool;
+  switch (combiner) {
+    case Combiner::kSum: return logical ? "stablehlo.or" : "stablehlo.add";
+    case Combiner::kProduct: return logical ? "stablehlo.and" : "stablehlo.multiply";
+    case Combiner::kMax: return logical ? "stablehlo.or" : "stablehlo.maximum";
+    case Combiner::kMin: return logical ? "stablehlo.and" : "stablehlo.minimum";
+  }
+  return nullptr;
 }
 
 Value neutral_element(Combiner combiner, DType dtype) {

@@ -50,6 +50,8 @@ Value reinterpret(const Value& vector, DType dtype);
 enum class Combiner : uint8_t { kSum, kProduct, kMax, kMin };
 
 Value neutral_element(Combiner combiner, DType dtype);
+// The MLIR op.
+const char* combining_op(Combiner combiner, DType dtype);
 
 // On booleans, sum and max mean "any", product and min "all".
 Value reduce(Combiner combiner, const Value& x, IntSpan dims);

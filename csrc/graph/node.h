@@ -36,6 +36,7 @@ enum class Op : uint8_t {
   kConcatenate,  // {dim}
   kReduce,       // The combining op; {dims}
   kDot,          // {batch rank, the left's contracted dim, the right's}
+  kConvolution,  // See convolution.cpp.
   kGather,       // {indexed dims}
   kScatter,      // The combining op, or none to overwrite; {indexed dims}
   kSort,         // {dim, descending}
@@ -43,6 +44,7 @@ enum class Op : uint8_t {
   kBarrier,      // An identity that XLA does not fuse across.
   kCheckIndex,   // A checked identity. The op to blame and {lowest, highest}, or a message.
   kCustomCall,   // The target; {how many leading operands are updated in place, parameters...}
+  kCollective,   // See collectives.h.
 };
 
 class Node;

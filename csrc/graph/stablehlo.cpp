@@ -8,6 +8,8 @@
 #include <unordered_map>
 
 #include "graph/arithmetic.h"
+#include "graph/collectives.h"
+#include "graph/convolution.h"
 
 namespace lockstep::graph {
 namespace {
@@ -76,14 +78,16 @@ string pad_attributes(const Node& node, Shape result) {
          ", interior_padding = " + array(Ints(high.size(), 0));
 }
 
-// HIGHEST keeps f32 products in f32 on accelerators, as eager does by default.
+// This keeps f32 products in f32 on accelerators, as eager does by default.
+constexpr const char* kFullPrecision =
+    ", precision_config = [#stablehlo<precision HIGHEST>, #stablehlo<precision HIGHEST>]";
+
 string dot_attributes(const Node& node) {
   const string batch = list(range(0, node.attributes[0]));
   return "dot_dimension_numbers = #stablehlo.dot<lhs_batching_dimensions = " + batch +
          ", rhs_batching_dimensions = " + batch + ", lhs_contracting_dimensions = [" +
          to_string(node.attributes[1]) + "], rhs_contracting_dimensions = [" +
-         to_string(node.attributes[2]) +
-         "]>, precision_config = [#stablehlo<precision HIGHEST>, #stablehlo<precision HIGHEST>]";
+         to_string(node.attributes[2]) + "]>" + kFullPrecision;
 }
 
 Ints sorted(Ints numbers) {
@@ -159,6 +163,33 @@ struct Syntax {
   Function region;
 };
 
+// With no channel, a collective runs among the replicas.
+Syntax collective_syntax(const Node& node) {
+  using enum Collective::Kind;
+  const Collective call = Collective::of(node);
+  const int64_t count = std::ssize(call.members);
+  const string groups = "replica_groups = dense<[" + list(range(0, count)) + "]> : tensor<1x" +
+                        to_string(count) + "xi64>";
+  const DType dtype = node.operands.front().dtype();
+  const Function region = combiner(combining_op(call.combiner, dtype), dtype);
+  switch (call.kind) {
+    case kAllReduce: return {"stablehlo.all_reduce", groups, region};
+    case kAllGather: return {"stablehlo.all_gather", groups + ", all_gather_dim = " + i64(0)};
+    case kReduceScatter:
+      return {"stablehlo.reduce_scatter", groups + ", scatter_dimension = " + i64(0), region};
+    case kAllToAll:
+      return {"stablehlo.all_to_all", groups + ", split_dimension = " + i64(0) +
+                                          ", concat_dimension = " + i64(0) +
+                                          ", split_count = " + i64(count)};
+    case kPermute: break;
+  }
+  const int64_t pairs = std::ssize(call.pairs) / 2;
+  const auto pair = [&](int64_t i) { return list(IntSpan(call.pairs).subspan(2 * i, 2)); };
+  return {"stablehlo.collective_permute", "source_target_pairs = dense<[" +
+                                              listed(range(0, pairs), pair) + "]> : tensor<" +
+                                              to_string(pairs) + "x2xi64>"};
+}
+
 Syntax syntax(const Node& node) {
   const Shape result = node.results().front().shape;
   const Ints& numbers = node.attributes;
@@ -188,6 +219,8 @@ Syntax syntax(const Node& node) {
       return {"stablehlo.reduce", "dimensions = " + array(numbers),
               combiner(node.name, result.dtype())};
     case Op::kDot: return {"stablehlo.dot_general", dot_attributes(node)};
+    case Op::kConvolution:
+      return {"stablehlo.convolution", convolution_attributes(node) + kFullPrecision};
     case Op::kGather: return {"stablehlo.gather", gather_attributes(node, result)};
     case Op::kScatter:
       return {"stablehlo.scatter", scatter_attributes(node), combiner(node.name, result.dtype())};
@@ -199,6 +232,7 @@ Syntax syntax(const Node& node) {
                                    ">, fft_length = " + array(numbers)};
     case Op::kBarrier: return {"stablehlo.optimization_barrier"};
     case Op::kCustomCall: return {"stablehlo.custom_call", custom_call_attributes(node)};
+    case Op::kCollective: return collective_syntax(node);
     case Op::kData:
     case Op::kScalar:
     case Op::kParameter:

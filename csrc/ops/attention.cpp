@@ -11,7 +11,7 @@
 
 #include <cmath>
 
-#include "ops/lowering.h"
+#include "ops/host_calls.h"
 
 namespace lockstep::ops {
 namespace {
@@ -56,40 +56,72 @@ Tensor attention(const Tensor& query, const Tensor& key, const Tensor& value,
 
 // The operands of the fused op and of its gradient, widened.
 struct Heads {
-  Heads(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& mask,
-        double dropout, bool causal, optional<double> given_scale) {
-    require(dropout == 0 && is_fusable(query, key, value, mask) &&
-            (!mask.defined() || mask.is_floating_point()));
+  Heads(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& given_mask,
+        double dropout, bool causal, optional<double> given_scale)
+      : is_causal(causal),
+        heads_are_inner(query.dim() == 4 && query.stride(1) < query.stride(kRows)) {
+    require(dropout == 0 && is_fusable(query, key, value, given_mask) &&
+            (!given_mask.defined() || given_mask.is_floating_point()));
     q = to_math(tensor::read(query));
     k = to_math(tensor::read(key));
     v = to_math(tensor::read(value));
+    if (given_mask.defined()) mask = to_math(tensor::read(given_mask));
     scale = given_scale ? tensor::scalar(*given_scale, q.dtype())
                         : constant_like(q, 1 / std::sqrt(static_cast<double>(q.dim(kColumns))));
-    scores = dot(q, k, kBatchRank, kColumns, kColumns) * scale;
-    if (mask.defined()) scores = scores + broadcast(to_math(tensor::read(mask)), scores.dims());
-    if (causal) {
-      const graph::Shape grid = scores.shape().with(DType::kI32);
-      scores = select(iota(grid, kColumns) <= iota(grid, kRows), scores, lowest(scores.dtype()));
-    }
   }
 
-  Value across_row(const Value& x) const { return unreduce(x, scores, Ints{kColumns}); }
+  Value scores() const {
+    Value products = dot(q, k, kBatchRank, kColumns, kColumns) * scale;
+    if (mask) products = products + broadcast(mask, products.dims());
+    if (!is_causal) return products;
+    const graph::Shape grid = products.shape().with(DType::kI32);
+    return select(iota(grid, kColumns) <= iota(grid, kRows), products, lowest(products.dtype()));
+  }
 
-  Value q, k, v, scale, scores;
+  // Between the op's order of dims and the kernel's, either way.
+  Value swapped(const Value& x) const {
+    return heads_are_inner && x.rank() == 4 ? transpose(x, Ints{0, 2, 1, 3}) : x;
+  }
+
+  Values call(const char* kernel, const Values& more, std::vector<graph::Shape> shapes) const {
+    Values operands{swapped(q), swapped(k), swapped(v), scale};
+    for (const Value& operand : more) operands.push_back(swapped(operand));
+    if (mask) {
+      Ints dims = graph::joined(Ints(4 - mask.rank(), 1), mask.dims());
+      dims.back() = k.dim(kRows);
+      operands.push_back(broadcast(mask, dims));
+    }
+    for (graph::Shape& shape : shapes) {
+      if (heads_are_inner && shape.rank() == 4)
+        shape = {shape.dtype(), graph::pick(shape.dims(), Ints{0, 2, 1, 3})};
+    }
+    Values results = custom_call(kernel, std::move(operands), shapes,
+                                 Ints{is_causal ? 1 : 0, heads_are_inner ? 1 : 0});
+    for (Value& result : results) result = swapped(result);
+    return results;
+  }
+
+  bool is_causal;
+  bool heads_are_inner;
+  Value q, k, v, mask, scale;
 };
 
 Values fused_attention(Outputs& out, const Tensor& query, const Tensor& key, const Tensor& value,
                        double dropout, bool causal, const Tensor& mask, optional<double> scale) {
   const Heads heads(query, key, value, mask, dropout, causal, scale);
+  out.declare_like(0, query, at::MemoryFormat::Preserve);
+  if (suits_kernels(heads.q))
+    return heads.call(kernels::kAttention, {},
+                      {heads.q.shape(), {DType::kF32, query.sizes().slice(0, 3)}});
   const Ints row{kColumns};
-  Value top = reduce(graph::Combiner::kMax, heads.scores, row);
+  const Value scores = heads.scores();
+  Value top = reduce(graph::Combiner::kMax, scores, row);
   // A row that is masked throughout attends to nothing.
   const Value is_empty = top == lowest(top.dtype());
   top = select(is_empty, 0, top);
-  const Value weights = exp(heads.scores - heads.across_row(top));
+  const Value weights = exp(scores - unreduce(top, scores, row));
   const Value total = select(is_empty, 1, sum(weights, row));
   const Value mixed = dot(weights, heads.v, kBatchRank, kColumns, kRows);
-  out.declare_like(0, query, at::MemoryFormat::Preserve);
   return {mixed / unreduce(total, mixed, row), top + log(total)};
 }
 
@@ -99,13 +131,21 @@ Values fused_attention_backward(Outputs& out, const Value& grad_output, const Te
                                 const Tensor& mask, optional<double> scale) {
   const Heads heads(query, key, value, mask, dropout, causal, scale);
   const Value grad = to_math(grad_output);
-  const Value p = exp(heads.scores - heads.across_row(log_total));
-  const Value grad_p = dot(grad, heads.v, kBatchRank, kColumns, kColumns);
-  const Value expected = heads.across_row(sum(grad * to_math(output), Ints{kColumns}));
-  const Value grad_scores = p * (grad_p - expected) * heads.scale;
+  require(grad.shape() == heads.q.shape() && output.shape() == grad_output.shape() &&
+          log_total.shape() == graph::Shape(grad.dtype(), query.sizes().slice(0, 3)));
   size_t index = 0;
   for (const Tensor* input : {&query, &key, &value})
     out.declare_like(index++, *input, at::MemoryFormat::Preserve);
+  if (suits_kernels(heads.q)) {
+    return heads.call(kernels::kAttentionBackward, {grad, to_math(output), log_total},
+                      {heads.q.shape(), heads.k.shape(), heads.v.shape()});
+  }
+  const Ints row{kColumns};
+  const Value scores = heads.scores();
+  const Value p = exp(scores - unreduce(log_total, scores, row));
+  const Value grad_p = dot(grad, heads.v, kBatchRank, kColumns, kColumns);
+  const Value expected = unreduce(sum(grad * to_math(output), row), scores, row);
+  const Value grad_scores = p * (grad_p - expected) * heads.scale;
   return {dot(grad_scores, heads.k, kBatchRank, kColumns, kRows),
           dot(grad_scores, heads.q, kBatchRank, kRows, kRows),
           dot(p, grad, kBatchRank, kRows, kRows)};

@@ -17,16 +17,26 @@ bool is_written(const c10::Argument& argument) {
   return argument.alias_info() != nullptr && argument.alias_info()->isWrite();
 }
 
-void check_devices(const c10::FunctionSchema& schema, std::span<const c10::IValue> arguments) {
+int check_devices(const c10::FunctionSchema& schema, std::span<const c10::IValue> arguments) {
+  std::optional<c10::Device> device;
+  for (size_t i = 0; !device && i < arguments.size(); ++i) {
+    if (arguments[i].isDevice() && arguments[i].toDevice().is_xla())
+      device = arguments[i].toDevice();
+    for_each_tensor(arguments.subspan(i, 1), [&](const at::Tensor& tensor) {
+      if (!device && tensor.is_xla()) device = tensor.device();
+    });
+  }
+  if (!device || !device->has_index()) device = tensor::current_device();
   for (size_t i = 0; i < arguments.size(); ++i) {
     const c10::Argument& parameter = schema.arguments()[i];
     for_each_tensor(arguments.subspan(i, 1), [&](const at::Tensor& tensor) {
-      TORCH_CHECK(tensor.is_xla() || may_stay_on_cpu(parameter, arguments[i], tensor),
+      TORCH_CHECK(tensor.device() == *device || may_stay_on_cpu(parameter, arguments[i], tensor),
                   "Expected all tensors to be on the same device, but found at least two devices, ",
-                  tensor::kDevice, " and ", tensor.device(), "! Move '", parameter.name(),
-                  "' with .to('xla').");
+                  *device, " and ", tensor.device(), "! Move '", parameter.name(), "' with .to('",
+                  *device, "').");
     });
   }
+  return device->index();
 }
 
 void add_call_to_error(c10::Error& error, const c10::FunctionSchema& schema,

@@ -27,7 +27,8 @@ void for_each_tensor(std::span<const c10::IValue> arguments, const Visit& visit)
 bool is_written(const c10::Argument& argument);
 
 // As on a GPU, only a CPU tensor that is a single number or an index may join xla tensors.
-void check_devices(const c10::FunctionSchema& schema, std::span<const c10::IValue> arguments);
+// Returns the index of their device.
+int check_devices(const c10::FunctionSchema& schema, std::span<const c10::IValue> arguments);
 
 // Appends the op's name and its tensors' shapes, which eager's messages often lack.
 void add_call_to_error(c10::Error& error, const c10::FunctionSchema& schema,

@@ -1,5 +1,8 @@
-// Convolution, which programs hand to ATen. Images travel channels-last, which oneDNN
-// prefers, and the layout pass keeps them so from one call to the next.
+// Convolution: by Lockstep's kernel where that applies, otherwise by ATen's on the CPU and by
+// StableHLO's elsewhere. Kernels take images channels-last, and the layout pass keeps them so from
+// one call to the next.
+
+#include "graph/convolution.h"
 
 #include <ATen/native/ConvUtils.h>
 
@@ -8,6 +11,7 @@
 namespace lockstep::ops {
 namespace {
 
+using graph::Unknown;
 using kernels::Layout;
 
 // ATen converts a weight and its gradient to the images' format on every call. Where the weight is
@@ -29,6 +33,51 @@ Ints per_dim(const c10::IValue& argument, int64_t count) {
   return numbers.size() == 1 ? Ints(count, numbers[0]) : numbers;
 }
 
+// From the arguments that start with the stride.
+graph::Window window_of(Arguments arguments, int64_t count) {
+  return {per_dim(arguments[0], count), per_dim(arguments[1], count), per_dim(arguments[2], count),
+          arguments[5].toInt()};
+}
+
+bool needs_aten(const Tensor& input, const Tensor& weight, const graph::Window& window) {
+  return input.numel() == 0 || weight.numel() == 0 ||
+         (has_kernels() &&
+          (input.scalar_type() == at::kDouble || input.dim() > 4 || window.groups > 1));
+}
+
+// Takes what graph::convolve does.
+Value convolve_by_kernel(Unknown unknown, const Value& first, const Value& second,
+                         const graph::Window& window, graph::IntSpan dims) {
+  const auto planar = [](graph::IntSpan given) {
+    return Ints{given[0], given[1], given.size() == 3 ? 1 : given[2], given.back()};
+  };
+  const auto order = [](bool is_weight) {
+    return is_weight ? graph::range(0, 4) : channels_last_order(4);
+  };
+  const auto operand = [&](const Value& x, bool is_weight) {
+    return transpose(reshape(x, planar(x.dims())), order(is_weight));
+  };
+  Ints parameters;
+  for (const Ints* numbers : {&window.stride, &window.padding, &window.dilation}) {
+    if (numbers->size() == 1) parameters.push_back(numbers == &window.padding ? 0 : 1);
+    parameters = graph::joined(parameters, *numbers);
+  }
+  constexpr std::array kKernels{kernels::kConvolution, kernels::kConvolutionInputGradient,
+                                kernels::kConvolutionWeightGradient};
+  const bool is_weight = unknown == Unknown::kWeight;
+  const graph::Shape shape(DType::kF32, graph::pick(planar(dims), order(is_weight)));
+  const Values results = graph::custom_call(kKernels.at(static_cast<size_t>(unknown)),
+                                            {operand(first, false), operand(second, !is_weight)},
+                                            {&shape, 1}, parameters);
+  return reshape(transpose(results.front(), graph::inverse_permutation(order(is_weight))), dims);
+}
+
+Value solve(Unknown unknown, const Tensor& first, const Tensor& second, const graph::Window& window,
+            const Tensor& result) {
+  return (has_kernels() ? convolve_by_kernel : graph::convolve)(
+      unknown, to_math(tensor::read(first)), to_math(tensor::read(second)), window, result.sizes());
+}
+
 void convolution(Arguments arguments, Outputs& out) {
   const Tensor& input = arguments[0].toTensor();
   const Tensor& weight = arguments[1].toTensor();
@@ -36,12 +85,10 @@ void convolution(Arguments arguments, Outputs& out) {
   require_one_float_dtype({&input, &weight, &bias});
   require(weight.dim() >= 3 && weight.dim() <= 5 && input.dim() == weight.dim());
   const int64_t count = weight.dim() - 2;
-  const Ints stride = per_dim(arguments[3], count);
-  const Ints padding = per_dim(arguments[4], count);
-  const Ints dilation = per_dim(arguments[5], count);
+  const graph::Window window = window_of(arguments.subspan(3), count);
+  const auto& [stride, padding, dilation, groups] = window;
   const bool transposed = arguments[6].toBool();
   const Ints extra = per_dim(arguments[7], count);
-  const int64_t groups = arguments[8].toInt();
   require(groups > 0);
   for (int64_t i = 0; transposed && i < count; ++i)
     require(extra[i] < std::max(stride[i], dilation[i]));
@@ -60,8 +107,16 @@ void convolution(Arguments arguments, Outputs& out) {
   out.declare(0, sizes,
               at::detail::empty_meta(sizes, at::kByte, convolution_format(input, weight)).strides(),
               input.scalar_type());
-  call_aten({"aten::convolution", ""}, arguments, out,
-            {.images = image_layout(input, weight, out[0]), .weight_argument = 1});
+  if (needs_aten(input, weight, window)) {
+    call_aten({"aten::convolution", ""}, arguments, out,
+              {.images = image_layout(input, weight, out[0]), .weight_argument = 1});
+    return;
+  }
+  // A transposed convolution is the gradient of an ordinary one.
+  const Value sums =
+      solve(transposed ? Unknown::kInput : Unknown::kOutput, input, weight, window, out[0]);
+  out.put(0, bias.defined() ? sums + broadcast_in_dims(to_math(tensor::read(bias)), sizes, Ints{1})
+                            : sums);
 }
 
 void convolution_backward(Arguments arguments, Outputs& out) {
@@ -69,13 +124,33 @@ void convolution_backward(Arguments arguments, Outputs& out) {
   const Tensor& input = arguments[1].toTensor();
   const Tensor& weight = arguments[2].toTensor();
   require_one_float_dtype({&grad, &input, &weight});
+  require(weight.dim() >= 3 && input.dim() == weight.dim() && grad.dim() == weight.dim());
+  const graph::Window window = window_of(arguments.subspan(4), weight.dim() - 2);
+  const bool transposed = arguments[7].toBool();
+  // The two sides of the ordinary convolution. A kernel must not be given sizes that do not fit.
+  const Tensor& source = transposed ? grad : input;
+  const Tensor& target = transposed ? input : grad;
+  require(grad.size(0) == input.size(0) && target.size(1) == weight.size(0) &&
+          source.size(1) == weight.size(1) * window.groups && std::ranges::min(window.stride) > 0 &&
+          std::ranges::min(window.dilation) > 0 && std::ranges::min(window.padding) >= 0 &&
+          (transposed || grad.sizes() == at::native::conv_output_size(input.sizes(), weight.sizes(),
+                                                                      window.padding, window.stride,
+                                                                      window.dilation)));
   const auto wanted = arguments.back().to<std::array<bool, 3>>();
   if (wanted[0]) out.declare_like(0, input, convolution_format(input, weight));
   if (wanted[1]) out.declare_like(1, weight, convolution_format(input, weight));
   if (wanted[2]) out.declare(2, {grad.size(1)}, {}, grad.scalar_type());
-  call_aten(
-      {"aten::convolution_backward", ""}, arguments, out,
-      {.images = image_layout(input, weight, grad), .weight_argument = 2, .weight_output = 1});
+  if (needs_aten(input, weight, window)) {
+    call_aten(
+        {"aten::convolution_backward", ""}, arguments, out,
+        {.images = image_layout(input, weight, grad), .weight_argument = 2, .weight_output = 1});
+    return;
+  }
+  if (wanted[0])
+    out.put(0, solve(transposed ? Unknown::kOutput : Unknown::kInput, grad, weight, window, input));
+  if (wanted[1]) out.put(1, solve(Unknown::kWeight, target, source, window, weight));
+  if (wanted[2])
+    out.put(2, sum(to_math(tensor::read(grad)), graph::other_dims(grad.dim(), Ints{1})));
 }
 
 }  // namespace

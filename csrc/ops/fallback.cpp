@@ -9,6 +9,7 @@
 
 #include "ops/call_checks.h"
 #include "runtime/metrics.h"
+#include "runtime/process.h"
 #include "tensor/copies.h"
 #include "tensor/generator.h"
 #include "tensor/values.h"
@@ -73,7 +74,7 @@ class Twins {
     for (size_t i = 0; i < copies_.size(); ++i) {
       if (result.is_same(copies_[i])) return originals_[i];
     }
-    return result.to(tensor::kDevice);
+    return result.to(tensor::current_device());
   }
 
  private:
@@ -94,7 +95,7 @@ bool is_changed(const c10::Argument& parameter) {
 
 torch::jit::Stack call_on_cpu(const c10::OperatorHandle& op, std::span<const IValue> arguments) {
   const std::vector<c10::Argument>& parameters = op.schema().arguments();
-  check_devices(op.schema(), arguments);
+  const runtime::DeviceScope scope(check_devices(op.schema(), arguments));
   const Twins twins(arguments);
   torch::jit::Stack stack;
   for (size_t i = 0; i < arguments.size(); ++i) {

@@ -3,9 +3,14 @@
 #include "runtime/process.h"
 
 namespace lockstep::ops {
-namespace {
 
 using kernels::Layout;
+
+bool has_kernels() { return runtime::device().target().has_kernels; }
+
+bool suits_kernels(const Value& x) {
+  return math_type(x.dtype()) == DType::kF32 && x.size() > 0 && has_kernels();
+}
 
 Ints channels_last_order(int64_t rank) {
   Ints order = graph::range(0, rank);
@@ -13,14 +18,12 @@ Ints channels_last_order(int64_t rank) {
   return order;
 }
 
-}  // namespace
-
 void call_aten(const c10::OperatorName& op, Arguments arguments, Outputs& out, Formats formats) {
   bool has_work = false;
   for (size_t i = 0; i < out.size(); ++i)
     has_work = has_work || (out[i].defined() && out[i].numel() > 0);
   if (!has_work) return;
-  require(runtime::device().target().is_host);
+  require(has_kernels());
   const auto layout_of = [&](const Tensor& x, bool is_weight) {
     if (!x.defined()) return Layout::kAbsent;
     require(x.numel() > 0);

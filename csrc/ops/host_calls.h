@@ -1,10 +1,20 @@
-// Lowers an op to a call of its ATen kernel from within a CPU program. Nothing is cut or copied.
+// Lowers an op to a call of a host kernel from within a CPU program. Nothing is cut or copied.
 #pragma once
 
 #include "kernels/aten_call.h"
+#include "kernels/vectorised.h"
 #include "ops/lowering.h"
 
 namespace lockstep::ops {
+
+// If not, an op must be lowered to plain StableHLO or declined.
+bool has_kernels();
+
+// Whether those of kernels/vectorised.h take `x`, once it is widened.
+bool suits_kernels(const Value& x);
+
+// The permutation that moves dim 1 to the end.
+Ints channels_last_order(int64_t rank);
 
 struct Formats {
   kernels::Layout images = kernels::Layout::kChannelsLast;

@@ -210,7 +210,8 @@ struct Selection {
     for (int64_t dim = 0; dim < std::ssize(given); ++dim) {
       const optional<Tensor> index = given[dim];
       if (!is_given(index)) continue;
-      const Value position = wrapped(tensor::read(index->to(tensor::kDevice)), self.dim(dim), op);
+      const Value position =
+          wrapped(tensor::read(index->to(tensor::current_device())), self.dim(dim), op);
       require(at::are_expandable(sizes, position.dims()));
       sizes = at::infer_size(sizes, position.dims());
       indices.push_back(position);
@@ -252,7 +253,7 @@ Value index_put(const Tensor& target, const IndexList& indices, const Value& giv
   if (is_given(first) && first->scalar_type() == at::kBool && given.size() == 1) {
     require(first->dim() <= target.dim() &&
             target.sizes().slice(0, first->dim()) == first->sizes());
-    const Value mask = tensor::read(first->to(tensor::kDevice));
+    const Value mask = tensor::read(first->to(tensor::current_device()));
     return select(broadcast_in_dims(mask, self.dims(), graph::range(0, mask.rank())),
                   accumulate ? self + reshape(given, {}) : reshape(given, {}), self);
   }

@@ -44,7 +44,7 @@ struct MaskedMeta : at::TensorIteratorBase {
     at::TensorIteratorConfig config;
     config.check_all_same_dtype(false)
         .check_all_same_device(false)
-        .declare_static_dtype_and_device(dtype, tensor::kDevice)
+        .declare_static_dtype_and_device(dtype, tensor::current_device())
         .add_output(out);
     for (const Tensor* input : inputs) config.add_const_input(*input);
     build(config);

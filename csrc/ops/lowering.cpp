@@ -6,6 +6,7 @@
 
 #include "ops/call_checks.h"
 #include "ops/fallback.h"
+#include "runtime/process.h"
 #include "tensor/allocation.h"
 
 namespace lockstep::ops {
@@ -60,7 +61,7 @@ class Kernel final : public c10::OperatorKernel {
                                                 : arguments.first(form_ == Form::kInPlace ? 1 : 0);
     Outputs outputs(form_, given, schema.returns().size());
     try {
-      check_devices(schema, arguments);
+      const runtime::DeviceScope scope(check_devices(schema, arguments));
       for_each_tensor(arguments, [](const Tensor& argument) {
         require(tensor::find_dtype(argument.scalar_type()).has_value());
       });

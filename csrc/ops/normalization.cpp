@@ -1,6 +1,6 @@
 // Batch norm and layer norm. Both standardise over some dims, then scale and shift along others.
 
-#include "ops/lowering.h"
+#include "ops/host_calls.h"
 
 namespace lockstep::ops {
 namespace {
@@ -166,13 +166,29 @@ Norm per_row(const Value& input, at::IntArrayRef row) {
   return {input, dims, dims};
 }
 
+// An absent weight or bias as a kernel takes it.
+Value filled(const Value& parameter, at::IntArrayRef row, double neutral) {
+  return parameter ? to_math(parameter) : broadcast(constant(DType::kF32, neutral), row);
+}
+
 Values layer_norm(const Value& input, at::IntArrayRef row, const Value& weight, const Value& bias,
                   double epsilon) {
   const Norm norm = per_row(input, row);
   const DType dtype = norm.parameter_dtype({weight, bias});
+  Ints kept = input.dims();
+  std::fill(kept.end() - std::ssize(row), kept.end(), 1);
+  if (suits_kernels(input)) {
+    const graph::Shape statistic(DType::kF32, kept);
+    const Values results =
+        custom_call(kernels::kLayerNorm,
+                    {to_math(input), filled(weight, row, 1), filled(bias, row, 0),
+                     tensor::scalar(epsilon, DType::kF32)},
+                    std::array{input.shape().with(DType::kF32), statistic, statistic});
+    return {convert(results[0], input.dtype()), convert(results[1], dtype),
+            convert(results[2], dtype)};
+  }
   const Value mean = norm.mean();
   const Value inverse_std = norm.inverse_std(norm.variance(mean), epsilon);
-  const Ints kept = graph::joined(mean.dims(), Ints(row.size(), 1));
   return {norm.forward(mean, inverse_std, weight, bias), reshape(convert(mean, dtype), kept),
           reshape(convert(inverse_std, dtype), kept)};
 }
@@ -181,8 +197,19 @@ Values layer_norm_backward(const Value& grad, const Value& input, at::IntArrayRe
                            const Value& mean, const Value& inverse_std, const Value& weight,
                            const Value& bias, OutputMask wanted) {
   const Norm norm = per_row(input, row);
-  return norm.backward(grad, mean, inverse_std, weight, true, norm.parameter_dtype({weight, bias}),
-                       wanted);
+  const DType dtype = norm.parameter_dtype({weight, bias});
+  if (!suits_kernels(input))
+    return norm.backward(grad, mean, inverse_std, weight, true, dtype, wanted);
+  const graph::Shape parameter(DType::kF32, row);
+  const int64_t rows = input.size() / parameter.size();
+  require(grad.shape() == input.shape() && mean.size() == rows && inverse_std.size() == rows);
+  Values results = custom_call(kernels::kLayerNormBackward,
+                               {to_math(grad), to_math(input), convert(mean, DType::kF32),
+                                convert(inverse_std, DType::kF32), filled(weight, row, 1)},
+                               std::array{input.shape().with(DType::kF32), parameter, parameter});
+  for (size_t i = 0; i < results.size(); ++i)
+    results[i] = wanted.at(i) ? convert(results[i], i == 0 ? input.dtype() : dtype) : Value();
+  return results;
 }
 
 }  // namespace

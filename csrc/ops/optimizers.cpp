@@ -1,10 +1,13 @@
-// The steps of torch.optim's `fused=True`. XLA fuses any form; these spare the host its op calls.
+// The steps of torch.optim's `fused=True`. They spare the host its op calls, and on the CPU one
+// kernel call updates all parameters.
 
 #include <cmath>
 #include <map>
+#include <unordered_set>
 
 #include "ops/call_checks.h"
-#include "ops/lowering.h"
+#include "ops/host_calls.h"
+#include "runtime/process.h"
 
 namespace lockstep::ops {
 namespace {
@@ -37,7 +40,42 @@ class Step {
     }
   }
 
+  // Returns false if the kernel does not apply. `numbers()` gives those that it takes after the
+  // gradients' sign.
+  template <class Numbers>
+  bool by_kernel(const char* kernel, std::vector<const char*> lists, const Numbers& numbers,
+                 const Ints& parameters = {}) {
+    lists.insert(lists.begin(), "self");
+    const auto batches = kernel_batches(lists);
+    for (const auto& [steps, batch] : batches) {
+      Values operands;
+      std::vector<graph::Shape> shapes;
+      const auto take = [&](const char* list) {
+        for (const size_t index : batch) {
+          index_ = index;
+          operands.push_back(transpose(read(list), memory_order()));
+        }
+      };
+      std::ranges::for_each(lists, take);
+      for (const Value& updated : operands) shapes.push_back(updated.shape());
+      take("grads");
+      operands.push_back(constant(dtype_, flag("maximize") ? -1 : 1));
+      std::ranges::move(numbers(), std::back_inserter(operands));
+      const Values results =
+          custom_call(kernel, std::move(operands), shapes, parameters, std::ssize(shapes));
+      auto result = results.begin();
+      for (const char* list : lists) {
+        for (const size_t index : batch) {
+          index_ = index;
+          write(list, transpose(*result++, graph::inverse_permutation(memory_order())));
+        }
+      }
+    }
+    return !batches.empty();
+  }
+
   bool flag(const char* name) const { return (*this)[name].toBool(); }
+  int device_index() const { return has("self") ? tensor_in("self").get_device() : -1; }
   bool is_zero(const char* name) const { return (*this)[name].toDouble() == 0; }
   bool has(const char* list) const { return !(*this)[list].toListRef().empty(); }
 
@@ -78,7 +116,9 @@ class Step {
     const Tensor& state = tensor_in(list);
     TORCH_CHECK(state.sizes() == tensor_in("self").sizes(), "'", list,
                 "' does not match its parameter");
-    return convert(tensor::read(state), dtype_);
+    const Value value = tensor::read(state);
+    const bool is_state = list != std::string_view("self") && list != std::string_view("grads");
+    return convert(is_state ? runtime::device().upload_if_zeros(value) : value, dtype_);
   }
 
   Value write(const char* list, Value value) const {
@@ -91,6 +131,41 @@ class Step {
   }
 
  private:
+  // The parameters that share a count of steps. One that counts on the device is on its own.
+  std::map<double, std::vector<size_t>> kernel_batches(std::vector<const char*> lists) {
+    const auto is_given = [&](const char* name) {
+      return detail::tensor_or_undefined((*this)[name]).defined();
+    };
+    if (!has_kernels() || is_given("found_inf") || is_given("grad_scale")) return {};
+    lists.push_back("grads");
+    const bool counts_steps = schema_.argumentIndexWithName("state_steps").has_value();
+    std::map<double, std::vector<size_t>> batches;
+    std::unordered_set<const void*> seen;
+    for (index_ = 0; index_ < (*this)["self"].toListRef().size(); ++index_) {
+      for (const char* list : lists) {
+        if (tensor_in(list).scalar_type() != at::kFloat || tensor_in(list).numel() == 0) return {};
+      }
+      if (!seen.insert(tensor_in("self").unsafeGetTensorImpl()).second) return {};
+      double steps = 0;
+      if (counts_steps) {
+        const Tensor& count = tensor_in("state_steps");
+        steps = count.is_cpu() ? count.item<double>() : -1 - static_cast<double>(index_);
+      }
+      batches[steps].push_back(index_);
+    }
+    return batches;
+  }
+
+  // That of the parameter's dims, in which it can be updated where it lies.
+  Ints memory_order() const {
+    const Tensor& parameter = tensor_in("self");
+    Ints order = graph::range(0, parameter.dim());
+    if (!parameter.is_contiguous())
+      std::ranges::stable_sort(order, std::greater(),
+                               [&](int64_t dim) { return parameter.stride(dim); });
+    return order;
+  }
+
   c10::IValue number_called(const char* name) const {
     return name == std::string_view("step") ? tensor_in("state_steps") : (*this)[name];
   }
@@ -113,52 +188,91 @@ Value with_decay(const Step& step, const Value& parameter, const Value& grad) {
   return step.is_zero("weight_decay") ? grad : grad + parameter * step.number("weight_decay");
 }
 
+struct AdamNumbers {
+  explicit AdamNumbers(const Step& step)
+      : mean_share(step.shared("1 - beta1", [](auto get) { return 1 - get("beta1"); })),
+        power_share(step.shared("1 - beta2", [](auto get) { return 1 - get("beta2"); })),
+        rate(step.derived(
+            [](auto get) { return get("lr") / (1 - pow(get("beta1"), get("step"))); })),
+        correction(
+            step.derived([](auto get) { return sqrt(1 - pow(get("beta2"), get("step"))); })) {}
+
+  Value mean_share, power_share, rate, correction;
+};
+
+Value kept_by_decay(const Step& step) {
+  return step.shared("kept", [](auto get) { return 1 - get("lr") * get("weight_decay"); });
+}
+
 Value adam_update(const Step& step, const Value& parameter, const Value& grad) {
-  const Value mean_share = step.shared("1 - beta1", [](auto get) { return 1 - get("beta1"); });
-  const Value power_share = step.shared("1 - beta2", [](auto get) { return 1 - get("beta2"); });
+  const auto [mean_share, power_share, rate, correction] = AdamNumbers(step);
   const Value old_mean = step.read("exp_avgs");
   const Value mean = step.write("exp_avgs", old_mean + (grad - old_mean) * mean_share);
   Value power = step.write(
       "exp_avg_sqs", step.read("exp_avg_sqs") * step.number("beta2") + power_share * grad * grad);
   if (step.flag("amsgrad"))
     power = step.write("max_exp_avg_sqs", max(step.read("max_exp_avg_sqs"), power));
-  const Value rate =
-      step.derived([](auto get) { return get("lr") / (1 - pow(get("beta1"), get("step"))); });
-  const Value correction =
-      step.derived([](auto get) { return sqrt(1 - pow(get("beta2"), get("step"))); });
   return parameter - rate * mean / (sqrt(power) / correction + step.number("eps"));
 }
 
-Value adam(const Step& step, const Value& parameter, const Value& grad) {
-  return adam_update(step, parameter, with_decay(step, parameter, grad));
+template <bool kDecoupled>
+void adam(Step& step) {
+  const auto numbers = [&] {
+    const auto [mean_share, power_share, rate, correction] = AdamNumbers(step);
+    return Values{kDecoupled ? constant_like(rate, 0) : step.number("weight_decay"),
+                  kDecoupled ? kept_by_decay(step) : constant_like(rate, 1),
+                  mean_share,
+                  step.number("beta2"),
+                  power_share,
+                  rate,
+                  correction,
+                  step.number("eps")};
+  };
+  if (!step.flag("amsgrad") && step.by_kernel(kernels::kAdam, {"exp_avgs", "exp_avg_sqs"}, numbers))
+    return;
+  step.for_each_parameter([&](const Value& parameter, const Value& grad) {
+    return kDecoupled ? adam_update(step, parameter * kept_by_decay(step), grad)
+                      : adam_update(step, parameter, with_decay(step, parameter, grad));
+  });
 }
 
-Value adamw(const Step& step, const Value& parameter, const Value& grad) {
-  const Value kept =
-      step.shared("kept", [](auto get) { return 1 - get("lr") * get("weight_decay"); });
-  return adam_update(step, parameter * kept, grad);
-}
-
-Value sgd(const Step& step, const Value& parameter, const Value& given_grad) {
-  Value grad = with_decay(step, parameter, given_grad);
-  if (step.has("momentum_buffer_list")) {
-    const Value share = step.shared("1 - dampening", [](auto get) { return 1 - get("dampening"); });
-    const Value momentum = step.number("momentum");
-    const Value velocity = step.write(
-        "momentum_buffer_list", step.flag("is_first_step")
-                                    ? grad
-                                    : step.read("momentum_buffer_list") * momentum + grad * share);
-    grad = step.flag("nesterov") ? grad + momentum * velocity : velocity;
+void sgd(Step& step) {
+  constexpr const char* kVelocities = "momentum_buffer_list";
+  const bool has_momentum = step.has(kVelocities);
+  const auto share = [&] {
+    return step.shared("1 - dampening", [](auto get) { return 1 - get("dampening"); });
+  };
+  // As an argument, so that the first step needs no program of its own.
+  const Value is_first = tensor::scalar(step.flag("is_first_step") ? 1 : 0, DType::kF32);
+  const auto numbers = [&] {
+    return Values{step.number("weight_decay"), step.number("lr"), step.number("momentum"), share(),
+                  is_first};
+  };
+  if (step.by_kernel(kernels::kSgd, std::vector(has_momentum ? 1 : 0, kVelocities), numbers,
+                     {has_momentum ? 1 : 0, step.flag("nesterov") ? 1 : 0})) {
+    return;
   }
-  return parameter - step.number("lr") * grad;
+  step.for_each_parameter([&](const Value& parameter, const Value& given_grad) {
+    Value grad = with_decay(step, parameter, given_grad);
+    if (has_momentum) {
+      const Value momentum = step.number("momentum");
+      const Value velocity = step.write(
+          kVelocities,
+          select(is_first == 1, grad, step.read(kVelocities) * momentum + grad * share()));
+      grad = step.flag("nesterov") ? grad + momentum * velocity : velocity;
+    }
+    return parameter - step.number("lr") * grad;
+  });
 }
 
-Value adagrad(const Step& step, const Value& parameter, const Value& given_grad) {
-  const Value grad = with_decay(step, parameter, given_grad);
-  const Value total = step.write("state_sums", step.read("state_sums") + grad * grad);
-  const Value rate =
-      step.derived([](auto get) { return get("lr") / (1 + (get("step") - 1) * get("lr_decay")); });
-  return parameter - rate * grad / (sqrt(total) + step.number("eps"));
+void adagrad(Step& step) {
+  step.for_each_parameter([&](const Value& parameter, const Value& given_grad) {
+    const Value grad = with_decay(step, parameter, given_grad);
+    const Value total = step.write("state_sums", step.read("state_sums") + grad * grad);
+    const Value rate = step.derived(
+        [](auto get) { return get("lr") / (1 + (get("step") - 1) * get("lr_decay")); });
+    return parameter - rate * grad / (sqrt(total) + step.number("eps"));
+  });
 }
 
 template <auto update>
@@ -166,8 +280,8 @@ void run(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const torch::jit::Stack arguments = torch::jit::pop(*stack, op.schema().arguments().size());
   Step step(op.schema(), arguments);
   try {
-    step.for_each_parameter(
-        [&](const Value& parameter, const Value& grad) { return update(step, parameter, grad); });
+    const runtime::DeviceScope scope(step.device_index());
+    update(step);
   } catch (c10::Error& error) {
     add_call_to_error(error, op.schema(), arguments);
     throw;
@@ -184,8 +298,8 @@ void fuse(torch::Library& library, const std::string& name) {
 }  // namespace
 
 TORCH_LIBRARY_IMPL(aten, XLA, m) {
-  fuse<adam>(m, "_fused_adam_");
-  fuse<adamw>(m, "_fused_adamw_");
+  fuse<adam<false>>(m, "_fused_adam_");
+  fuse<adam<true>>(m, "_fused_adamw_");
   fuse<sgd>(m, "_fused_sgd_");
   fuse<adagrad>(m, "_fused_adagrad_");
 }

@@ -1,4 +1,4 @@
-// Pooling and grid sampling, which programs hand to ATen.
+// Pooling and grid sampling, which CPU programs hand to ATen.
 
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -14,29 +14,41 @@
 #include <ATen/ops/max_pool2d_with_indices_meta.h>
 
 #include "ops/host_calls.h"
+#include "ops/windows.h"
 
 namespace lockstep::ops {
 namespace {
 
-// For the kernels that have no channels-last form.
-constexpr Formats kRowMajor{.images = kernels::Layout::kRowMajor};
+struct Pool {
+  void run(const c10::OperatorName& op, Arguments arguments, Outputs& out) const {
+    if (plain != nullptr && !has_kernels()) {
+      plain(arguments, out, rank);
+    } else {
+      // Only the kernels of two-dimensional pooling have a channels-last form.
+      call_aten(op, arguments, out,
+                rank == 2 ? Formats() : Formats{.images = kernels::Layout::kRowMajor});
+    }
+  }
+
+  void (*plain)(Arguments, Outputs&, int64_t rank) = nullptr;
+  int64_t rank = 0;
+};
 
 template <class Meta>
-void pooling(torch::Library& library, const char* name, const char* out_overload,
-             Formats formats = {}) {
-  const c10::OperatorName op{std::string("aten::") + name, out_overload};
-  register_forms(library, name, [op, formats](Arguments arguments, Outputs& out) {
+void pooling(torch::Library& library, const std::string& name, Pool pool) {
+  const c10::OperatorName op{"aten::" + name, name.ends_with("backward") ? "grad_input" : "out"};
+  register_forms(library, name.c_str(), [op, pool](Arguments arguments, Outputs& out) {
     const detail::Checked<Meta> checked(arguments, out);
     require_one_float_dtype({&arguments[0].toTensor()});
-    call_aten(op, arguments, out, formats);
+    pool.run(op, arguments, out);
   });
 }
 
 // For an op with no meta class. PyTorch's shape function for tracing stands in for one.
-void shaped_by_meta(torch::Library& library, const char* name, Formats formats) {
+void shaped_by_meta(torch::Library& library, const char* name, Pool pool = {}) {
   const auto op =
       c10::Dispatcher::singleton().findSchemaOrThrow((std::string("aten::") + name).c_str(), "");
-  register_forms(library, name, [op, formats](Arguments arguments, Outputs& out) {
+  register_forms(library, name, [op, pool](Arguments arguments, Outputs& out) {
     const Tensor& first = arguments[0].toTensor();
     require_one_float_dtype({&first});
     torch::jit::Stack stack(arguments.begin(), arguments.end());
@@ -55,7 +67,7 @@ void shaped_by_meta(torch::Library& library, const char* name, Formats formats) 
       const Tensor& result = detail::tensor_or_undefined(stack[i]);
       if (result.defined()) out.declare_like(i, result, at::MemoryFormat::Preserve);
     }
-    call_aten(op.operator_name(), arguments, out, formats);
+    pool.run(op.operator_name(), arguments, out);
   });
 }
 
@@ -63,26 +75,30 @@ void shaped_by_meta(torch::Library& library, const char* name, Formats formats) 
 
 TORCH_LIBRARY_IMPL(aten, XLA, m) {
   using namespace at::meta;
-  pooling<structured_max_pool2d_with_indices>(m, "max_pool2d_with_indices", "out");
+  using namespace windows;
+  pooling<structured_max_pool2d_with_indices>(m, "max_pool2d_with_indices", {max_pool, 2});
   pooling<structured_max_pool2d_with_indices_backward>(m, "max_pool2d_with_indices_backward",
-                                                       "grad_input");
-  pooling<structured_avg_pool2d>(m, "avg_pool2d", "out");
-  pooling<structured_avg_pool2d_backward>(m, "avg_pool2d_backward", "grad_input");
-  pooling<structured_adaptive_max_pool2d>(m, "adaptive_max_pool2d", "out");
-  pooling<structured_adaptive_max_pool2d_backward>(m, "adaptive_max_pool2d_backward", "grad_input");
-  pooling<structured_avg_pool3d>(m, "avg_pool3d", "out", kRowMajor);
-  pooling<structured_avg_pool3d_backward>(m, "avg_pool3d_backward", "grad_input", kRowMajor);
-  pooling<structured_adaptive_max_pool3d>(m, "adaptive_max_pool3d", "out", kRowMajor);
-  pooling<structured_adaptive_max_pool3d_backward>(m, "adaptive_max_pool3d_backward", "grad_input",
-                                                   kRowMajor);
-  for (const char* name : {"_adaptive_avg_pool2d", "_adaptive_avg_pool2d_backward"})
-    shaped_by_meta(m, name, {});
-  for (const char* name :
-       {"_adaptive_avg_pool3d", "_adaptive_avg_pool3d_backward", "max_pool3d_with_indices",
-        "max_pool3d_with_indices_backward", "fractional_max_pool2d",
-        "fractional_max_pool2d_backward", "fractional_max_pool3d", "grid_sampler_2d",
-        "grid_sampler_2d_backward", "grid_sampler_3d", "grid_sampler_3d_backward"}) {
-    shaped_by_meta(m, name, kRowMajor);
+                                                       {max_pool_backward, 2});
+  pooling<structured_adaptive_max_pool2d>(m, "adaptive_max_pool2d", {adaptive_max_pool, 2});
+  pooling<structured_adaptive_max_pool2d_backward>(m, "adaptive_max_pool2d_backward",
+                                                   {max_pool_backward, 2});
+  pooling<structured_adaptive_max_pool3d>(m, "adaptive_max_pool3d", {adaptive_max_pool, 3});
+  pooling<structured_adaptive_max_pool3d_backward>(m, "adaptive_max_pool3d_backward",
+                                                   {max_pool_backward, 3});
+  pooling<structured_avg_pool2d>(m, "avg_pool2d", {average_pool, 2});
+  pooling<structured_avg_pool2d_backward>(m, "avg_pool2d_backward", {average_pool_backward, 2});
+  pooling<structured_avg_pool3d>(m, "avg_pool3d", {average_pool, 3});
+  pooling<structured_avg_pool3d_backward>(m, "avg_pool3d_backward", {average_pool_backward, 3});
+  shaped_by_meta(m, "max_pool3d_with_indices", {max_pool, 3});
+  shaped_by_meta(m, "max_pool3d_with_indices_backward", {max_pool_backward, 3});
+  shaped_by_meta(m, "_adaptive_avg_pool2d", {adaptive_average_pool, 2});
+  shaped_by_meta(m, "_adaptive_avg_pool2d_backward", {adaptive_average_pool_backward, 2});
+  shaped_by_meta(m, "_adaptive_avg_pool3d", {adaptive_average_pool, 3});
+  shaped_by_meta(m, "_adaptive_avg_pool3d_backward", {adaptive_average_pool_backward, 3});
+  for (const char* name : {"fractional_max_pool2d", "fractional_max_pool2d_backward",
+                           "fractional_max_pool3d", "grid_sampler_2d", "grid_sampler_2d_backward",
+                           "grid_sampler_3d", "grid_sampler_3d_backward"}) {
+    shaped_by_meta(m, name);
   }
 }
 

@@ -27,6 +27,10 @@ PJRT_NamedValue named_value(const Options::value_type& option) {
   } else if (const auto* real = std::get_if<double>(&value)) {
     named.type = PJRT_NamedValue_kFloat;
     named.float_value = static_cast<float>(*real);
+  } else if (const auto* list = std::get_if<std::vector<int64_t>>(&value)) {
+    named.type = PJRT_NamedValue_kInt64List;
+    named.int64_array_value = list->data();
+    named.value_size = list->size();
   } else {
     const auto& text = std::get<std::string>(value);
     named.type = PJRT_NamedValue_kString;
@@ -38,12 +42,18 @@ PJRT_NamedValue named_value(const Options::value_type& option) {
 
 }  // namespace
 
-std::shared_ptr<const Client> Client::create(Plugin plugin, const Options& options) {
+std::shared_ptr<const Client> Client::create(Plugin plugin, const Options& options,
+                                             KeyValueStore store) {
+  return std::shared_ptr<const Client>(new Client(plugin, options, std::move(store)));
+}
+
+Client::Client(Plugin plugin, const Options& options, KeyValueStore store)
+    : plugin_(plugin), store_(std::move(store)) {
   std::vector<PJRT_NamedValue> named;
   for (const auto& option : options) named.push_back(named_value(option));
-  const auto created = plugin.call(&PJRT_Api::PJRT_Client_Create,
-                                   {.create_options = named.data(), .num_options = named.size()});
-  return std::shared_ptr<const Client>(new Client(plugin, created.client));
+  PJRT_Client_Create_Args args{.create_options = named.data(), .num_options = named.size()};
+  if (store_.put) store_.serve(args);
+  client_ = plugin.call(&PJRT_Api::PJRT_Client_Create, args).client;
 }
 
 Client::~Client() { plugin_.call_or_log(&PJRT_Api::PJRT_Client_Destroy, {.client = client_}); }
@@ -53,9 +63,37 @@ std::string Client::platform() const {
   return {name.platform_name, name.platform_name_size};
 }
 
+std::span<PJRT_Device* const> Client::devices() const {
+  const auto found = plugin_.call(&PJRT_Api::PJRT_Client_Devices, {.client = client_});
+  return {found.devices, found.num_devices};
+}
+
 std::span<PJRT_Device* const> Client::addressable_devices() const {
   const auto found = plugin_.call(&PJRT_Api::PJRT_Client_AddressableDevices, {.client = client_});
   return {found.addressable_devices, found.num_addressable_devices};
+}
+
+std::string Client::kind_of(PJRT_Device* device) const {
+  PJRT_DeviceDescription* description =
+      plugin_.call(&PJRT_Api::PJRT_Device_GetDescription, {.device = device}).device_description;
+  const auto args =
+      plugin_.call(&PJRT_Api::PJRT_DeviceDescription_Kind, {.device_description = description});
+  return {args.device_kind, args.device_kind_size};
+}
+
+int Client::id_of(PJRT_Device* device) const {
+  auto* description =
+      plugin_.call(&PJRT_Api::PJRT_Device_GetDescription, {.device = device}).device_description;
+  return plugin_.call(&PJRT_Api::PJRT_DeviceDescription_Id, {.device_description = description}).id;
+}
+
+std::optional<MemoryStats> Client::memory_stats(PJRT_Device* device) const {
+  const auto stats =
+      plugin_.call_if_implemented(&PJRT_Api::PJRT_Device_MemoryStats, {.device = device});
+  if (!stats) return std::nullopt;
+  return MemoryStats{stats->bytes_in_use,
+                     stats->peak_bytes_in_use_is_set ? stats->peak_bytes_in_use : 0,
+                     stats->bytes_limit_is_set ? stats->bytes_limit : 0};
 }
 
 Buffer Client::upload(PJRT_Device* device, const void* data, PJRT_Buffer_Type type,
@@ -75,13 +113,9 @@ Buffer Client::upload(PJRT_Device* device, const void* data, PJRT_Buffer_Type ty
   return buffer;
 }
 
-Executable Client::compile(PJRT_Device* device, std::string stablehlo,
+Executable Client::compile(std::string stablehlo, std::span<const int> replicas,
                            const Options& overrides) const {
-  auto* description =
-      plugin_.call(&PJRT_Api::PJRT_Device_GetDescription, {.device = device}).device_description;
-  const int device_id =
-      plugin_.call(&PJRT_Api::PJRT_DeviceDescription_Id, {.device_description = description}).id;
-  const std::string options = serialize_compile_options(device_id, overrides);
+  const std::string options = serialize_compile_options(replicas, overrides);
   constexpr std::string_view kFormat = "mlir";
   const PJRT_Program program{.struct_size = sizeof(program),
                              .code = stablehlo.data(),
@@ -93,15 +127,15 @@ Executable Client::compile(PJRT_Device* device, std::string stablehlo,
                                                     .program = &program,
                                                     .compile_options = options.data(),
                                                     .compile_options_size = options.size()});
-  return {{compiled.executable, Release{shared_from_this()}}, device};
+  return Executable({compiled.executable, Release{shared_from_this()}});
 }
 
-Executable Client::load(PJRT_Device* device, std::string_view serialized) const {
+Executable Client::load(std::string_view serialized) const {
   const auto loaded = plugin_.call(&PJRT_Api::PJRT_Executable_DeserializeAndLoad,
                                    {.client = client_,
                                     .serialized_executable = serialized.data(),
                                     .serialized_executable_size = serialized.size()});
-  return {{loaded.loaded_executable, Release{shared_from_this()}}, device};
+  return Executable({loaded.loaded_executable, Release{shared_from_this()}});
 }
 
 void Release::operator()(PJRT_Buffer* buffer) const noexcept {
@@ -150,8 +184,7 @@ void Buffer::download(std::span<std::byte> row_major) const {
   await(release, transfer.event);
 }
 
-Executable::Executable(Owned<PJRT_LoadedExecutable> handle, PJRT_Device* device)
-    : handle_(std::move(handle)), device_(device) {
+Executable::Executable(Owned<PJRT_LoadedExecutable> handle) : handle_(std::move(handle)) {
   const Plugin& plugin = handle_.get_deleter().client->plugin();
   output_count_ =
       plugin.call(&PJRT_Api::PJRT_Executable_NumOutputs, {.executable = unloaded().get()})
@@ -174,7 +207,16 @@ std::string Executable::serialize() const {
   return {written.serialized_bytes, written.serialized_bytes_size};
 }
 
-std::vector<Buffer> Executable::run(std::span<PJRT_Buffer* const> arguments) const {
+int64_t Executable::needed_bytes() const {
+  const auto stats = handle_.get_deleter().client->plugin().call_if_implemented(
+      &PJRT_Api::PJRT_Executable_GetCompiledMemoryStats, {.executable = unloaded().get()});
+  return stats
+             ? stats->temp_size_in_bytes + stats->output_size_in_bytes - stats->alias_size_in_bytes
+             : 0;
+}
+
+std::vector<Buffer> Executable::run(PJRT_Device* device,
+                                    std::span<PJRT_Buffer* const> arguments) const {
   const Release& release = handle_.get_deleter();
   std::vector<PJRT_Buffer*> handles(output_count_);
   PJRT_Buffer* const* const argument_list = arguments.data();
@@ -189,7 +231,7 @@ std::vector<Buffer> Executable::run(std::span<PJRT_Buffer* const> arguments) con
                                  .num_args = arguments.size(),
                                  .output_lists = &output_list,
                                  .device_complete_events = &finished,
-                                 .execute_device = device_});
+                                 .execute_device = device});
   std::vector<Buffer> outputs;
   outputs.reserve(handles.size());
   for (PJRT_Buffer* handle : handles) outputs.emplace_back(Owned<PJRT_Buffer>(handle, release));

@@ -9,18 +9,29 @@
 #include <variant>
 #include <vector>
 
+#include "pjrt/key_value.h"
 #include "pjrt/plugin.h"
 
 namespace lockstep::pjrt {
 
-using Options = std::map<std::string, std::variant<bool, int64_t, double, std::string>>;
+using Options =
+    std::map<std::string, std::variant<bool, int64_t, double, std::string, std::vector<int64_t>>>;
+
+// In bytes. What the plugin does not know is 0.
+struct MemoryStats {
+  int64_t in_use;
+  int64_t peak;
+  int64_t limit;
+};
 
 class Buffer;
 class Executable;
 
 class Client : public std::enable_shared_from_this<Client> {
  public:
-  static std::shared_ptr<const Client> create(Plugin plugin, const Options& options);
+  // With a store, this may wait for the job's other processes.
+  static std::shared_ptr<const Client> create(Plugin plugin, const Options& options,
+                                              KeyValueStore store = {});
 
   Client(const Client&) = delete;
   Client& operator=(const Client&) = delete;
@@ -28,22 +39,31 @@ class Client : public std::enable_shared_from_this<Client> {
 
   const Plugin& plugin() const { return plugin_; }
   std::string platform() const;
+  // Those of the whole job, and those of this process.
+  std::span<PJRT_Device* const> devices() const;
   std::span<PJRT_Device* const> addressable_devices() const;
+  int id_of(PJRT_Device* device) const;
+  // The model, such as "NVIDIA H100".
+  std::string kind_of(PJRT_Device* device) const;
+  std::optional<MemoryStats> memory_stats(PJRT_Device* device) const;
 
   // Copies row-major `data`, which the caller may reuse as soon as this returns.
   Buffer upload(PJRT_Device* device, const void* data, PJRT_Buffer_Type type,
                 std::span<const int64_t> dims) const;
 
-  // `overrides` are fields of XLA's DebugOptions.
-  Executable compile(PJRT_Device* device, std::string stablehlo, const Options& overrides) const;
+  // `replicas` are device ids; with none, the result runs on any one device. `overrides` are fields
+  // of XLA's DebugOptions.
+  Executable compile(std::string stablehlo, std::span<const int> replicas,
+                     const Options& overrides) const;
 
   // Takes what Executable::serialize returned, with this plugin on this kind of machine.
-  Executable load(PJRT_Device* device, std::string_view serialized) const;
+  Executable load(std::string_view serialized) const;
 
  private:
-  Client(Plugin plugin, PJRT_Client* client) : plugin_(plugin), client_(client) {}
+  Client(Plugin plugin, const Options& options, KeyValueStore store);
 
   Plugin plugin_;
+  KeyValueStore store_;
   PJRT_Client* client_;
 };
 
@@ -82,10 +102,13 @@ class Buffer {
 
 class Executable {
  public:
-  Executable(Owned<PJRT_LoadedExecutable> handle, PJRT_Device* device);
+  explicit Executable(Owned<PJRT_LoadedExecutable> handle);
 
   // Returns when the program has finished. Donated arguments are unusable afterwards.
-  std::vector<Buffer> run(std::span<PJRT_Buffer* const> arguments) const;
+  std::vector<Buffer> run(PJRT_Device* device, std::span<PJRT_Buffer* const> arguments) const;
+
+  // What a run allocates, or 0 if the plugin does not say.
+  int64_t needed_bytes() const;
 
   std::string serialize() const;
 
@@ -93,7 +116,6 @@ class Executable {
   Owned<PJRT_Executable> unloaded() const;
 
   Owned<PJRT_LoadedExecutable> handle_;
-  PJRT_Device* device_;
   size_t output_count_;
 };
 

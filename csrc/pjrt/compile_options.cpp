@@ -35,12 +35,19 @@ std::string override_value(const Options::mapped_type& value) {
 
 }  // namespace
 
-std::string serialize_compile_options(int device_id, const Options& overrides) {
-  // DeviceAssignmentProto: replica_count, computation_count, computation_devices.
-  const std::string assignment = field(1, 1) + field(2, 1) + field(3, field(1, device_id));
+std::string serialize_compile_options(std::span<const int> replicas, const Options& overrides) {
+  const int64_t count = replicas.empty() ? 1 : std::ssize(replicas);
   // ExecutableBuildOptionsProto: device_ordinal, num_replicas, num_partitions, device_assignment.
   // An omitted number would count as 0, and debug_options would replace all of XLA's defaults.
-  std::string options = field(3, field(1, -1) + field(4, 1) + field(5, 1) + field(9, assignment));
+  std::string build = field(1, -1) + field(4, count) + field(5, 1);
+  if (!replicas.empty()) {
+    std::string ids;
+    for (const int id : replicas) ids += field(1, id);
+    // DeviceAssignmentProto: replica_count, computation_count, computation_devices.
+    build += field(9, field(1, count) + field(2, 1) + field(3, ids));
+  }
+  // CompileOptionsProto: executable_build_options, compile_portable_executable.
+  std::string options = field(3, build) + field(4, replicas.empty() ? 1 : 0);
   for (const auto& [name, value] : overrides) {
     options += field(7, field(1, name) + field(2, override_value(value)));
   }

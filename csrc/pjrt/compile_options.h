@@ -7,7 +7,7 @@
 
 namespace lockstep::pjrt {
 
-// Options for one replica on the given device.
-std::string serialize_compile_options(int device_id, const Options& overrides);
+// See Client::compile.
+std::string serialize_compile_options(std::span<const int> replicas, const Options& overrides);
 
 }  // namespace lockstep::pjrt

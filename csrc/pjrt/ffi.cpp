@@ -1,8 +1,11 @@
 #include "pjrt/ffi.h"
 
-#include <functional>
+#include <algorithm>
+#include <atomic>
+#include <memory>
 #include <numeric>
 #include <string_view>
+#include <thread>
 
 namespace lockstep::pjrt {
 namespace {
@@ -54,6 +57,41 @@ abi::Error* create_error(const abi::Api& api, const char* message) {
   return api.create_error(&args);
 }
 
+// Takes ownership of `error`.
+bool failed(const abi::Api& api, abi::Error* error) {
+  if (error == nullptr) return false;
+  abi::DestroyError args{.struct_size = sizeof(args), .error = error};
+  api.destroy_error(&args);
+  return true;
+}
+
+// A thread that comes too late finds no index left, and never touches `task`. So the caller waits
+// only for work that has begun, and a busy pool cannot deadlock.
+struct Loop {
+  void work() noexcept {
+    for (int64_t index = next++; index < count; index = next++) {
+      try {
+        (*task)(index);
+      } catch (...) {
+        if (!has_failed.exchange(true)) error = std::current_exception();
+      }
+      ++finished;
+    }
+  }
+
+  int64_t count = 0;
+  const std::function<void(int64_t)>* task = nullptr;
+  std::atomic<int64_t> next{0};
+  std::atomic<int64_t> finished{0};
+  std::atomic<bool> has_failed{false};
+  std::exception_ptr error;
+};
+
+void join_loop(void* data) {
+  const std::unique_ptr<std::shared_ptr<Loop>> loop(static_cast<std::shared_ptr<Loop>*>(data));
+  (*loop)->work();
+}
+
 }  // namespace
 
 int64_t HostArray::size() const {
@@ -86,6 +124,28 @@ std::span<const int64_t> HostCall::parameters() const {
   if (frame_->attributes.size == 0) return {};
   const auto& array = *static_cast<const abi::Array*>(frame_->attributes.items[0]);
   return {static_cast<const int64_t*>(array.data), array.size};
+}
+
+int64_t HostCall::thread_count() const {
+  int64_t count = 1;
+  abi::CountThreads args{.struct_size = sizeof(args), .context = frame_->context, .count = &count};
+  return failed(*frame_->api, frame_->api->count_threads(&args)) ? 1 : count;
+}
+
+void HostCall::parallel_for(int64_t count, const std::function<void(int64_t)>& task) const {
+  const auto loop = std::make_shared<Loop>();
+  loop->count = count;
+  loop->task = &task;
+  for (int64_t others = std::min(count, thread_count()) - 1; others > 0; --others) {
+    abi::Schedule args{.struct_size = sizeof(args),
+                       .context = frame_->context,
+                       .task = join_loop,
+                       .data = new std::shared_ptr<Loop>(loop)};
+    if (failed(*frame_->api, frame_->api->schedule(&args))) join_loop(args.data);
+  }
+  loop->work();
+  while (loop->finished < count) std::this_thread::yield();
+  if (loop->error) std::rethrow_exception(loop->error);
 }
 
 Completion HostCall::defer() const {

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <span>
 #include <string>
 
@@ -44,6 +45,11 @@ class HostCall {
   HostArray operand(size_t index) const;
   HostArray result(size_t index) const;
   std::span<const int64_t> parameters() const;
+
+  // Of the pool that runs the program.
+  int64_t thread_count() const;
+  // Runs `task(i)` for each i below `count`, on this thread and any of the pool's that are idle.
+  void parallel_for(int64_t count, const std::function<void(int64_t)>& task) const;
 
   // Lets the kernel return before its results are written. The arrays' data stays valid until the
   // completion is used, but this object and the arrays' `dims` do not.

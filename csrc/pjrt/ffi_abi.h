@@ -76,6 +76,27 @@ struct CreateError {
   int code;
 };
 
+struct DestroyError {
+  size_t struct_size;
+  Extension* extensions;
+  Error* error;
+};
+
+struct Schedule {
+  size_t struct_size;
+  Extension* extensions;
+  void* context;
+  void (*task)(void*);
+  void* data;
+};
+
+struct CountThreads {
+  size_t struct_size;
+  Extension* extensions;
+  void* context;
+  int64_t* count;
+};
+
 // Creating a future and setting it available take the same arguments.
 struct FutureArgs {
   size_t struct_size;
@@ -96,7 +117,11 @@ struct Api {
   Version version;
   void* internal;
   Error* (*create_error)(CreateError*);
-  void* unused[12];
+  void* unused_message;
+  void (*destroy_error)(DestroyError*);
+  void* unused[8];
+  Error* (*schedule)(Schedule*);
+  Error* (*count_threads)(CountThreads*);
   Error* (*create_future)(FutureArgs*);
   Error* (*complete_future)(FutureArgs*);
   Error* (*fail_future)(FailFuture*);

@@ -2,13 +2,22 @@
 
 #include <dlfcn.h>
 
+#include <algorithm>
+#include <array>
 #include <cstdio>
 #include <cstring>
+#include <span>
+#include <string_view>
 
 namespace lockstep::pjrt {
 namespace {
 
-std::string version_text(int major, int minor) {
+// The first with all three key-value callbacks.
+constexpr int kOldestApiMinor = 61;
+// Programs are written in this version, the first whose all_reduce takes several operands.
+constexpr std::array<int64_t, 2> kStablehloVersion{1, 5};
+
+std::string version_text(int64_t major, int64_t minor) {
   return std::to_string(major) + "." + std::to_string(minor);
 }
 
@@ -28,6 +37,7 @@ Plugin Plugin::load(const std::string& path) {
   }
   const Plugin plugin(get_api());
   plugin.call(&PJRT_Api::PJRT_Plugin_Initialize, {});
+  plugin.check_stablehlo_version();
   return plugin;
 }
 
@@ -36,11 +46,32 @@ Plugin::Plugin(const PJRT_Api* api) : api_(api) {
     throw Error(PJRT_Error_Code_INVALID_ARGUMENT, "the PJRT plugin returned no function table");
   }
   const PJRT_Api_Version& version = api->pjrt_api_version;
-  if (version.major_version != PJRT_API_MAJOR) {
+  if (version.major_version != PJRT_API_MAJOR || version.minor_version < kOldestApiMinor) {
     throw Error(PJRT_Error_Code_FAILED_PRECONDITION,
                 "the PJRT plugin has API version " +
                     version_text(version.major_version, version.minor_version) +
-                    ", but Lockstep was built for " + version_text(PJRT_API_MAJOR, PJRT_API_MINOR));
+                    ", but Lockstep needs " + version_text(PJRT_API_MAJOR, kOldestApiMinor) +
+                    " or a later minor version. Upgrade the older of the two with pip.");
+  }
+}
+
+// A plugin need not state its range.
+void Plugin::check_stablehlo_version() const {
+  const auto found = call_if_implemented(&PJRT_Api::PJRT_Plugin_Attributes, {});
+  if (!found) return;
+  for (const PJRT_NamedValue& attribute : std::span(found->attributes, found->num_attributes)) {
+    if (attribute.type != PJRT_NamedValue_kInt64List || attribute.value_size < 2) continue;
+    const std::string_view name(attribute.name, attribute.name_size);
+    const std::array version{attribute.int64_array_value[0], attribute.int64_array_value[1]};
+    const bool is_too_old = name == "stablehlo_current_version" && version < kStablehloVersion;
+    if (is_too_old || (name == "stablehlo_minimum_version" && version[0] > kStablehloVersion[0])) {
+      throw Error(PJRT_Error_Code_FAILED_PRECONDITION,
+                  std::string("the PJRT plugin reads StableHLO ") +
+                      (is_too_old ? "up to " : "from ") + version_text(version[0], version[1]) +
+                      ", but Lockstep writes " +
+                      version_text(kStablehloVersion[0], kStablehloVersion[1]) +
+                      ". Upgrade the older of the two with pip.");
+    }
   }
 }
 

@@ -3,6 +3,7 @@
 
 #include <pjrt_c_api.h>
 
+#include <optional>
 #include <stdexcept>
 #include <string>
 
@@ -40,6 +41,16 @@ class Plugin {
     return args;
   }
 
+  template <class Args>
+  std::optional<Args> call_if_implemented(Function<Args> function, Args args) const {
+    try {
+      return call(function, args);
+    } catch (const Error& error) {
+      if (error.code() != PJRT_Error_Code_UNIMPLEMENTED) throw;
+      return std::nullopt;
+    }
+  }
+
   // For destructors.
   template <class Args>
   void call_or_log(Function<Args> function, Args args) const noexcept {
@@ -57,6 +68,7 @@ class Plugin {
   const PJRT_Extension_Base* find_extension(PJRT_Extension_Type type) const;
 
  private:
+  void check_stablehlo_version() const;
   void require_entry(const void* entry) const;
   static void log(const std::exception& error) noexcept;
 

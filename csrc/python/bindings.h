@@ -3,6 +3,8 @@
 
 #include <pybind11/pybind11.h>
 
+#include "pjrt/key_value.h"
+
 namespace lockstep::python {
 
 // For a function that may wait or compile.
@@ -13,6 +15,9 @@ inline void check_interrupt() {
   const pybind11::gil_scoped_acquire gil;
   if (PyErr_CheckSignals() != 0) throw pybind11::error_already_set();
 }
+
+// Takes a c10d store or None. The result may be called on any thread.
+pjrt::KeyValueStore to_store(const pybind11::object& store);
 
 void bind_runtime(pybind11::module_& module);
 void bind_rules(pybind11::module_& module);

@@ -39,7 +39,24 @@ py::list rendezvous(const std::string& tag, std::string payload, transport::Rank
 
 }  // namespace
 
+pjrt::KeyValueStore to_store(const py::object& given) {
+  if (given.is_none()) return {};
+  const auto store = given.cast<c10::intrusive_ptr<c10d::Store>>();
+  return {
+      .try_get =
+          [store](const std::string& key) {
+            return store->check({key}) ? std::optional(store->get_to_str(key)) : std::nullopt;
+          },
+      .put = [store](const std::string& key, const std::string& value) { store->set(key, value); }};
+}
+
 void bind_distributed(py::module_& module) {
+  module.def("join_devices", [](const py::object& store) {
+    const auto given = store.is_none() ? std::nullopt : std::optional(to_store(store));
+    const py::gil_scoped_release no_gil;
+    collectives::join_devices(given);
+  });
+  module.def("part_devices", collectives::part_devices, WithoutGil());
   module.def("join", join, WithoutGil());
   module.def("fail_job", collectives::fail_job, WithoutGil());
   module.def("leave_job", collectives::leave_job, WithoutGil());
@@ -47,6 +64,7 @@ void bind_distributed(py::module_& module) {
   module.def("set_default_timeout", collectives::set_default_timeout);
   module.def("shared_file", [] { return collectives::job_transport().shared_file(); });
   module.def("rendezvous", rendezvous);
+  module.def("name_ranks", transport::name_ranks);
   module.def("make_backend", collectives::make_backend);
 }
 

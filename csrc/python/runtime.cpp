@@ -6,6 +6,7 @@
 
 #include "collectives/host_lowering.h"
 #include "collectives/job.h"
+#include "collectives/native_calls.h"
 #include "kernels/aten_call.h"
 #include "python/bindings.h"
 #include "runtime/memory.h"
@@ -20,18 +21,25 @@ namespace {
 namespace py = pybind11;
 using runtime::Device;
 
+runtime::Settings to_settings(const py::object& chosen) {
+  return {.plugin_path = chosen.attr("plugin_path").cast<std::string>(),
+          .client_options = chosen.attr("client_options").cast<pjrt::Options>(),
+          .compiler_options = chosen.attr("compiler_options").cast<pjrt::Options>(),
+          .store = to_store(chosen.attr("store")),
+          .disk_cache = {chosen.attr("cache_folder").cast<std::string>(),
+                         chosen.attr("cache_is_read_only").cast<bool>()},
+          .threads = chosen.attr("threads").cast<int>(),
+          .keep_freed_memory = chosen.attr("keep_freed_memory").cast<bool>(),
+          .use_kernels = chosen.attr("use_kernels").cast<bool>(),
+          .cpu_capability = chosen.attr("cpu_capability").cast<std::string>()};
+}
+
 void configure(const py::function& choose_settings) {
   runtime::set_hooks({
       .choose_settings =
           [choose_settings] {
             const py::gil_scoped_acquire gil;
-            const py::object chosen = choose_settings();
-            return runtime::Settings{chosen.attr("plugin_path").cast<std::string>(),
-                                     chosen.attr("client_options").cast<pjrt::Options>(),
-                                     chosen.attr("threads").cast<int>(),
-                                     chosen.attr("keep_freed_memory").cast<bool>(),
-                                     {chosen.attr("cache_folder").cast<std::string>(),
-                                      chosen.attr("cache_is_read_only").cast<bool>()}};
+            return to_settings(choose_settings());
           },
       .register_host_kernels =
           [](const pjrt::Plugin& plugin) {
@@ -53,6 +61,13 @@ int64_t sync() {
   if (Device* device = runtime::running_device()) return device->sync();
   runtime::metrics::count("MarkStep");
   return 0;
+}
+
+std::optional<std::array<int64_t, 3>> memory_stats(int index) {
+  const runtime::Target& target = runtime::device(index).target();
+  const std::optional<pjrt::MemoryStats> stats = target.client->memory_stats(target.device);
+  if (!stats) return std::nullopt;
+  return std::array{stats->in_use, stats->peak, stats->limit};
 }
 
 py::dict metrics() {
@@ -79,7 +94,13 @@ void bind_runtime(py::module_& module) {
   module.def("is_started", runtime::is_started);
   module.def("sync", sync, WithoutGil());
   module.def("end_step", if_running<&Device::end_step>, WithoutGil());
-  module.def("submit_effects", if_running<&Device::submit_effects>, WithoutGil());
+  module.def(
+      "submit_effects",
+      [] {
+        collectives::native::start_posted();
+        if_running<&Device::submit_effects>();
+      },
+      WithoutGil());
   module.def("wait_until_idle", if_running<&Device::wait_until_idle>, WithoutGil());
   module.def("cancel", if_running<&Device::cancel>, WithoutGil());
 
@@ -87,15 +108,28 @@ void bind_runtime(py::module_& module) {
       .value("LAZY", runtime::Mode::kLazy)
       .value("EAGER", runtime::Mode::kEager)
       .value("WHOLE_GRAPH", runtime::Mode::kWholeGraph);
-  module.def("mode", runtime::mode);
-  module.def("set_mode", runtime::set_mode);
+  module.def("mode", [] { return runtime::mode_of(runtime::current_index()).load(); });
+  module.def("set_mode",
+             [](runtime::Mode mode) { runtime::mode_of(runtime::current_index()) = mode; });
+
+  module.def("device_count", runtime::device_count, WithoutGil());
+  module.def("current_index", [] { return runtime::current_index(); });
+  module.def("set_current_index", [](int index) { runtime::current_index() = index; });
+  module.def(
+      "rank_of_device", [](int index) { return runtime::device(index).target().rank; },
+      WithoutGil());
+  module.def(
+      "job_device_count", [] { return runtime::device().target().device_ids.size(); },
+      WithoutGil());
+  module.def("memory_stats", memory_stats, WithoutGil());
 
   module.def("counters", runtime::metrics::counters);
   module.def("metrics", metrics);
   module.def("clear_counters", runtime::metrics::clear_counters);
   module.def("clear_metrics", runtime::metrics::clear_metrics);
 
-  module.def("default_generator", [] { return tensor::default_generator(); });
+  module.def("default_generator",
+             [](c10::DeviceIndex index) { return tensor::default_generator(index); });
 
   module.def("resize_storage", [](py::handle object, int64_t bytes) {
     HANDLE_TH_ERRORS

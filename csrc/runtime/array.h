@@ -7,7 +7,6 @@
 
 #include "graph/node.h"
 #include "pjrt/client.h"
-#include "runtime/disk_cache.h"
 #include "runtime/job_queue.h"
 
 namespace lockstep::runtime {
@@ -33,16 +32,7 @@ struct Array final : graph::Data {
   JobQueue::Ticket ticket = 0;
 };
 
-// A PJRT device, with the client that it belongs to.
-struct Target {
-  pjrt::Buffer upload(graph::Shape shape, const void* row_major) const;
-
-  std::shared_ptr<const pjrt::Client> client;
-  PJRT_Device* device = nullptr;
-  // Whether programs may call host kernels.
-  bool is_host = false;
-  DiskCache disk_cache;
-};
+inline Array& array(const std::shared_ptr<graph::Data>& data) { return static_cast<Array&>(*data); }
 
 // A value's row-major contents in host memory. They are borrowed if the device is the host, so
 // the buffer must outlive this.

@@ -2,9 +2,11 @@
 
 #include <malloc.h>
 
+#include <algorithm>
 #include <climits>
 
 #include "graph/builder.h"
+#include "kernels/vectorised.h"
 
 namespace lockstep::runtime {
 namespace {
@@ -36,6 +38,44 @@ graph::Values reduce_in_lanes(const graph::Node& node, graph::Values operands) {
   return {reduce_to(barrier(lanes), result, {result.rank()})};
 }
 
+// A matrix or a batch of them, as memory and the strides of the dims in `order`.
+std::pair<Value, Ints> as_strided(const Value& operand, const Ints& order) {
+  const graph::Node& node = operand.node();
+  const bool is_view =
+      node.op == graph::Op::kTranspose &&
+      std::ranges::count(std::span(node.attributes).last(2), operand.rank() - 1) == 1;
+  const Value memory = is_view ? node.operands.front() : operand;
+  Ints strides(memory.rank(), 1);
+  for (int64_t dim = memory.rank() - 1; dim > 0; --dim)
+    strides[dim - 1] = strides[dim] * memory.dim(dim);
+  return {memory, graph::pick(is_view ? graph::pick(strides, node.attributes) : strides, order)};
+}
+
+graph::Values matmul_by_kernel(const graph::Node& node, graph::Values operands) {
+  const graph::Shape result = node.results().front().shape;
+  if (node.op != graph::Op::kDot || result.dtype() != graph::DType::kF32)
+    return rebuild(node, std::move(operands));
+  const int64_t batch_rank = node.attributes[0];
+  const int64_t depth = operands[0].dim(node.attributes[1]);
+  // XLA's own loops suit a product with a vector or little more.
+  if (operands[0].rank() != batch_rank + 2 || operands[1].rank() != batch_rank + 2 ||
+      result.size() == 0 ||
+      std::min({result.dims()[batch_rank], depth, result.dims().back()}) < 4) {
+    return rebuild(node, std::move(operands));
+  }
+  const auto order = [&](bool swapped) {
+    Ints dims = graph::range(0, batch_rank + 2);
+    if (swapped) std::swap(dims[batch_rank], dims.back());
+    return dims;
+  };
+  const auto [left, left_strides] =
+      as_strided(operands[0], order(node.attributes[1] == batch_rank));
+  const auto [right, right_strides] =
+      as_strided(operands[1], order(node.attributes[2] != batch_rank));
+  return graph::custom_call(kernels::kMatmul, {left, right}, {&result, 1},
+                            graph::joined(Ints{depth}, graph::joined(left_strides, right_strides)));
+}
+
 }  // namespace
 
 pjrt::Options cpu_compiler_options() {
@@ -45,6 +85,10 @@ pjrt::Options cpu_compiler_options() {
 
 graph::Function tune_for_cpu(const graph::Function& function) {
   return rewrite(function, reduce_in_lanes);
+}
+
+graph::Function call_matmul_kernel(const graph::Function& function) {
+  return rewrite(function, matmul_by_kernel);
 }
 
 void keep_freed_memory() {

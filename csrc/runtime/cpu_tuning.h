@@ -11,6 +11,9 @@ pjrt::Options cpu_compiler_options();
 // Rewrites the reductions that XLA's CPU compiler does not vectorise.
 graph::Function tune_for_cpu(const graph::Function& function);
 
+// Hands f32 matrix products to Lockstep's kernel, which reads transposed operands where they lie.
+graph::Function call_matmul_kernel(const graph::Function& function);
+
 // Makes malloc keep freed memory. The plugin allocates a program's temporaries anew for each run,
 // and otherwise pays a page fault for every 4 KB of them in every step.
 void keep_freed_memory();

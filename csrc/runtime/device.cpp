@@ -1,19 +1,17 @@
 #include "runtime/device.h"
 
 #include <algorithm>
+#include <array>
 
 #include "graph/builder.h"
 #include "runtime/metrics.h"
+#include "runtime/runner.h"
 
 namespace lockstep::runtime {
 namespace {
 
-constexpr size_t kCachedPrograms = 1024;
-
 // Recording may run this far ahead of the running program. Each one that waits holds its inputs.
 constexpr JobQueue::Ticket kWaitingPrograms = 2;
-
-std::atomic<Mode> current_mode{Mode::kLazy};
 
 [[noreturn]] void refuse_to_split(const std::string& cause) {
   throw std::runtime_error(cause +
@@ -32,17 +30,28 @@ bool needs_only_uploads_and_effects(const graph::Values& values) {
 
 }  // namespace
 
-Mode mode() { return current_mode.load(std::memory_order_relaxed); }
+std::atomic<Mode>& mode_of(int index) {
+  static std::array<std::atomic<Mode>, kMostDevices> modes{};
+  return modes.at(index);
+}
 
-void set_mode(Mode new_mode) { current_mode = new_mode; }
-
-Device::Device(Target target, InterruptCheck check_interrupt, FailureHandler on_effects_failure,
-               Limits limits)
-    : target_(std::move(target)),
+Device::Device(Compiler& compiler, int index, InterruptCheck check_interrupt,
+               FailureHandler on_effects_failure, Limits limits)
+    : compiler_(compiler),
+      target_(compiler.platform(), index),
       check_interrupt_(std::move(check_interrupt)),
       on_effects_failure_(std::move(on_effects_failure)),
-      limits_(limits),
-      cache_(kCachedPrograms) {}
+      limits_(limits) {}
+
+std::shared_ptr<Peers> Device::peers() {
+  const std::scoped_lock lock(mutex_);
+  return peers_;
+}
+
+void Device::set_peers(std::shared_ptr<Peers> peers) {
+  const std::scoped_lock lock(mutex_);
+  peers_ = std::move(peers);
+}
 
 graph::Value Device::upload(graph::Shape shape, const void* row_major) {
   const metrics::Timer timer("TransferToDeviceTime");
@@ -53,23 +62,43 @@ graph::Value Device::upload(graph::Shape shape, const void* row_major) {
   return graph::data(shape, std::move(array));
 }
 
+graph::Value Device::upload_if_zeros(const graph::Value& value) {
+  const bool is_zeros = inspect([&] {
+    const graph::Node* node = &value.node();
+    while (node->op == graph::Op::kBroadcast || node->op == graph::Op::kTranspose)
+      node = &node->operands.front().node();
+    return node->op == graph::Op::kConstant && node->attributes.front() == 0;
+  });
+  if (!is_zeros) return value;
+  // This is no batch that the step will drop, so it does not count towards the limit on uploads.
+  auto zeros = std::make_shared<Array>();
+  zeros->buffer =
+      target_.upload(value.shape(), std::vector<std::byte>(value.shape().bytes()).data());
+  return graph::data(value.shape(), std::move(zeros));
+}
+
 void Device::track(Lock lock, const std::shared_ptr<Holder>& holder, const graph::Value& written) {
-  if (!std::exchange(holder->tracked_, true)) written_.push_back(holder);
+  if (std::exchange(holder->last_write_, ++writes_) == 0) written_.push_back(holder);
   if (mode() == Mode::kWholeGraph) return;
   if (mode() == Mode::kEager) {
     cut_all(std::move(lock));
-  } else if (++writes_ > limits_.writes || upload_bytes_ > limits_.upload_bytes ||
+  } else if (writes_ > limits_.writes || upload_bytes_ > limits_.upload_bytes ||
              written.result().depth > limits_.elementwise_depth) {
     metrics::count("CutAtLimit");
     const bool holds_much = upload_bytes_ > limits_.upload_bytes;
     // Each program that waits would hold as much again.
-    if (cut_all(std::move(lock)) != 0 && holds_much)
-      launcher_.wait(launcher_.last_pushed(), check_interrupt_);
+    if (cut_all(std::move(lock)) != 0 && holds_much) wait_for(launcher_.last_pushed());
   }
 }
 
-graph::Values Device::record_effect(const std::function<graph::Values(graph::Value)>& build) {
-  const std::scoped_lock lock(mutex_);
+graph::Values Device::record_effect(const std::function<graph::Values(graph::Value)>& build,
+                                    const graph::Ints& replicas) {
+  Lock lock(mutex_);
+  while (last_effect_ && replicas != effect_replicas_) {
+    cut(std::move(lock), {});
+    lock = Lock(mutex_);
+  }
+  effect_replicas_ = replicas;
   graph::Values results = build(last_effect_ ? last_effect_ : graph::token());
   last_effect_ = std::move(results.back());
   results.pop_back();
@@ -106,14 +135,14 @@ Device::HostJob Device::submit_host_job(std::function<void()> job) {
 }
 
 void Device::wait(const HostJob& job) {
-  launcher_.wait(job.ticket, check_interrupt_);
+  wait_for(job.ticket);
   // An earlier program's failure is the cause of the job's, if both failed.
   raise_unseen_failure();
   job.outcome.get();
 }
 
 void Device::wait_until_idle() {
-  launcher_.wait(launcher_.last_pushed(), check_interrupt_);
+  wait_for(launcher_.last_pushed());
   raise_unseen_failure();
 }
 
@@ -138,7 +167,7 @@ std::vector<HostContents> Device::read(std::span<const graph::Value> values) {
   std::vector<HostContents> contents;
   for (const graph::Value& value : values) {
     const auto& array = static_cast<const Array&>(*value.result().data);
-    launcher_.wait(array.ticket, check_interrupt_);
+    wait_for(array.ticket);
     raise_unseen_failure();
     if (array.failure) array.failure->raise();
     contents.emplace_back(array.buffer, value.shape());
@@ -148,17 +177,24 @@ std::vector<HostContents> Device::read(std::span<const graph::Value> values) {
 
 void Device::cancel() {
   cancelled_ = true;
-  compiler_.wait(compiler_.last_pushed(), check_interrupt_);
-  launcher_.wait(launcher_.last_pushed(), check_interrupt_);
+  compiler_.wait_until_idle(check_interrupt_);
+  // A native collective whose members will not come never returns.
+  if (!peers()) wait_for(launcher_.last_pushed());
 }
 
+// The roots go in the order of their last writes, which is the same in a first step, that also
+// makes the optimizer's state, as in the later ones.
 int64_t Device::cut_all(Lock lock, graph::Values roots) {
+  std::vector<std::pair<int64_t, std::shared_ptr<Holder>>> holders;
   for (const std::weak_ptr<Holder>& written : written_) {
-    if (const std::shared_ptr<Holder> holder = written.lock()) {
-      holder->tracked_ = false;
-      holder->append_pending(roots);
+    if (std::shared_ptr<Holder> holder = written.lock()) {
+      const int64_t last_write = std::exchange(holder->last_write_, 0);
+      holders.emplace_back(last_write, std::move(holder));
     }
   }
+  std::ranges::sort(holders);
+  for (const auto& [last_write, holder] : holders) holder->append_pending(roots);
+  holders.clear();
   written_.clear();
   writes_ = 0;
   upload_bytes_ = 0;
@@ -170,47 +206,44 @@ int64_t Device::cut(Lock lock, graph::Values roots) {
   if (roots.empty()) return 0;
 
   graph::Trace trace = graph::trace(roots);
-  std::shared_ptr<Program> program = cache_.find(trace.key);
-  metrics::count(program ? "CachedCompile" : "UncachedCompile");
-  if (!program) {
-    program = std::make_shared<Program>(std::move(trace.key), ++program_count_);
-    program->compiled = compiler_.push([this, program] { program->compile(target_); });
-    cache_.insert(program);
-  }
-
-  Launch work{std::move(trace.arguments), std::move(trace.scalars)};
-  for (size_t i = 0; i < trace.outputs.size(); ++i)
-    work.outputs.push_back(std::make_shared<Array>());
-  const auto outputs = work.outputs;
+  const std::shared_ptr<const Program> program = compiler_.find(std::move(trace.key));
+  const auto work = std::make_shared<Launch>(Launch::of(trace));
   // Pushing under the mutex keeps programs, and so collectives, in the order they were recorded.
-  const JobQueue::Ticket ticket =
-      launcher_.push([this, program, work = std::move(work)] { launch(*program, work); });
-  for (const auto& output : outputs) static_cast<Array&>(*output).ticket = ticket;
-  commit(trace, outputs);
+  const JobQueue::Ticket ticket = launcher_.push([this, program, work] { launch(program, *work); });
+  for (const auto& output : work->outputs) array(output).ticket = ticket;
+  commit(trace, work->outputs);
   trace.outputs.clear();
   roots.clear();
   lock.unlock();
 
-  compiler_.wait(program->compiled, check_interrupt_);
-  if (ticket > kWaitingPrograms + 1)
-    launcher_.wait(ticket - kWaitingPrograms - 1, check_interrupt_);
+  compiler_.wait(*program, check_interrupt_);
+  if (ticket > kWaitingPrograms + 1) wait_for(ticket - kWaitingPrograms - 1);
   return program->number();
 }
 
-void Device::launch(const Program& program, const Launch& launch) {
+void Device::launch(const std::shared_ptr<const Program>& program, const Launch& launch) {
   if (cancelled_) {
     const auto failure = std::make_shared<Failure>(std::make_exception_ptr(
         std::runtime_error("this value was never computed, because the process is exiting")));
-    for (const auto& output : launch.outputs) static_cast<Array&>(*output).failure = failure;
+    for (const auto& output : launch.outputs) array(output).failure = failure;
     return;
   }
-  compiler_.wait(program.compiled);
-  const Outcome outcome = program.run(target_, launch);
+  const std::shared_ptr<Peers> others = peers();
+  const Outcome outcome = Runner(target_, compiler_, others.get()).run(program, launch);
   if (!outcome.failure && !outcome.effects_failure) return;
   Lock lock(mutex_);
   if (outcome.failure) failures_.push_back(outcome.failure);
   lock.unlock();
-  if (outcome.effects_failure) on_effects_failure_(outcome.effects_failure->message());
+  if (!outcome.effects_failure) return;
+  const std::string reason = outcome.effects_failure->message();
+  others ? others->fail(reason) : on_effects_failure_(reason);
+}
+
+void Device::wait_for(JobQueue::Ticket ticket) {
+  launcher_.wait(ticket, [this] {
+    if (check_interrupt_) check_interrupt_();
+    if (const std::shared_ptr<Peers> others = peers()) others->check_progress();
+  });
 }
 
 // Raises the earliest, which explains the others. They still fail any read of what they spoilt.

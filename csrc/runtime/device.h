@@ -6,7 +6,8 @@
 
 #include <future>
 
-#include "runtime/program_cache.h"
+#include "runtime/compiler.h"
+#include "runtime/peers.h"
 
 namespace lockstep::runtime {
 
@@ -18,7 +19,8 @@ class Holder {
 
  private:
   friend class Device;
-  bool tracked_ = false;
+  // The number of the latest write, or 0 if there has been none since the last whole cut.
+  int64_t last_write_ = 0;
 };
 
 // A loop that never syncs is cut at these limits, or at a host read past half of one.
@@ -36,21 +38,31 @@ enum class Mode : uint8_t {
   kWholeGraph,
 };
 
-// The process's mode. Setting it does not start the runtime.
-Mode mode();
-void set_mode(Mode new_mode);
+// As many as torch's device index can count.
+inline constexpr int kMostDevices = 128;
+
+// The mode of a device. Setting it does not start the runtime.
+std::atomic<Mode>& mode_of(int index);
 
 class Device {
  public:
   // Called on the launch thread when a failure keeps effects from running as they should.
   using FailureHandler = std::function<void(const std::string&)>;
 
-  Device(Target target, InterruptCheck check_interrupt, FailureHandler on_effects_failure,
-         Limits limits = {});
+  Device(Compiler& compiler, int index, InterruptCheck check_interrupt,
+         FailureHandler on_effects_failure, Limits limits = {});
 
   const Target& target() const { return target_; }
 
+  // Null unless the device is a replica that runs native collectives. Set it while it is idle.
+  std::shared_ptr<Peers> peers();
+  void set_peers(std::shared_ptr<Peers> peers);
+
   graph::Value upload(graph::Shape shape, const void* row_major);
+
+  // If `value` is zeros that are yet to be computed, an upload of them. An optimizer's first step
+  // then has the structure of the later ones.
+  graph::Value upload_if_zeros(const graph::Value& value);
 
   // Runs `look`, which reads holders, under the mutex.
   template <class Look>
@@ -69,8 +81,10 @@ class Device {
 
   // Records a node with a side effect. `build` takes the token of the previous one and returns the
   // node's results with its own token last. Effects run in this order, each in the first cut after
-  // it, whether or not anything uses its results. Returns those results.
-  graph::Values record_effect(const std::function<graph::Values(graph::Value)>& build);
+  // it, whether or not anything uses its results. Returns those results. Effects for
+  // different `replicas` go into different programs.
+  graph::Values record_effect(const std::function<graph::Values(graph::Value)>& build,
+                              const graph::Ints& replicas = {});
 
   // Queues all pending work, and raises any failure that is known by then. Returns the number of
   // the program, or 0 if nothing was pending.
@@ -108,9 +122,12 @@ class Device {
   void track(Lock lock, const std::shared_ptr<Holder>& holder, const graph::Value& written);
   int64_t cut_all(Lock lock, graph::Values roots = {});
   int64_t cut(Lock lock, graph::Values roots);
-  void launch(const Program& program, const Launch& launch);
+  void launch(const std::shared_ptr<const Program>& program, const Launch& launch);
+  void wait_for(JobQueue::Ticket ticket);
+  Mode mode() const { return mode_of(target_.index).load(std::memory_order_relaxed); }
   void raise_unseen_failure();
 
+  Compiler& compiler_;
   const Target target_;
   const InterruptCheck check_interrupt_;
   const FailureHandler on_effects_failure_;
@@ -119,16 +136,14 @@ class Device {
   std::mutex mutex_;
   std::vector<std::weak_ptr<Holder>> written_;
   graph::Value last_effect_;
+  graph::Ints effect_replicas_;
+  std::shared_ptr<Peers> peers_;
   int64_t writes_ = 0;
   int64_t upload_bytes_ = 0;
   bool synced_in_step_ = true;
-  ProgramCache cache_;
-  int64_t program_count_ = 0;
   std::vector<std::shared_ptr<Failure>> failures_;
   std::atomic<bool> cancelled_{false};
 
-  // Compiling has its own thread so that it overlaps the running program and can be interrupted.
-  JobQueue compiler_{"xla-compile"};
   JobQueue launcher_{"xla-launch"};
 };
 

@@ -1,11 +1,12 @@
 #include "runtime/disk_cache.h"
 
 #include <fstream>
+#include <mutex>
 #include <random>
 #include <sstream>
 
-// A file holds the whole StableHLO, so that a hash alone never decides a hit, then a checksum of
-// the executable on a line of its own, then the executable.
+// A file holds its folder's name and the whole StableHLO, so that neither its place nor a hash
+// decides a hit. Then comes a checksum of the executable on a line of its own, and the executable.
 
 namespace lockstep::runtime {
 namespace {
@@ -17,29 +18,39 @@ std::string digest(std::string_view bytes) {
 }  // namespace
 
 std::optional<std::string> DiskCache::find(const std::string& stablehlo) const {
+  const std::ifstream file(folder / digest(stablehlo), std::ios::binary);
+  if (!file) return std::nullopt;
   std::ostringstream contents;
-  contents << std::ifstream(folder / digest(stablehlo), std::ios::binary).rdbuf();
+  contents << file.rdbuf();
   std::string_view rest = contents.view();
-  if (!rest.starts_with(stablehlo)) return std::nullopt;
-  rest.remove_prefix(stablehlo.size());
-  const size_t line_end = rest.find('\n');
-  const std::string_view executable = rest.substr(line_end + 1);
-  if (rest.substr(0, line_end) != digest(executable)) return std::nullopt;
-  return std::string(executable);
+  if (const std::string header = folder.filename().string() + stablehlo; rest.starts_with(header)) {
+    rest.remove_prefix(header.size());
+    const size_t line_end = rest.find('\n');
+    const std::string_view executable = rest.substr(line_end + 1);
+    if (rest.substr(0, line_end) == digest(executable)) return std::string(executable);
+  }
+  warn("has a damaged or foreign entry, whose program is compiled again");
+  return std::nullopt;
 }
 
 void DiskCache::insert(const std::string& stablehlo, const std::string& executable) const {
-  std::error_code ignored;
-  std::filesystem::create_directories(folder, ignored);
+  std::error_code error;
+  std::filesystem::create_directories(folder, error);
   const auto draft = folder / ("draft-" + std::to_string(std::random_device()()));
   std::ofstream file(draft, std::ios::binary);
-  file << stablehlo << digest(executable) << '\n' << executable << std::flush;
-  if (file) {
-    std::filesystem::rename(draft, folder / digest(stablehlo), ignored);
-  } else {
-    std::fprintf(stderr, "torch_xla: cannot write to the compile cache in %s\n", folder.c_str());
+  file << folder.filename().string() << stablehlo << digest(executable) << '\n' << executable;
+  file.close();
+  if (file) std::filesystem::rename(draft, folder / digest(stablehlo), error);
+  if (!file || error) {
+    static std::once_flag once;
+    std::call_once(once, [&] { warn("cannot be written to, so later runs will compile again"); });
   }
-  std::filesystem::remove(draft, ignored);
+  std::filesystem::remove(draft, error);
+}
+
+void DiskCache::warn(const std::string& problem) const {
+  std::fprintf(stderr, "torch_xla: warning: the compile cache in %s %s\n", folder.c_str(),
+               problem.c_str());
 }
 
 }  // namespace lockstep::runtime

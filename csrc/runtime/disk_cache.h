@@ -11,6 +11,7 @@ namespace lockstep::runtime {
 struct DiskCache {
   std::optional<std::string> find(const std::string& stablehlo) const;
   void insert(const std::string& stablehlo, const std::string& executable) const;
+  void warn(const std::string& problem) const;
 
   // It must be particular to the plugin, its options and the processor. Empty if there is no cache.
   std::filesystem::path folder;

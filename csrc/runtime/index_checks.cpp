@@ -3,7 +3,7 @@
 #include <mutex>
 #include <stdexcept>
 
-#include "graph/builder.h"
+#include "graph/arithmetic.h"
 #include "pjrt/ffi.h"
 #include "runtime/array.h"
 
@@ -79,13 +79,29 @@ graph::Function lower_index_checks(const graph::Function& function) {
       checks.push_back(&node);
       return operands;
     }
-    if (!operands.empty() && operands.back().dtype() == graph::DType::kToken) {
+    if (node.op == graph::Op::kCustomCall && !operands.empty() &&
+        operands.back().dtype() == graph::DType::kToken) {
       for (; guarded < checks.size(); ++guarded)
         operands.back() = guard(*checks[guarded], extremes[guarded], operands.back());
     }
     return rebuild(node, std::move(operands));
   });
   if (!extremes.empty()) result.outputs.push_back(concatenate(extremes, 0));
+  return result;
+}
+
+graph::Function lower_index_checks(const graph::Function& function, graph::Collective call) {
+  graph::Function result = lower_index_checks(function);
+  if (result.outputs.size() == function.outputs.size()) return result;
+  graph::Value& extremes = result.outputs.back();
+  // Complementing the least of each pair lets one maximum serve for both.
+  const graph::Value one = integer_constant(extremes.dtype(), 1);
+  const graph::Value flips = (iota(extremes.shape(), 0) & one) - one;
+  call.kind = graph::Collective::Kind::kAllReduce;
+  call.combiner = graph::Combiner::kMax;
+  const graph::Values shared = call.apply({extremes ^ flips}, result.effects.front());
+  extremes = shared.front() ^ flips;
+  result.effects = {shared.back()};
   return result;
 }
 

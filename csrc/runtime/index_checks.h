@@ -4,7 +4,7 @@
 
 #include <exception>
 
-#include "graph/function.h"
+#include "graph/collectives.h"
 #include "pjrt/plugin.h"
 
 namespace lockstep::runtime {
@@ -26,6 +26,10 @@ std::vector<const graph::Node*> find_index_checks(const graph::Function& functio
 // That is too late for a collective, whose peers would already have numbers made from a clamped
 // index. So each is preceded by a guard, which reports the checks that it depends on at once.
 graph::Function lower_index_checks(const graph::Function& function);
+
+// For native collectives, which no guard can stop. The extremes are taken over all members of
+// `call`, so that each of them raises.
+graph::Function lower_index_checks(const graph::Function& function, graph::Collective call);
 
 // `stop_effects` must make the collectives that follow fail.
 void register_guard_kernel(const pjrt::Plugin& plugin,

@@ -11,7 +11,13 @@ class OutOfMemory : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+// Smaller requests are not worth a check.
+inline constexpr int64_t kSurelyFits = int64_t{64} << 20;
+
 // The least of the machine's memory and swap, and this process's address-space limit.
 uint64_t host_memory_bytes();
+
+// Whether malloc would grant that much now.
+bool can_allocate(uint64_t bytes);
 
 }  // namespace lockstep::runtime

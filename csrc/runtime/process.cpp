@@ -2,17 +2,21 @@
 
 #include <pthread.h>
 
+#include <algorithm>
+#include <array>
 #include <cstdlib>
 
+#include "kernels/vectorised.h"
 #include "runtime/cpu_tuning.h"
 #include "runtime/scalars.h"
 
 namespace lockstep::runtime {
 namespace {
 
-// Neither the hooks nor the device is ever freed: tensors may outlive static objects.
+// None of these is ever freed: tensors may outlive static objects.
 Hooks* hooks = nullptr;
-std::atomic<Device*> started{nullptr};
+std::atomic<Compiler*> started{nullptr};
+std::array<std::atomic<Device*>, kMostDevices> devices{};
 std::atomic<bool> forked{false};
 std::mutex start_mutex;
 
@@ -34,23 +38,29 @@ class ThreadCountVariable {
   bool was_set_;
 };
 
-Device& start() {
+Compiler& start() {
+  if (forked) {
+    throw std::runtime_error(
+        "the xla device cannot be used in a process that was forked after its parent had used "
+        "it. Start the process with the 'spawn' method, or keep its tensors on the CPU.");
+  }
+  if (Compiler* compiler = started) return *compiler;
   // This takes the GIL, so it must come before the mutex.
   const Settings settings = hooks->choose_settings();
   const std::scoped_lock lock(start_mutex);
-  if (Device* device = started) return *device;
+  if (Compiler* compiler = started) return *compiler;
 
   if (settings.keep_freed_memory) keep_freed_memory();
-  Target target = open_target(settings);
-  if (target.is_host) {
-    hooks->register_host_kernels(target.client->plugin());
-    register_guard_kernel(target.client->plugin(), hooks->on_effects_failure);
+  Platform platform = open_platform(settings);
+  if (platform.has_kernels) {
+    hooks->register_host_kernels(platform.client->plugin());
+    register_guard_kernel(platform.client->plugin(), hooks->on_effects_failure);
   }
   pthread_atfork(nullptr, nullptr, [] {
     forked = true;
     abandon_arrays();
   });
-  started = new Device(std::move(target), hooks->check_interrupt, hooks->on_effects_failure);
+  started = new Compiler(std::move(platform));
   return *started;
 }
 
@@ -58,31 +68,52 @@ Device& start() {
 
 void set_hooks(Hooks new_hooks) { hooks = new Hooks(std::move(new_hooks)); }
 
-Device& device() {
-  if (Device* running = running_device()) return *running;
-  if (forked) {
-    throw std::runtime_error(
-        "the xla device cannot be used in a process that was forked after its parent had used "
-        "it. Start the process with the 'spawn' method, or keep its tensors on the CPU.");
-  }
-  return start();
+int& current_index() {
+  constinit thread_local int index = 0;
+  return index;
+}
+
+Device& device(int index) {
+  if (Device* running = running_device(index)) return *running;
+  Compiler& compiler = start();
+  if (index >= device_count())
+    throw std::out_of_range("there is no device xla:" + std::to_string(index));
+  const std::scoped_lock lock(start_mutex);
+  if (devices.at(index) == nullptr)
+    devices.at(index) =
+        new Device(compiler, index, hooks->check_interrupt, hooks->on_effects_failure);
+  return *devices.at(index);
+}
+
+int device_count() {
+  const size_t count = start().platform().client->addressable_devices().size();
+  return static_cast<int>(std::min(count, devices.size() - 1));
 }
 
 bool is_started() { return started != nullptr; }
 
-Device* running_device() { return forked ? nullptr : started.load(); }
+Device* running_device(int index) { return forked ? nullptr : devices.at(index).load(); }
 
-Target open_target(const Settings& settings) {
+Platform open_platform(const Settings& settings) {
   const pjrt::Plugin plugin = pjrt::Plugin::load(settings.plugin_path);
   const ThreadCountVariable threads(settings.threads);
-  const auto client = pjrt::Client::create(plugin, settings.client_options);
-  const auto devices = client->addressable_devices();
-  if (devices.empty()) {
+  const auto client = pjrt::Client::create(plugin, settings.client_options, settings.store);
+  if (client->addressable_devices().empty()) {
     throw std::runtime_error("the PJRT plugin " + settings.plugin_path + " found no device");
   }
+  std::vector<int> ids;
+  for (PJRT_Device* each : client->devices()) ids.push_back(client->id_of(each));
+  std::ranges::sort(ids);
   const bool is_host = client->platform() == "cpu";
-  if (is_host) register_scalar_kernel(plugin);
-  return {client, devices.front(), is_host, settings.disk_cache};
+  const bool has_kernels = is_host && settings.use_kernels;
+  if (has_kernels) {
+    register_scalar_kernel(plugin);
+    kernels::register_vectorised_kernels(plugin, settings.cpu_capability);
+  }
+  DiskCache cache = settings.disk_cache;
+  if (!cache.folder.empty()) cache.folder /= client->kind_of(client->addressable_devices().front());
+  return {client,          std::move(ids), is_host, has_kernels, settings.compiler_options,
+          std::move(cache)};
 }
 
 }  // namespace lockstep::runtime

@@ -10,10 +10,17 @@ namespace lockstep::runtime {
 struct Settings {
   std::string plugin_path;
   pjrt::Options client_options;
-  // The size of XLA's thread pools, if the device is the host.
+  pjrt::Options compiler_options;
+  // For a client that spans processes.
+  pjrt::KeyValueStore store;
+  DiskCache disk_cache;
+
+  // These apply if the device is the host.
   int threads = 1;
   bool keep_freed_memory = false;
-  DiskCache disk_cache;
+  bool use_kernels = true;
+  // See register_vectorised_kernels.
+  std::string cpu_capability;
 };
 
 // What the layers above supply. Set once, before any other call.
@@ -27,16 +34,34 @@ struct Hooks {
 
 void set_hooks(Hooks hooks);
 
-// A process drives one device. The first call starts the runtime.
-Device& device();
+// Each thread has a current device, at first 0. Naming one does not start the runtime.
+int& current_index();
+
+// Makes a device current until the end of a scope. A negative index changes nothing.
+class DeviceScope {
+ public:
+  explicit DeviceScope(int index) : outer_(current_index()) {
+    if (index >= 0) current_index() = index;
+  }
+  DeviceScope(const DeviceScope&) = delete;
+  DeviceScope& operator=(const DeviceScope&) = delete;
+  ~DeviceScope() { current_index() = outer_; }
+
+ private:
+  int outer_;
+};
+
+// These two start the runtime.
+Device& device(int index = current_index());
+int device_count();
 
 // Whether this process, or a parent that it was forked from, has started the runtime.
 bool is_started();
 
-// The device, or null if it has not started or belongs to a parent process.
-Device* running_device();
+// The device, or null if it has not been used or belongs to a parent process.
+Device* running_device(int index = current_index());
 
-// Loads the plugin and creates its client, with our own host kernels registered.
-Target open_target(const Settings& settings);
+// Loads the plugin and creates its client, with the runtime's own host kernels registered.
+Platform open_platform(const Settings& settings);
 
 }  // namespace lockstep::runtime

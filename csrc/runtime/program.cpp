@@ -9,6 +9,7 @@
 
 #include "graph/donation.h"
 #include "graph/layout.h"
+#include "graph/precision.h"
 #include "graph/stablehlo.h"
 #include "runtime/cpu_tuning.h"
 #include "runtime/memory.h"
@@ -18,12 +19,11 @@
 namespace lockstep::runtime {
 namespace {
 
-Array& array(const std::shared_ptr<graph::Data>& data) { return static_cast<Array&>(*data); }
-
-pjrt::Options compiler_options(const Target& target) {
+pjrt::Options compiler_options(const Platform& platform) {
+  pjrt::Options options = platform.compiler_options;
   // Excess precision would make bf16 results depend on what XLA fuses.
-  pjrt::Options options{{"xla_allow_excess_precision", false}};
-  if (target.is_host) options.merge(cpu_compiler_options());
+  options.emplace("xla_allow_excess_precision", false);
+  if (platform.is_host) options.merge(cpu_compiler_options());
   return options;
 }
 
@@ -48,23 +48,74 @@ std::exception_ptr cause_of(const std::exception& error, const std::string& prog
   return std::make_exception_ptr(std::runtime_error(message));
 }
 
-pjrt::Executable load_or_compile(const Target& target, const std::string& text) {
-  const DiskCache& cache = target.disk_cache;
+pjrt::Executable load_or_compile(const Platform& platform, const std::string& text,
+                                 std::span<const int> replicas) {
+  const DiskCache& cache = platform.disk_cache;
   if (!cache.folder.empty()) {
-    const std::optional<std::string> stored = cache.find(text);
-    metrics::count(stored ? "PersistentCacheHit" : "PersistentCacheMiss");
-    if (stored) return target.client->load(target.device, *stored);
+    try {
+      if (const std::optional<std::string> stored = cache.find(text)) {
+        pjrt::Executable executable = platform.client->load(*stored);
+        metrics::count("PersistentCacheHit");
+        return executable;
+      }
+    } catch (const pjrt::Error& error) {
+      cache.warn(std::string("has an entry that the plugin refuses: ") + error.what());
+    }
+    metrics::count("PersistentCacheMiss");
   }
   const metrics::Timer timer("CompileTime");
   pjrt::Executable executable =
-      target.client->compile(target.device, text, compiler_options(target));
-  if (!cache.folder.empty() && !cache.is_read_only) cache.insert(text, executable.serialize());
+      platform.client->compile(text, replicas, compiler_options(platform));
+  try {
+    if (!cache.folder.empty() && !cache.is_read_only) cache.insert(text, executable.serialize());
+  } catch (const pjrt::Error& error) {
+    cache.warn(std::string("cannot keep a program: ") + error.what());
+  }
   return executable;
+}
+
+// The devices to compile for. A program that any of several local ones may run names none.
+std::vector<int> replicas_of(const Platform& platform, const std::optional<FirstCall>& call) {
+  std::vector<int> ids;
+  if (call) {
+    for (const int64_t rank : call->members) ids.push_back(platform.device_ids.at(rank));
+  } else if (const auto local = platform.client->addressable_devices(); local.size() == 1) {
+    ids.push_back(platform.client->id_of(local.front()));
+  }
+  return ids;
+}
+
+// All that the members of a collective must agree on.
+std::string signature(const graph::Node& node) {
+  const graph::Collective call = graph::Collective::of(node);
+  std::string text = call.description + std::to_string(static_cast<int>(call.kind)) +
+                     graph::join(call.members, ",") + ";" + graph::join(call.pairs, ",");
+  for (const graph::Value& operand : node.operands) text += operand.shape().text();
+  return text;
+}
+
+graph::Function lower(graph::Function function, const Platform& platform, bool is_native) {
+  if (is_native) {
+    function = order_by_data(
+        lower_index_checks(function, graph::Collective::of(*find_collectives(function).front())));
+  } else {
+    function = lower_index_checks(function);
+  }
+  function = sink_transposes(bind_scalars(function, platform.has_kernels));
+  function = platform.has_kernels ? call_matmul_kernel(function) : narrow_products(function);
+  return platform.is_host ? tune_for_cpu(function) : function;
 }
 
 }  // namespace
 
-void Program::compile(const Target& target) noexcept {
+Launch Launch::of(graph::Trace& trace) {
+  Launch launch{std::move(trace.arguments), std::move(trace.scalars)};
+  launch.outputs.resize(trace.outputs.size());
+  for (auto& output : launch.outputs) output = std::make_shared<Array>();
+  return launch;
+}
+
+void Program::compile(const Platform& platform) noexcept {
   try {
     graph::Function function = graph::decode(key_);
     has_effects_ = !function.effects.empty();
@@ -74,14 +125,31 @@ void Program::compile(const Target& target) noexcept {
     for (const graph::Node* check : find_index_checks(function)) {
       checks_.push_back({check->name, check->attributes});
     }
-    function = sink_transposes(bind_scalars(lower_index_checks(function), target.is_host));
-    if (target.is_host) function = tune_for_cpu(function);
-    const std::string text = to_stablehlo(function, pair_donations(function), "program");
+    const std::hash<std::string> hash;
+    std::string signatures;
+    for (const graph::Node* call : find_collectives(function)) {
+      signatures += signature(*call);
+      if (!first_call_) first_call_ = {graph::Collective::of(*call), hash(signatures), 0};
+    }
+    function = lower(std::move(function), platform, first_call_.has_value());
+    const std::vector<int> replicas = replicas_of(platform, first_call_);
+    const std::string text =
+        "// devices: " + graph::join(graph::Ints(replicas.begin(), replicas.end()), " ") + "\n" +
+        to_stablehlo(function, pair_donations(function), "program");
+    function = {};
+    if (first_call_) first_call_->program_fingerprint = hash(signatures + text);
     dump_if_asked(name(), text);
-    executable_.emplace(load_or_compile(target, text));
+    executable_.emplace(load_or_compile(platform, text, replicas));
+    needed_bytes_ = executable_->needed_bytes();
   } catch (const std::exception& error) {
     compile_error_ = error.what();
   }
+}
+
+bool Program::can_run(const Launch& launch) const {
+  return executable_ && std::ranges::none_of(launch.arguments, [](const auto& argument) {
+           return array(argument).failure != nullptr;
+         });
 }
 
 Outcome Program::run(const Target& target, const Launch& launch) const noexcept {
@@ -89,11 +157,13 @@ Outcome Program::run(const Target& target, const Launch& launch) const noexcept 
     if (!executable_) throw std::runtime_error("it did not compile: " + compile_error_);
     return execute(target, launch);
   } catch (const std::exception& error) {
-    const auto failure = std::make_shared<Failure>(cause_of(error, name()));
-    Outcome outcome = fail_all(launch, failure);
-    outcome.failure = failure;
-    return outcome;
+    return fail(launch, cause_of(error, name()));
   }
+}
+
+Outcome Program::fail(const Launch& launch, std::exception_ptr error) const {
+  const auto failure = std::make_shared<Failure>(std::move(error));
+  return {failure, fail_all(launch, failure).effects_failure};
 }
 
 Outcome Program::execute(const Target& target, const Launch& launch) const {
@@ -114,13 +184,14 @@ Outcome Program::execute(const Target& target, const Launch& launch) const {
     arguments.push_back(
         temporaries.emplace_back(target.upload(parameter_shapes_[i], stand_in.data())).get());
   }
-  if (!launch.scalars.empty()) {
-    const graph::Shape shape = packed_scalars_shape(launch.scalars.size());
-    arguments.push_back(
-        temporaries.emplace_back(target.upload(shape, launch.scalars.data())).get());
+  std::vector<uint64_t> scalars = launch.scalars;
+  if (first_call_) scalars.push_back(1);  // For order_by_data.
+  if (!scalars.empty()) {
+    const graph::Shape shape = packed_scalars_shape(scalars.size());
+    arguments.push_back(temporaries.emplace_back(target.upload(shape, scalars.data())).get());
   }
 
-  std::vector<pjrt::Buffer> results = executable_->run(arguments);
+  std::vector<pjrt::Buffer> results = executable_->run(target.device, arguments);
   // A guard that stopped nothing, for want of peers, found no more than the checks below will.
   if (has_effects_) take_guard_verdict();
   for (size_t i = 0; i < launch.outputs.size(); ++i) {
@@ -129,7 +200,8 @@ Outcome Program::execute(const Target& target, const Launch& launch) const {
 
   std::vector<std::shared_ptr<Failure>> bad_checks(checks_.size());
   if (!checks_.empty()) {
-    const HostContents contents(results.back(), {graph::DType::kI64, {2 * std::ssize(checks_)}});
+    const HostContents contents(results[launch.outputs.size()],
+                                {graph::DType::kI64, {2 * std::ssize(checks_)}});
     const auto* extremes = reinterpret_cast<const int64_t*>(contents.data());
     for (size_t i = 0; i < checks_.size(); ++i) {
       if (const auto error = checks_[i].verdict(extremes[2 * i], extremes[(2 * i) + 1])) {

@@ -3,13 +3,18 @@
 
 #include <optional>
 
+#include "graph/collectives.h"
 #include "graph/trace.h"
 #include "runtime/array.h"
 #include "runtime/index_checks.h"
+#include "runtime/target.h"
 
 namespace lockstep::runtime {
 
 struct Launch {
+  // Takes the trace's arguments and scalars, and makes an empty array for each of its outputs.
+  static Launch of(graph::Trace& trace);
+
   std::vector<std::shared_ptr<graph::Data>> arguments;
   std::vector<uint64_t> scalars;
   std::vector<std::shared_ptr<graph::Data>> outputs;
@@ -22,6 +27,13 @@ struct Outcome {
   std::shared_ptr<Failure> effects_failure;
 };
 
+// The first native collective of a program.
+struct FirstCall : graph::Collective {
+  // These are equal between processes if the calls are, and if the whole programs are.
+  uint64_t fingerprint;
+  uint64_t program_fingerprint;
+};
+
 class Program {
  public:
   Program(graph::Key key, int64_t number) : key_(std::move(key)), number_(number) {}
@@ -30,18 +42,27 @@ class Program {
   int64_t number() const { return number_; }
 
   // A failure is kept for `run` to report.
-  void compile(const Target& target) noexcept;
+  void compile(const Platform& platform) noexcept;
+
+  // These three are for a program that has been compiled.
+  int64_t needed_bytes() const { return needed_bytes_; }
+  const std::optional<FirstCall>& first_call() const { return first_call_; }
+  // Whether a program with effects would be launched at all.
+  bool can_run(const Launch& launch) const;
 
   // Fills in every output with a buffer or a failure. Only the outputs that depend on a spoilt
   // argument or a bad index are spoilt.
   Outcome run(const Target& target, const Launch& launch) const noexcept;
+
+  // Spoils every output, with a new error or with one that has been reported already.
+  Outcome fail(const Launch& launch, std::exception_ptr error) const;
+  Outcome fail_all(const Launch& launch, const std::shared_ptr<Failure>& failure) const;
 
   // The compile thread's job for this program.
   JobQueue::Ticket compiled = 0;
 
  private:
   Outcome execute(const Target& target, const Launch& launch) const;
-  Outcome fail_all(const Launch& launch, const std::shared_ptr<Failure>& failure) const;
   Outcome spoil_dependents(const Launch& launch,
                            std::vector<std::shared_ptr<Failure>> bad_checks) const;
   std::string name() const { return "program_" + std::to_string(number_); }
@@ -53,6 +74,8 @@ class Program {
   std::vector<graph::Shape> parameter_shapes_;
   std::vector<IndexCheck> checks_;
   bool has_effects_ = false;
+  int64_t needed_bytes_ = 0;
+  std::optional<FirstCall> first_call_;
 };
 
 }  // namespace lockstep::runtime

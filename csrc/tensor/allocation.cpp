@@ -28,13 +28,13 @@ void delete_storage(void* context) { delete static_cast<SharedStorage*>(context)
 
 // Clients such as safetensors compare data_ptr ranges to find shared memory, so each storage has
 // a range of its own. No page can be mapped there: dereferencing crashes rather than corrupts.
-c10::DataPtr make_data_ptr(SharedStorage storage, size_t bytes) {
+c10::DataPtr make_data_ptr(SharedStorage storage, size_t bytes, c10::Device device) {
   constexpr uint64_t kFirstAddress = uint64_t{1} << 60;
   constexpr uint64_t kAlignment = 64;
   static std::atomic<uint64_t> next{0};
   const uint64_t offset = next.fetch_add(((bytes / kAlignment) + 1) * kAlignment) % kFirstAddress;
   return {std::bit_cast<void*>(kFirstAddress + offset), new SharedStorage(std::move(storage)),
-          &delete_storage, kDevice};
+          &delete_storage, device};
 }
 
 class Allocator final : public c10::Allocator {
@@ -42,13 +42,13 @@ class Allocator final : public c10::Allocator {
   c10::DataPtr allocate(size_t bytes) override {
     // A bad setting is reported here, at the line that first asks for a tensor. So is a hopeless
     // size, which would otherwise fail a whole program and all else that it computes.
-    constexpr size_t kSurelyFits = size_t{64} << 20;
     const bool is_host = runtime::device().target().is_host;
-    TORCH_CHECK_WITH(OutOfMemoryError,
-                     bytes < kSurelyFits || !is_host || bytes <= runtime::host_memory_bytes(),
-                     "the xla device is out of memory: a tensor needs ", bytes,
-                     " bytes, and this process can have ", runtime::host_memory_bytes());
-    return make_data_ptr(std::make_shared<Storage>(bytes), bytes);
+    TORCH_CHECK_WITH(
+        OutOfMemoryError,
+        bytes < runtime::kSurelyFits || !is_host || bytes <= runtime::host_memory_bytes(),
+        "the xla device is out of memory: a tensor needs ", bytes,
+        " bytes, and this process can have ", runtime::host_memory_bytes());
+    return make_data_ptr(std::make_shared<Storage>(bytes), bytes, current_device());
   }
 
   void copy_data(void* /*to*/, const void* /*from*/, size_t /*bytes*/) const override {
@@ -66,25 +66,25 @@ const SharedStorage& unwrap(const c10::Storage& storage) {
   return *shared;
 }
 
-void check_options(optional<at::Layout> layout, optional<at::Device> device,
-                   optional<bool> pinned) {
-  if (device) check_device_index(device->index());
+// Returns the device's index.
+int check_options(optional<at::Layout> layout, optional<at::Device> device, optional<bool> pinned) {
   TORCH_CHECK_NOT_IMPLEMENTED(layout.value_or(at::kStrided) == at::kStrided,
                               "xla tensors are strided, but the layout asked for is ", *layout);
   TORCH_CHECK(!pinned.value_or(false), "Only dense CPU tensors can be pinned");
+  return checked_index(device ? device->index() : c10::DeviceIndex{-1});
 }
 
 Tensor empty(at::IntArrayRef sizes, optional<at::ScalarType> dtype, optional<at::Layout> layout,
              optional<at::Device> device, optional<bool> pinned,
              optional<at::MemoryFormat> format) {
-  check_options(layout, device, pinned);
+  const runtime::DeviceScope scope(check_options(layout, device, pinned));
   return at::detail::empty_generic(sizes, &allocator, kKeys, c10::dtype_or_default(dtype), format);
 }
 
 Tensor empty_strided(at::IntArrayRef sizes, at::IntArrayRef strides, optional<at::ScalarType> dtype,
                      optional<at::Layout> layout, optional<at::Device> device,
                      optional<bool> pinned) {
-  check_options(layout, device, pinned);
+  const runtime::DeviceScope scope(check_options(layout, device, pinned));
   return at::detail::empty_strided_generic(sizes, strides, &allocator, kKeys,
                                            c10::dtype_or_default(dtype));
 }
@@ -135,7 +135,7 @@ Tensor& set_storage(Tensor& self, at::Storage storage, int64_t offset, at::IntAr
 }
 
 Tensor& set_empty(Tensor& self) {
-  return set_storage(self, allocate({0}, {}, self.scalar_type()).storage(), 0, {0}, {});
+  return set_storage(self, at::empty({0}, self.options()).storage(), 0, {0}, {});
 }
 
 // `Module.to` assigns to `param.data` only if this holds. Otherwise it makes new parameters, which
@@ -160,6 +160,8 @@ const SharedStorage& storage_of(const Tensor& tensor) {
   return storage;
 }
 
+runtime::Device& owner_of(const Tensor& tensor) { return runtime::device(tensor.device().index()); }
+
 View view_of(const Tensor& tensor) {
   return {dtype_of(tensor), tensor.sizes(), tensor.strides(), tensor.storage_offset()};
 }
@@ -182,14 +184,17 @@ void resize_storage(const c10::Storage& storage, int64_t bytes) {
   TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
   TORCH_CHECK(bytes >= 0, "resize_: a storage cannot have ", bytes, " bytes");
   const SharedStorage contents = unwrap(storage);
-  runtime::device().inspect([&] { contents->resize(bytes); });
-  storage.set_data_ptr_noswap(make_data_ptr(contents, bytes));
+  runtime::device(storage.device().index()).inspect([&] { contents->resize(bytes); });
+  storage.set_data_ptr_noswap(make_data_ptr(contents, bytes, storage.device()));
   storage.set_nbytes(static_cast<size_t>(bytes));
 }
 
-void check_device_index(c10::DeviceIndex index) {
-  TORCH_CHECK_INDEX(index <= 0, "there is no device xla:", static_cast<int>(index),
-                    ". Each process drives one device, xla:0; torch_xla.device() returns it.");
+c10::DeviceIndex checked_index(c10::DeviceIndex index) {
+  if (index < 0) return current_device().index();
+  TORCH_CHECK_INDEX(index == 0 || index < runtime::device_count(),
+                    "there is no device xla:", static_cast<int>(index), ": this process has ",
+                    runtime::device_count(), ". A rank's own is what torch_xla.device() returns.");
+  return index;
 }
 
 TORCH_LIBRARY_IMPL(aten, XLA, library) {

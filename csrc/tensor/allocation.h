@@ -10,6 +10,8 @@ namespace lockstep::tensor {
 // Raises unless `tensor` is on the device and within its storage.
 const std::shared_ptr<Storage>& storage_of(const at::Tensor& tensor);
 
+runtime::Device& owner_of(const at::Tensor& tensor);
+
 // The result borrows the tensor's sizes and strides.
 View view_of(const at::Tensor& tensor);
 
@@ -21,6 +23,7 @@ graph::Ints strides_like(const at::Tensor& tensor, at::MemoryFormat format);
 
 void resize_storage(const c10::Storage& storage, int64_t bytes);
 
-void check_device_index(c10::DeviceIndex index);
+// Returns `index`, or the current device's if it is negative.
+c10::DeviceIndex checked_index(c10::DeviceIndex index);
 
 }  // namespace lockstep::tensor

@@ -9,7 +9,6 @@
 
 #include "graph/arithmetic.h"
 #include "runtime/memory.h"
-#include "runtime/process.h"
 #include "tensor/allocation.h"
 #include "tensor/values.h"
 
@@ -42,8 +41,10 @@ Source locate(runtime::Device& device, const Tensor& tensor) {
 }
 
 // Calls `use` with each tensor's index and a CPU view of its contents, which is valid only then.
+// The tensors are on one device.
 void visit_on_host(at::TensorList tensors, const std::function<void(size_t, const Tensor&)>& use) {
-  runtime::Device& device = runtime::device();
+  if (tensors.empty()) return;
+  runtime::Device& device = owner_of(tensors.front());
   std::vector<Source> sources;
   graph::Values values;
   for (const Tensor& tensor : tensors) {
@@ -83,7 +84,7 @@ void upload(const Tensor& self, const Tensor& source) {
                           .resolve_neg()
                           .contiguous();
   write(target,
-        broadcast(runtime::device().upload(shape_of(host), host.const_data_ptr()), target.sizes()));
+        broadcast(owner_of(self).upload(shape_of(host), host.const_data_ptr()), target.sizes()));
 }
 
 void copy_on_device(const Tensor& self, const Tensor& source) {
@@ -109,7 +110,7 @@ Tensor& copy(Tensor& self, const Tensor& source, bool /*non_blocking*/) {
   if (source._is_zerotensor()) return self.zero_();
   if (!self.is_xla()) {
     visit_on_host(source, [&](size_t /*index*/, const Tensor& view) { self.copy_(view); });
-  } else if (source.is_xla()) {
+  } else if (source.device() == self.device()) {
     copy_on_device(self, source);
   } else {
     upload(self, source);

@@ -12,28 +12,33 @@
 namespace lockstep::tensor {
 namespace {
 
-// One device with one stream, on which work runs in the order it was recorded. Events therefore
+// Each device has one stream, on which work runs in the order it was recorded. Events therefore
 // have nothing to order.
 class Guard final : public c10::impl::DeviceGuardImplInterface {
  public:
   c10::DeviceType type() const override { return c10::DeviceType::XLA; }
   // Only autograd asks this. torch_xla/_torch_patches/backward.py says why it may be 0.
   c10::DeviceIndex deviceCount() const noexcept override { return runtime::is_started() ? 1 : 0; }
-  c10::Device getDevice() const override { return kDevice; }
-  void setDevice(c10::Device device) const override { check_device_index(device.index()); }
-  void uncheckedSetDevice(c10::Device /*device*/) const noexcept override {}
+  c10::Device getDevice() const override { return current_device(); }
+  void setDevice(c10::Device device) const override {
+    runtime::current_index() = checked_index(device.index());
+  }
+  void uncheckedSetDevice(c10::Device device) const noexcept override {
+    if (device.has_index()) runtime::current_index() = device.index();
+  }
 
   c10::Device exchangeDevice(c10::Device device) const override {
+    const c10::Device before = current_device();
     setDevice(device);
-    return kDevice;
+    return before;
   }
 
-  c10::Stream getStream(c10::Device /*device*/) const override { return stream(); }
-  c10::Stream getDefaultStream(c10::Device /*device*/) const override { return stream(); }
-  c10::Stream getNewStream(c10::Device /*device*/, int /*priority*/) const override {
-    return stream();
+  c10::Stream getStream(c10::Device device) const override { return stream(device); }
+  c10::Stream getDefaultStream(c10::Device device) const override { return stream(device); }
+  c10::Stream getNewStream(c10::Device device, int /*priority*/) const override {
+    return stream(device);
   }
-  c10::Stream exchangeStream(c10::Stream /*stream*/) const override { return stream(); }
+  c10::Stream exchangeStream(c10::Stream stream) const override { return stream; }
 
   void record(void** /*event*/, const c10::Stream& /*stream*/, c10::DeviceIndex /*index*/,
               c10::EventFlag /*flag*/) const override {}
@@ -42,7 +47,9 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   bool queryEvent(void* /*event*/) const override { return true; }
 
  private:
-  static c10::Stream stream() { return c10::Stream(c10::Stream::DEFAULT, kDevice); }
+  static c10::Stream stream(c10::Device device) {
+    return c10::Stream(c10::Stream::DEFAULT, device.has_index() ? device : current_device());
+  }
 };
 
 C10_REGISTER_GUARD_IMPL(XLA, Guard)
@@ -64,20 +71,20 @@ struct XLAHooks final : at::XLAHooksInterface {
   bool isAvailable() const override { return true; }
   std::string showConfig() const override { return "  - XLA through Lockstep\n"; }
   c10::DeviceIndex deviceCount() const override { return 1; }
-  c10::DeviceIndex getCurrentDevice() const override { return 0; }
+  c10::DeviceIndex getCurrentDevice() const override {
+    return lockstep::tensor::current_device().index();
+  }
 
   bool hasPrimaryContext(c10::DeviceIndex /*index*/) const override {
     return lockstep::runtime::is_started();
   }
 
   const at::Generator& getDefaultGenerator(c10::DeviceIndex index) const override {
-    lockstep::tensor::check_device_index(index);
-    return lockstep::tensor::default_generator();
+    return lockstep::tensor::default_generator(lockstep::tensor::checked_index(index));
   }
 
   at::Generator getNewGenerator(c10::DeviceIndex index) const override {
-    lockstep::tensor::check_device_index(index);
-    return lockstep::tensor::new_generator();
+    return lockstep::tensor::new_generator(lockstep::tensor::checked_index(index));
   }
 };
 

@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "graph/arithmetic.h"
+#include "runtime/device.h"
 #include "tensor/values.h"
 
 namespace lockstep::tensor {
@@ -21,7 +22,9 @@ constexpr uint64_t kDefaultSeed = 101;
 
 class Generator final : public c10::GeneratorImpl {
  public:
-  Generator() : c10::GeneratorImpl(kDevice, c10::DispatchKeySet(c10::DispatchKey::XLA)) {}
+  explicit Generator(c10::DeviceIndex index)
+      : c10::GeneratorImpl({c10::DeviceType::XLA, index},
+                           c10::DispatchKeySet(c10::DispatchKey::XLA)) {}
 
   // Returns the state before the advance.
   uint64_t advance(uint64_t count) { return std::exchange(state_, state_ + (count * kStep)); }
@@ -55,7 +58,7 @@ class Generator final : public c10::GeneratorImpl {
 
  private:
   c10::GeneratorImpl* clone_impl() const override {
-    auto* copy = new Generator;
+    auto* copy = new Generator(device().index());
     copy->seed_ = seed_;
     copy->state_ = state_;
     return copy;
@@ -66,7 +69,8 @@ class Generator final : public c10::GeneratorImpl {
 };
 
 uint64_t reserve(const std::optional<at::Generator>& given, uint64_t count) {
-  const at::Generator& generator = given && given->defined() ? *given : default_generator();
+  const at::Generator& generator =
+      given && given->defined() ? *given : default_generator(current_device().index());
   TORCH_CHECK(generator.device().is_xla(), "Expected a 'xla' device type for generator but found '",
               generator.device().type(), "'. Make one with torch.Generator('xla').");
   auto* impl = generator.get<Generator>();
@@ -84,13 +88,18 @@ T mix(T state, Number number) {
 
 }  // namespace
 
-const at::Generator& default_generator() {
-  // Never freed: its Python object may have gone with the interpreter.
-  static const at::Generator& generator = *new at::Generator(new_generator());
-  return generator;
+const at::Generator& default_generator(c10::DeviceIndex index) {
+  // Never freed: their Python objects may have gone with the interpreter.
+  static const auto& generators = *[] {
+    auto* all = new std::vector<at::Generator>;
+    for (int i = 0; i < runtime::kMostDevices; ++i)
+      all->push_back(new_generator(static_cast<c10::DeviceIndex>(i)));
+    return all;
+  }();
+  return generators.at(index);
 }
 
-at::Generator new_generator() { return at::make_generator<Generator>(); }
+at::Generator new_generator(c10::DeviceIndex index) { return at::make_generator<Generator>(index); }
 
 uint64_t state_of(const at::Generator& generator) { return reserve(generator, 0); }
 

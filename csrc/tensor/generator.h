@@ -11,12 +11,12 @@
 
 namespace lockstep::tensor {
 
-const at::Generator& default_generator();
-at::Generator new_generator();
+const at::Generator& default_generator(c10::DeviceIndex index);
+at::Generator new_generator(c10::DeviceIndex index);
 
 uint64_t state_of(const at::Generator& generator);
 
-// Uniform u64 values. With no generator, from the default one.
+// Uniform u64 values. With no generator, from the current device's default one.
 graph::Value random_bits(graph::IntSpan dims, const std::optional<at::Generator>& generator);
 
 // A CPU generator seeded from the device's stream, for ops that fall back to the CPU.

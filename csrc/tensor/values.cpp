@@ -56,6 +56,10 @@ bool has_view_bits(const at::Tensor& tensor) { return tensor.is_conj() || tensor
 
 }  // namespace
 
+c10::Device current_device() {
+  return {c10::DeviceType::XLA, static_cast<c10::DeviceIndex>(runtime::current_index())};
+}
+
 std::optional<DType> find_dtype(at::ScalarType type) {
   const auto* found = std::ranges::find(kScalarTypes, type);
   if (found == kScalarTypes.end()) return std::nullopt;
@@ -99,7 +103,7 @@ Value read(const at::Tensor& tensor) {
   if (tensor.numel() == 0 || tensor._is_zerotensor()) return graph::zeros(shape_of(tensor));
   Storage& storage = *storage_of(tensor);
   return apply_view_bits(tensor,
-                         runtime::device().inspect([&] { return storage.read(view_of(tensor)); }));
+                         owner_of(tensor).inspect([&] { return storage.read(view_of(tensor)); }));
 }
 
 void write(const at::Tensor& tensor, const Value& value) {
@@ -108,7 +112,7 @@ void write(const at::Tensor& tensor, const Value& value) {
   if (tensor.numel() == 0) return;
   const Value stored = apply_view_bits(tensor, value);
   const std::shared_ptr<Storage>& storage = storage_of(tensor);
-  runtime::device().update(storage, stored, [&] { storage->write(view_of(tensor), stored); });
+  owner_of(tensor).update(storage, stored, [&] { storage->write(view_of(tensor), stored); });
 }
 
 at::Tensor holding(const Value& value) {
@@ -121,7 +125,7 @@ graph::Values read_pieces(const at::Tensor& tensor) {
   if (tensor.numel() == 0) return {};
   if (has_view_bits(tensor)) return {read(tensor)};
   Storage& storage = *storage_of(tensor);
-  return runtime::device().inspect([&] { return storage.read_pieces(view_of(tensor)); });
+  return owner_of(tensor).inspect([&] { return storage.read_pieces(view_of(tensor)); });
 }
 
 void write_pieces(const at::Tensor& tensor, std::span<const Value> pieces) {
@@ -131,8 +135,8 @@ void write_pieces(const at::Tensor& tensor, std::span<const Value> pieces) {
     return;
   }
   const std::shared_ptr<Storage>& storage = storage_of(tensor);
-  runtime::device().update(storage, pieces.front(),
-                           [&] { storage->write_pieces(view_of(tensor), pieces); });
+  owner_of(tensor).update(storage, pieces.front(),
+                          [&] { storage->write_pieces(view_of(tensor), pieces); });
 }
 
 }  // namespace lockstep::tensor

@@ -9,7 +9,8 @@
 
 namespace lockstep::tensor {
 
-inline const c10::Device kDevice{c10::DeviceType::XLA, 0};
+// This thread's. While an op runs, it is that of the op's tensors.
+c10::Device current_device();
 
 // None for the dtypes that programs cannot compute with, such as the 8-bit floats.
 std::optional<graph::DType> find_dtype(at::ScalarType type);

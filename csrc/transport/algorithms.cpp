@@ -83,9 +83,7 @@ size_t agree_on_blocks(Rounds& rounds, const Call& call) {
       const int64_t sent = entry(from, to);
       const int64_t expected = entry(to, rounds.size() + from);
       if (sent != expected) {
-        rounds.give_up("the ranks disagree, for " + name_ranks({call.members[from]}) + " sends " +
-                       std::to_string(sent) + " bytes to " + name_ranks({call.members[to]}) +
-                       ", which expects " + std::to_string(expected) + ". Make their sizes match.");
+        rounds.give_up(explain_mismatch(call.members[from], sent, call.members[to], expected));
       }
       longest = std::max(longest, sent);
     }

@@ -4,6 +4,7 @@
 #include <torch/headeronly/core/ScalarType.h>
 
 #include <chrono>
+#include <optional>
 #include <span>
 #include <stdexcept>
 #include <string>
@@ -53,6 +54,11 @@ struct Call {
   // For kAllToAll, by member.
   std::vector<int64_t> send_bytes;
   std::vector<int64_t> receive_bytes;
+
+  // For a lowering that must know more of the other members than `encode` keeps. The longest block
+  // of a kAllToAll, if every member knows it, and the pairs of one that is a permutation.
+  std::optional<int64_t> longest_block;
+  std::vector<int64_t> pairs;
 };
 
 // "rank 1", or "ranks 1, 2 and 5".

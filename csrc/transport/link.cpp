@@ -14,4 +14,19 @@ std::string explain_loss(int peer, State state, const std::string& failure) {
          " has died. See its output; if there is none, it may have been killed for lack of memory.";
 }
 
+std::string explain_stop(const std::string& reason) {
+  return "collectives are over for this job, because " + reason;
+}
+
+std::string explain_mismatch(int peer, const std::string& its_call) {
+  return "the ranks disagree, for " + name_ranks({peer}) + " is in " + its_call +
+         ". Every rank must make the same calls in the same order, with equal shapes and dtypes.";
+}
+
+std::string explain_mismatch(int sender, int64_t sent, int receiver, int64_t expected) {
+  return "the ranks disagree, for " + name_ranks({sender}) + " sends " + std::to_string(sent) +
+         " bytes to " + name_ranks({receiver}) + ", which expects " + std::to_string(expected) +
+         ". Make their sizes match.";
+}
+
 }  // namespace lockstep::transport

@@ -62,5 +62,8 @@ class Link {
 
 // For a peer that announced `state`, or that vanished if that is kRunning.
 std::string explain_loss(int peer, State state, const std::string& failure);
+std::string explain_stop(const std::string& reason);
+std::string explain_mismatch(int peer, const std::string& its_call);
+std::string explain_mismatch(int sender, int64_t sent, int receiver, int64_t expected);
 
 }  // namespace lockstep::transport

@@ -6,6 +6,10 @@
 
 namespace lockstep::transport {
 
+std::string explain_giving_up(int rank, const std::string& activity, const std::string& cause) {
+  return "rank " + std::to_string(rank) + " cannot complete " + activity + ": " + cause;
+}
+
 void Patience::check(const Ranks& absent) {
   constexpr std::chrono::seconds kReportAfter(30);
   if (interrupt_) interrupt_();
@@ -26,7 +30,7 @@ void Patience::check(const Ranks& absent) {
 }
 
 void Patience::give_up(const std::string& cause) const {
-  throw Error("rank " + std::to_string(rank_) + " cannot complete " + activity_ + ": " + cause);
+  throw Error(explain_giving_up(rank_, activity_, cause));
 }
 
 }  // namespace lockstep::transport

@@ -13,6 +13,8 @@ using Interrupt = std::function<void()>;
 // A sleeping rank wakes this often to look for lost peers and interrupts.
 inline constexpr std::chrono::milliseconds kPollInterval{50};
 
+std::string explain_giving_up(int rank, const std::string& activity, const std::string& cause);
+
 // One wait. Its clock starts when it is made.
 class Patience {
  public:

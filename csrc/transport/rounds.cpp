@@ -48,10 +48,7 @@ const std::vector<Rounds::Bytes>& Rounds::trade(const std::function<Bytes(size_t
     }
     const Parcel parcel = links_.to(members_[i]).peek(members_[i]);
     if (parcel.signature->fingerprint != activity_.fingerprint) {
-      give_up(
-          "the ranks disagree, for " + name_ranks({members_[i]}) + " is in " +
-          parcel.signature->text.get() +
-          ". Every rank must make the same calls in the same order, with equal shapes and dtypes.");
+      give_up(explain_mismatch(members_[i], parcel.signature->text.get()));
     }
     parts_[i] = parcel.bytes;
   }

@@ -87,7 +87,7 @@ bool Transport::stop(State state, const std::string& reason) {
 
 void Transport::throw_if_stopped() {
   const std::scoped_lock lock(stop_mutex_);
-  if (stop_reason_) throw Error("collectives are over for this job, because " + *stop_reason_);
+  if (stop_reason_) throw Error(explain_stop(*stop_reason_));
 }
 
 }  // namespace lockstep::transport

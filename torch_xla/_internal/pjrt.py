@@ -1,12 +1,13 @@
-"""A launcher that returns the ranks' results."""
+"""Two more launchers."""
 
 import functools
 import pickle
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
+from torch_xla._job import launch
 from torch_xla.core import _transfers
 from torch_xla.distributed import xla_multiprocessing
 
@@ -24,6 +25,11 @@ def run_multiprocess(
             int(path.name): pickle.loads(path.read_bytes()) for path in Path(folder).iterdir()
         }
     return dict(sorted(results.items()))
+
+
+def spawn_threads(fn: Callable[..., object], args: Iterable[Any] = ()) -> None:
+    """Calls `fn(ordinal, *args)` on a thread for each device, thread i on xla:i."""
+    launch.start_threads(fn, tuple(args))
 
 
 def _keep_result(ordinal: int, call: Callable[[], object], folder: Path) -> None:

@@ -15,6 +15,7 @@ from pathlib import Path
 import torch.distributed as dist
 from torch._C._distributed_c10d import Backend, PrefixStore, Store
 
+from torch_xla._extension import core
 from torch_xla._job import places
 from torch_xla._job.places import Place
 
@@ -50,6 +51,18 @@ def meet(
     return Layout(place, starts, _connect_gloo(store, place, addresses, timeout))
 
 
+def wait_for_all(store: Store, place: Place, timeout: timedelta) -> None:
+    """Each rank asks the store one thing at a time, unless it has to say who is absent."""
+    store.set(f"arrived/{place.rank}", "")
+    store.add("arrivals", 1)
+    _wait(
+        lambda: store.add("arrivals", 0) >= place.world_size,
+        lambda: [i for i in range(place.world_size) if not store.check([f"arrived/{i}"])],
+        place.rank,
+        timeout,
+    )
+
+
 def _machine_identity() -> str:
     """The same for processes that can reach each other's abstract sockets."""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
@@ -77,7 +90,7 @@ def _exchange(
     job, request = secrets.token_hex(8), secrets.token_hex(8)
     if rank > 0:
         store.set(f"request/{rank}", request)
-        _wait(lambda: [] if store.check([request]) else [0], rank, timeout)
+        _wait(lambda: store.check([request]), lambda: [0], rank, timeout)
         job = store.get(request).decode()
     keys = [f"{job}/{each}" for each in range(world_size)]
     store.set(keys[rank], card)
@@ -90,22 +103,24 @@ def _exchange(
                 store.set(store.get(f"request/{each}").decode(), job)
         return absent
 
-    _wait(find_absent, rank, timeout)
+    _wait(lambda: not find_absent(), lambda: absent, rank, timeout)
     return job, [each.decode() for each in store.multi_get(keys)]
 
 
-def _wait(find_absent: Callable[[], list[int]], rank: int, timeout: timedelta) -> None:
+def _wait(
+    is_over: Callable[[], bool], find_absent: Callable[[], list[int]], rank: int, timeout: timedelta
+) -> None:
     start, reported = time.monotonic(), False
-    while absent := find_absent():
+    while not is_over():
         waited = time.monotonic() - start
-        who = f"rank{'s' * (len(absent) > 1)} {', '.join(map(str, absent))}"
         if waited > timeout.total_seconds():
             raise RuntimeError(
                 f"rank {rank} cannot complete the start of the job: timed out after {waited:.0f} "
-                f"s, because {who} did not arrive. Check RANK, WORLD_SIZE and MASTER_ADDR there."
+                f"s, because {core.name_ranks(find_absent())} did not arrive. Check RANK, "
+                "WORLD_SIZE and MASTER_ADDR there."
             )
         if waited > _REPORT_AFTER_SECONDS and not reported:
-            reported = True
+            reported, who = True, core.name_ranks(find_absent())
             notice = f"rank {rank} has waited {waited:.0f} s for {who} in the start of the job"
             print(f"torch_xla: {notice}", file=sys.stderr)
         time.sleep(min(0.01 + waited / 20, 0.5))

@@ -11,7 +11,8 @@ from typing import Any
 
 from torch_xla import _environment, _exit, _plugins
 from torch_xla._extension import core
-from torch_xla._job import membership, places, rank, supervisor
+from torch_xla._job import membership, places, rank, supervisor, threads
+from torch_xla._plugins import tpu
 
 
 def launch(
@@ -23,7 +24,8 @@ def launch(
     """Calls `fn(local_rank, *args)` on each rank, and returns when all have finished.
 
     Under torchrun, or with RANK and WORLD_SIZE set, this process is the rank. Otherwise it starts
-    one for each device, and raises the first failure among them after ending the rest.
+    one for each device, and raises the first failure among them after ending the rest. They are
+    processes, unless `start_method` is 'thread'.
     """
     if places.is_rank():
         run_as_rank(fn, tuple(args), lambda place: place.local_rank)
@@ -41,7 +43,8 @@ def run_as_rank(
         )
     rank.set_client_defaults()
     try:
-        fn(index_of(membership.join()), *args)
+        membership.join(has_threads=True)
+        threads.run(lambda: fn(index_of(membership.place()), *args))
         _exit.finish_work()
     except BaseException as error:
         if not (isinstance(error, SystemExit) and not error.code):
@@ -49,12 +52,40 @@ def run_as_rank(
         raise
 
 
+def start_threads(
+    fn: Callable[..., object], args: tuple[Any, ...], count: int | None = None
+) -> None:
+    """Runs a replica on each device of this process."""
+    if membership.has_peers() or membership.process_place().world_size > 1:
+        raise RuntimeError("replicas cannot be started as threads of a process that is in a job")
+    wanted = count or _plugins.host_device_count()
+    if wanted != core.device_count():
+        raise RuntimeError(
+            f"cannot start {wanted} replicas as threads: this process has {core.device_count()} "
+            "devices. On the CPU, set CPU_NUM_DEVICES before the device is first used."
+        )
+    rank.set_client_defaults()
+    with membership.of_threads():
+        threads.run(lambda: fn(membership.place().rank, *args))
+        _exit.finish_work()
+
+
 def start_ranks(
     fn: Callable[..., object], args: tuple[Any, ...], count: int | None, start_method: str
 ) -> None:
     """A `count` of 1 runs in this process, and None means a process for each device."""
     _plugins.find_plugin()  # One error here is clearer than one from each rank.
-    variables = _rank_variables(count or _plugins.host_device_count())
+    if start_method == "thread" and count != 1:
+        start_threads(fn, args, count)
+        return
+    if _plugins.device_type() != "CPU" and core.is_started() and count != 1:
+        raise RuntimeError(
+            f"this process has taken the {_plugins.device_type()} devices that its ranks need. "
+            "Use the device only inside the function that is launched."
+        )
+    variables = _rank_variables(count or _plugins.host_process_count())
+    if _plugins.device_type() == "TPU" and count != 1:
+        _place_in_pod(variables, tpu.describe())
     if count == 1:
         with _environment.overridden(variables[0]):
             run_as_rank(fn, args, lambda place: place.rank)
@@ -85,6 +116,18 @@ def _rank_variables(count: int) -> list[dict[str, str]]:
     common["MASTER_PORT"] = os.environ.get("MASTER_PORT") or _free_port()
     own = ("RANK", "LOCAL_RANK", "PJRT_LOCAL_PROCESS_RANK")
     return [common | dict.fromkeys(own, str(index)) for index in range(count)]
+
+
+def _place_in_pod(variables: list[dict[str, str]], pod: tpu.Slice) -> None:
+    """Every host of a pod runs the same script, and so starts its own part of one job."""
+    if len(pod.hosts) == 1:
+        return
+    for index, own in enumerate(variables):
+        del own["LOCKSTEP_JOB"]
+        own["RANK"] = str(pod.worker * len(variables) + index)
+        own["WORLD_SIZE"] = str(len(pod.hosts) * len(variables))
+        own["MASTER_ADDR"] = os.environ.get("MASTER_ADDR") or pod.hosts[0]
+        own["MASTER_PORT"] = str(places.master_address()[1])
 
 
 def _free_port() -> str:

@@ -1,46 +1,136 @@
 """Joins this process to its job, once, when something first needs its peers."""
 
+import contextlib
+import dataclasses
 import os
 import threading
+from collections.abc import Iterator
 from datetime import timedelta
 
-from torch._C._distributed_c10d import Store
+from torch._C._distributed_c10d import PrefixStore, Store
 
-from torch_xla import _environment
+from torch_xla import _environment, _plugins
 from torch_xla._extension import core
 from torch_xla._job import hosts, places, stores
 from torch_xla._job.places import Place
 
-_lock = threading.Lock()
+_lock = threading.RLock()
 _joined: Place | None = None
 # What the environment said when a parent of this forked process joined its own job.
 _parents_place: Place | None = None
 _joined_from: Place | None = None
+# By device, while the devices are replicas that run native collectives.
+_replicas: list[Place] = []
+_plugin_store: Store | None = None
 
 
 def has_peers() -> bool:
-    return _joined is not None and _joined.world_size > 1
+    return bool(_replicas) or (_joined is not None and _joined.world_size > 1)
+
+
+def replica_count() -> int:
+    """In this process."""
+    return len(_replicas) or 1
+
+
+def process_place() -> Place:
+    """Follows the environment until the process has peers."""
+    return _joined if _joined and _joined.world_size > 1 else places.from_environment()
 
 
 def place() -> Place:
-    """Follows the environment until the process has peers."""
-    return _joined if _joined and has_peers() else places.from_environment()
+    """The calling thread's."""
+    if _replicas:
+        return _replicas[core.current_index()]
+    own = process_place()
+    # A TPU's ranks follow the order of its devices, which only libtpu knows.
+    return join() if own.world_size > 1 and _plugins.device_type() == "TPU" else own
 
 
-def join() -> Place:
+def join(has_threads: bool = False) -> Place:
     """Joins the job that the environment describes. Waits for all of its ranks."""
+    if _replicas:
+        return place()
     with _lock:
-        wanted = place()
-        if wanted == _joined:
-            return wanted
-        timeout = _prepare()
-        if wanted.local_size == wanted.world_size:
-            return _connect(hosts.Layout(wanted))
-        first_local_rank = wanted.rank - wanted.local_rank if places.knows_hosts() else None
-        store = stores.at_master(wanted, timeout)
-        return _connect(
-            hosts.meet(store, wanted.rank, wanted.world_size, timeout, first_local_rank)
+        own = process_place()
+        if not _replicas and own.world_size > 1 and _plugins.device_type() != "CPU":
+            _join_devices(own, has_threads)
+        return place() if _replicas else _join_processes()
+
+
+def plugin_store() -> Store:
+    """Waits for all processes, since a plugin would do so in silence and deaf to Ctrl-C."""
+    global _plugin_store
+    with _lock:
+        if _plugin_store is None:
+            own, timeout = process_place(), _prepare()
+            if own.local_size == own.world_size:
+                _join_processes()
+                _plugin_store = stores.of_host(timeout)
+            else:
+                # A store can outlive a failed attempt.
+                attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
+                store = PrefixStore(f"lockstep/{attempt}", stores.at_master(own, timeout))
+                hosts.wait_for_all(store, own, timeout)
+                _plugin_store = store
+        return _plugin_store
+
+
+def _join_devices(own: Place, has_threads: bool) -> None:
+    """Does nothing for a plugin that sees only its own process's devices."""
+    store = plugin_store()
+    count, total = core.device_count(), core.job_device_count()
+    if total == count:
+        return
+    if total != count * own.world_size:
+        raise RuntimeError(
+            f"the job has {own.world_size} processes, and this one has {count} of the plugin's "
+            f"{total} devices. Every process must have as many."
         )
+    if count > 1 and not has_threads:
+        raise RuntimeError(
+            f"this process has {count} devices, each of which needs a thread. Start the training "
+            "function with torch_xla.launch."
+        )
+    _make_replicas(own, PrefixStore("peers", store))
+
+
+@contextlib.contextmanager
+def of_threads(store: Store | None = None) -> Iterator[None]:
+    """A job of this process's devices. With a store, they meet as those of several processes do."""
+    _make_replicas(_join_processes(), store)
+    try:
+        yield
+    finally:
+        _replicas.clear()
+        core.part_devices()
+
+
+def _make_replicas(own: Place, store: Store | None) -> None:
+    core.join_devices(store)
+    count, total = core.device_count(), core.job_device_count()
+    _replicas[:] = [
+        dataclasses.replace(
+            own,
+            rank=core.rank_of_device(index),
+            local_rank=own.local_rank * count + index,
+            world_size=total,
+            local_size=own.local_size * count,
+        )
+        for index in range(count)
+    ]
+
+
+def _join_processes() -> Place:
+    wanted = process_place()
+    if wanted == _joined:
+        return wanted
+    timeout = _prepare()
+    if wanted.local_size == wanted.world_size:
+        return _connect(hosts.Layout(wanted))
+    first_local_rank = wanted.rank - wanted.local_rank if places.knows_hosts() else None
+    store = stores.at_master(wanted, timeout)
+    return _connect(hosts.meet(store, wanted.rank, wanted.world_size, timeout, first_local_rank))
 
 
 def join_as(rank: int, world_size: int, store: Store) -> Place:
@@ -60,7 +150,7 @@ def join_as(rank: int, world_size: int, store: Store) -> Place:
 def _prepare() -> timedelta:
     if _parents_place == places.from_environment():
         raise RuntimeError(
-            f"a process that was forked from rank {place().rank} cannot take part in its "
+            f"a process that was forked from rank {process_place().rank} cannot take part in its "
             "collectives. Make the call in the rank itself."
         )
     timeout = timedelta(seconds=_environment.read_int("LOCKSTEP_TIMEOUT", 1800, lowest=1))
@@ -86,8 +176,10 @@ def _connect(layout: hosts.Layout) -> Place:
 
 
 def _forget_in_child() -> None:
-    global _lock, _joined, _parents_place
-    _lock, _joined, _parents_place = threading.Lock(), None, _joined_from
+    global _lock, _joined, _parents_place, _plugin_store
+    _replicas.clear()
+    _plugin_store = None
+    _lock, _joined, _parents_place = threading.RLock(), None, _joined_from
 
 
 os.register_at_fork(after_in_child=_forget_in_child)

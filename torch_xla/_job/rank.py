@@ -19,7 +19,7 @@ import torch
 
 from torch_xla import _exit
 from torch_xla._extension import core
-from torch_xla._job import membership
+from torch_xla._job import membership, threads
 
 _PR_SET_PDEATHSIG = 1
 
@@ -62,11 +62,12 @@ def main(
     _tie_forks_to_this_process()
     os.environ.update(variables)
     set_client_defaults()
-    if threads := variables.get("OMP_NUM_THREADS"):
-        torch.set_num_threads(int(threads))  # After a fork, torch has long read the variable.
+    if cores := variables.get("OMP_NUM_THREADS"):
+        torch.set_num_threads(int(cores))  # After a fork, torch has long read the variable.
     try:
         try:
-            fn(membership.join().rank, *args)
+            membership.join(has_threads=True)
+            threads.run(lambda: fn(membership.place().rank, *args))
         except SystemExit as leaving:
             if leaving.code:
                 raise

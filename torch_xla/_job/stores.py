@@ -25,15 +25,16 @@ def at_master(place: Place, timeout: timedelta) -> Store:
     return _at_master[os.getpid()]
 
 
-def for_process_group(place: Place, timeout: timedelta) -> Store:
-    """An empty store, whatever earlier groups or attempts have left. All ranks call this.
+def of_host(timeout: timedelta) -> Store:
+    """For a job on one host. It needs no server, so nothing listens and any rank may exit first."""
+    store = FileStore(f"/proc/self/fd/{core.shared_file()}", -1)
+    store.set_timeout(timeout)
+    return store
 
-    On one host it needs no server, so nothing listens and any rank may exit first.
-    """
-    store = _at_master.get(os.getpid())
-    if store is None:
-        store = FileStore(f"/proc/self/fd/{core.shared_file()}", -1)
-        store.set_timeout(timeout)
+
+def for_process_group(place: Place, timeout: timedelta) -> Store:
+    """An empty store, whatever earlier groups or attempts have left. All ranks call this."""
+    store = _at_master.get(os.getpid()) or of_host(timeout)
     offer = secrets.token_hex(8).encode()
     prefix = core.rendezvous("init_process_group", offer, range(place.world_size))[0]
     return PrefixStore(prefix.decode(), store)

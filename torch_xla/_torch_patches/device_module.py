@@ -1,6 +1,7 @@
 """`torch.xla`: what PyTorch expects of the module that is named after a device type."""
 
 import contextlib
+from collections.abc import Iterator
 
 import torch
 
@@ -25,21 +26,33 @@ def device_count() -> int:
 
 
 def set_device(device: DeviceLike) -> None:
-    """PyTorch passes the local rank, and each rank's device is xla:0 whatever that is."""
+    """In a rank PyTorch passes the local rank, which has no bearing on the rank's own device."""
+    if not _devices.is_rank():
+        core.set_current_index(_devices.index_of(device))
 
 
 def current_device() -> int:
-    return 0
+    return core.current_index()
 
 
-def device(device: DeviceLike) -> contextlib.AbstractContextManager[None]:
-    """The one device is always current."""
-    return contextlib.nullcontext()
+@contextlib.contextmanager
+def device(device: DeviceLike) -> Iterator[None]:
+    before = core.current_index()
+    if device != -1:
+        set_device(device)
+    try:
+        yield
+    finally:
+        core.set_current_index(before)
+
+
+_made_current = device
 
 
 def synchronize(device: DeviceLike = None) -> None:
-    core.sync()
-    core.wait_until_idle()
+    with _made_current(device):
+        core.sync()
+        core.wait_until_idle()
 
 
 def get_rng_state(device: DeviceLike = None) -> torch.Tensor:

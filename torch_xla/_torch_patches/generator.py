@@ -18,6 +18,6 @@ def apply() -> None:
     @functools.wraps(seed_custom_device)
     def seed_xla_too(seed: int) -> None:
         seed_custom_device(seed)
-        _devices.manual_seed(seed)
+        _devices.seed_all(seed)
 
     torch.random._seed_custom_device = seed_xla_too

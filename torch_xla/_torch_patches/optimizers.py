@@ -1,8 +1,8 @@
 """Three changes to torch.optim.
 
 A loop that never syncs is cut after each optimizer step, so that its programs repeat. The device
-joins the lists of those that take `foreach=True` and `fused=True`. And Adam in float32 is recorded
-by the fused op, which builds the same formula without eight op calls for each parameter.
+joins the lists of those that take `foreach=True` and `fused=True`. And Adam and SGD in float32 are
+recorded by their fused ops, which build the same formulas without op calls for each parameter.
 """
 
 import functools
@@ -28,18 +28,21 @@ def _with_xla(list_devices: Callable[[], list[str]]) -> Callable[[], list[str]]:
     return lambda: [*list_devices(), "xla"]
 
 
-def _fusing(adam: Any) -> Callable[..., None]:
-    by_lists = adam._multi_tensor_adam
-
+def _fusing(by_lists: Callable[..., None], fused: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(by_lists)
-    def step(params: list[torch.Tensor], *state: Any, **options: Any) -> None:
+    def step(
+        params: list[torch.Tensor], grads: Any, state: Any, *more: Any, **options: Any
+    ) -> None:
         is_plain = (
             not torch.compiler.is_compiling()
-            and not (options["capturable"] or options["differentiable"])
+            and not (options.get("capturable") or options.get("differentiable"))
+            and not torch.is_grad_enabled()
             and not any(torch.is_tensor(value) for value in options.values())
             and all(map(_is_plain_float32, params))
+            # Fused SGD starts all of its velocities or none.
+            and len({each is None for each in state}) < 2
         )
-        (adam._fused_adam if is_plain else by_lists)(params, *state, **options)
+        (fused if is_plain else by_lists)(params, grads, state, *more, **options)
 
     return step
 
@@ -50,8 +53,10 @@ def _is_plain_float32(tensor: torch.Tensor) -> bool:
 
 
 def apply() -> None:
-    adam = import_module("torch.optim.adam")
-    vars(adam)["_multi_tensor_adam"] = _fusing(adam)
+    for name in ("adam", "sgd"):
+        steps = vars(import_module(f"torch.optim.{name}"))
+        by_lists = f"_multi_tensor_{name}"
+        steps[by_lists] = _fusing(steps[by_lists], steps[f"_fused_{name}"])
     register_optimizer_step_post_hook(_end_step)
     for name in _DEVICE_LISTS:
         extended = _with_xla(getattr(_foreach_utils, name))

@@ -123,12 +123,17 @@ def get_rng_state(device: DeviceLike = None) -> int:
 
 
 def get_memory_info(device: DeviceLike = None) -> dict[str, int]:
-    """The CPU's device memory is the process's own, so these are its figures."""
-    if runtime.device_type() != "CPU":
-        raise NotImplementedError(f"get_memory_info does not know {runtime.device_type()} devices")
-    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
-    used, peak = (1024 * int(status[field].split()[0]) for field in ("VmRSS", "VmHWM"))
-    limit = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    """The CPU's device memory is the process's own, so there these are the process's figures."""
+    if runtime.device_type() == "CPU":
+        lines = Path("/proc/self/status").read_text().splitlines()
+        status = dict(line.split(":", 1) for line in lines)
+        used, peak = (1024 * int(status[field].split()[0]) for field in ("VmRSS", "VmHWM"))
+        limit = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    elif stats := core.memory_stats(_devices.index_of(device)):
+        used, peak, limit = stats
+    else:
+        raise NotImplementedError(f"the {runtime.device_type()} plugin keeps no memory statistics")
+
     return {
         "bytes_used": used,
         "bytes_limit": limit,

@@ -1,12 +1,14 @@
 """Loaders that move each batch to the device and end a step between batches."""
 
+import collections
 import itertools
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from torch_xla import _steps
+from torch_xla import _devices, _steps
 from torch_xla.core import _transfers
 from torch_xla.distributed._prefetch import Prefetcher
 
@@ -15,6 +17,11 @@ def _tells_its_position(loader: object) -> bool:
     """Running such a loader ahead would make a resumed run skip batches, and would make
     accelerate end its accumulation and trim its metrics too early."""
     return hasattr(loader, "state_dict") or hasattr(loader, "gradient_state")
+
+
+def _indexed(given: torch.device | str) -> torch.device:
+    device = torch.device(given)
+    return torch.device("xla", _devices.index_of(device)) if device.type == "xla" else device
 
 
 class PerDeviceLoader:
@@ -37,7 +44,7 @@ class PerDeviceLoader:
         if has_synced:
             _steps.sync()
         try:
-            batch = self._source.next_batch()
+            batch = self._source.next_batch(self._device)
         except StopIteration:
             if not has_synced:
                 _steps.sync()
@@ -50,6 +57,7 @@ class PerDeviceLoader:
 class ParallelLoader:
     """One pass over `cpu_loader`, up to `loader_prefetch_size` batches ahead of the loop.
 
+    Several devices take the batches in turn, and an incomplete last round is dropped.
     A batch is uploaded when the loop takes it, so the options for upload threads change nothing.
     """
 
@@ -64,8 +72,8 @@ class ParallelLoader:
         host_to_device_transfer_threads: int = 1,
         input_sharding: None = None,
     ) -> None:
-        if len(devices) != 1:
-            raise ValueError(f"ParallelLoader: a process drives one device, but got {devices}")
+        if not devices:
+            raise ValueError("ParallelLoader: `devices` is empty")
         if batches_per_execution < 1:
             raise ValueError(
                 f"batches_per_execution must be at least 1, but is {batches_per_execution}"
@@ -74,15 +82,29 @@ class ParallelLoader:
         self.batches_per_execution = batches_per_execution
         self._cpu_loader: Any = cpu_loader
         self._batches = iter(cpu_loader)
+        self._dealt: dict[torch.device, collections.deque[Any]] = {
+            _indexed(device): collections.deque() for device in devices
+        }
+        self._lock = threading.Lock()
         self._prefetch_size = 0 if _tells_its_position(cpu_loader) else loader_prefetch_size
 
     def __len__(self) -> int:
-        return len(self._cpu_loader)
+        return len(self._cpu_loader) // len(self._dealt)
 
     def per_device_loader(self, device: torch.device | str) -> PerDeviceLoader:
-        return PerDeviceLoader(self, torch.device(device))
+        if _indexed(device) not in self._dealt:
+            raise ValueError(f"per_device_loader: {device} is not among {[*map(str, self._dealt)]}")
+        return PerDeviceLoader(self, _indexed(device))
 
-    def next_batch(self) -> Any:
+    def next_batch(self, device: torch.device) -> Any:
+        with self._lock:
+            if not self._dealt[device]:
+                batches = [self._fetch() for _ in self._dealt]
+                for hand, batch in zip(self._dealt.values(), batches, strict=True):
+                    hand.append(batch)
+            return self._dealt[device].popleft()
+
+    def _fetch(self) -> Any:
         # The first fetch is made here, since it draws the sampler's seed from the global generator.
         batch = next(self._batches)
         if self._prefetch_size > 0:

@@ -14,7 +14,18 @@ from torch_xla._job import membership, stores
 ProcessGroupXla = Backend
 
 
+def _refuse_threads() -> None:
+    # PyTorch's own tests swap this object for one that is local to each thread.
+    is_shared = type(dist.distributed_c10d._world) is dist.distributed_c10d._World
+    if membership.replica_count() > 1 and is_shared:
+        raise RuntimeError(
+            "a process has one default process group, so replicas that are threads cannot each "
+            "make one. Use xm.optimizer_step and xm's collectives, which need none."
+        )
+
+
 def _make_backend(group: _DistributedBackendOptions, _: object) -> Backend:
+    _refuse_threads()
     members = list(group.global_ranks_in_group)
     if not members:
         members = list(range(group.group_size))
@@ -37,6 +48,7 @@ def _make_backend(group: _DistributedBackendOptions, _: object) -> Backend:
 def _meet(
     url: str, timeout: timedelta = dist.default_pg_timeout, **_: object
 ) -> Iterator[tuple[Store, int, int]]:
+    _refuse_threads()
     place = membership.join()
     yield stores.for_process_group(place, timeout), place.rank, place.world_size
 

@@ -28,7 +28,7 @@ def spawn(
     if not places.is_rank():
         launch.start_ranks(fn, tuple(args), nprocs, start_method)
         return
-    place = membership.place()
+    place = membership.process_place()
     if nprocs not in (None, place.local_size, place.world_size):
         raise ValueError(
             f"spawn: nprocs is {nprocs}, but this process is already rank {place.rank} of "

@@ -10,16 +10,21 @@ namespace lockstep::testing {
 
 using Floats = std::vector<float>;
 
-inline const runtime::Target& cpu_target() {
-  static const auto& target =
-      *new runtime::Target(runtime::open_target({CPU_PLUGIN, {{"cpu_device_count", int64_t{1}}}}));
-  return target;
+inline const runtime::Platform& cpu_platform() {
+  static const auto& platform = *new runtime::Platform(
+      runtime::open_platform({CPU_PLUGIN, {{"cpu_device_count", int64_t{1}}}}));
+  return platform;
 }
 
-class CpuDevice : public runtime::Device {
+// As a base, it outlives the device. Each test so starts with no programs.
+struct OwnCompiler {
+  runtime::Compiler compiler{cpu_platform()};
+};
+
+class CpuDevice : OwnCompiler, public runtime::Device {
  public:
   explicit CpuDevice(runtime::Limits limits = {})
-      : Device(cpu_target(), {}, [](const std::string&) {}, limits) {}
+      : Device(compiler, 0, {}, [](const std::string&) {}, limits) {}
 
   graph::Value put(const Floats& numbers) {
     return upload({graph::DType::kF32, {std::ssize(numbers)}}, numbers.data());

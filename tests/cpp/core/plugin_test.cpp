@@ -10,7 +10,8 @@ using ::testing::HasSubstr;
 using ::testing::ThrowsMessage;
 
 PJRT_Api empty_table() {
-  return {.struct_size = sizeof(PJRT_Api), .pjrt_api_version = {.major_version = PJRT_API_MAJOR}};
+  return {.struct_size = sizeof(PJRT_Api),
+          .pjrt_api_version = {.major_version = PJRT_API_MAJOR, .minor_version = PJRT_API_MINOR}};
 }
 
 TEST(Plugin, NamesAFileThatIsMissingOrIsNoPlugin) {
@@ -22,7 +23,7 @@ TEST(Plugin, NamesAFileThatIsMissingOrIsNoPlugin) {
 TEST(Plugin, RefusesAnotherMajorVersion) {
   PJRT_Api api = empty_table();
   api.pjrt_api_version.major_version = 7;
-  EXPECT_THAT([&] { return Plugin(&api); }, ThrowsMessage<Error>(HasSubstr("API version 7.0")));
+  EXPECT_THAT([&] { return Plugin(&api); }, ThrowsMessage<Error>(HasSubstr("API version 7.")));
 }
 
 TEST(Plugin, ReportsAFunctionThatItLacks) {
@@ -32,8 +33,7 @@ TEST(Plugin, ReportsAFunctionThatItLacks) {
 }
 
 TEST(Client, TurnsACompileErrorIntoAnException) {
-  const runtime::Target& target = testing::cpu_target();
-  EXPECT_THROW(target.client->compile(target.device, "this is not MLIR", {}), Error);
+  EXPECT_THROW(testing::cpu_platform().client->compile("this is not MLIR", {}, {}), Error);
 }
 
 void failing_kernel(const HostCall& call) {

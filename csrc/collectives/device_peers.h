@@ -1,0 +1,12 @@
+// Replicas in several processes. They meet in a small all-gather on their devices, and use the
+// job's store only when they wait for long, fail or leave.
+#pragma once
+
+#include "pjrt/key_value.h"
+#include "runtime/peers.h"
+
+namespace lockstep::collectives {
+
+std::shared_ptr<runtime::Peers> make_device_peers(int rank, pjrt::KeyValueStore store);
+
+}  // namespace lockstep::collectives

@@ -1,0 +1,174 @@
+#include "runtime/runner.h"
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "runtime/memory.h"
+#include "runtime/metrics.h"
+
+namespace lockstep::runtime {
+namespace {
+
+using graph::Value;
+using graph::Values;
+
+// A private copy of the nodes that a launch was cut from. Its parameters are the arguments that
+// must not be donated.
+graph::Function unfold(const Program& program, const Launch& launch) {
+  const graph::Function function = graph::decode(program.key());
+  std::unordered_map<const graph::Node*, Value> leaves;
+  Values kept;
+  for (size_t i = 0; i < launch.arguments.size(); ++i) {
+    const Value& parameter = function.parameters[i];
+    const Value& leaf = leaves[&parameter.node()] = data(parameter.shape(), launch.arguments[i]);
+    if (!function.donated[i]) kept.push_back(leaf);
+  }
+  for (size_t i = 0; i < launch.scalars.size(); ++i)
+    leaves[&function.scalars[i].node()] = scalar(function.scalars[i].dtype(), launch.scalars[i]);
+  graph::Function bound = rewrite(function, [&](const graph::Node& node, Values operands) {
+    if (node.op == graph::Op::kScalar) return Values{leaves.at(&node)};
+    for (Value& operand : operands) {
+      if (operand.node().op == graph::Op::kParameter) operand = leaves.at(&operand.node());
+    }
+    return rebuild(node, std::move(operands));
+  });
+  return {.parameters = std::move(kept),
+          .outputs = std::move(bound.outputs),
+          .effects = std::move(bound.effects)};
+}
+
+void hand_over(const Value& computed, const std::shared_ptr<graph::Data>& output) {
+  Array& source = array(computed.result().data);
+  array(output).buffer = std::move(source.buffer);
+  array(output).failure = source.failure;
+}
+
+}  // namespace
+
+Outcome Runner::run(const std::shared_ptr<const Program>& program, const Launch& launch) noexcept {
+  try {
+    compiler_.wait(*program);
+    if (!target_.has_room(program->needed_bytes())) return salvage(*program, launch);
+    if (!program->first_call()) return program->run(target_, launch);
+    const std::optional<Outcome> outcome = run_together(program, launch);
+    return outcome ? *outcome : run_call_by_call(*program, launch);
+  } catch (const std::exception&) {
+    return program->fail(launch, std::current_exception());
+  }
+}
+
+std::vector<uint64_t> Runner::gather(const graph::Ints& members, std::span<const uint64_t> words) {
+  const graph::Shape row(graph::DType::kU64, {1, std::ssize(words)});
+  const auto own = std::make_shared<Array>();
+  own->buffer = target_.upload(row, words.data());
+  const auto [program, launch] = prepare_alone({.members = members}, Values{data(row, own)});
+  if (const Outcome outcome = program->run(target_, launch); outcome.failure)
+    std::rethrow_exception(outcome.failure->error);
+  const graph::Shape table(row.dtype(), {std::ssize(members), std::ssize(words)});
+  const HostContents contents(array(launch.outputs.front()).buffer, table);
+  const auto* first = reinterpret_cast<const uint64_t*>(contents.data());
+  return {first, first + table.size()};
+}
+
+Runner::Prepared Runner::prepare(std::span<const Value> roots) {
+  graph::Trace trace = graph::trace(roots);
+  Prepared prepared{compiler_.find(std::move(trace.key)), Launch::of(trace)};
+  commit(trace, prepared.launch.outputs);
+  compiler_.wait(*prepared.program);
+  return prepared;
+}
+
+// Fresh leaves make the program the same on every member, whatever the operands came from.
+Runner::Prepared Runner::prepare_alone(const graph::Collective& call,
+                                       std::span<const Value> operands) {
+  Values leaves;
+  for (const Value& operand : operands)
+    leaves.push_back(data(operand.shape(), operand.result().data));
+  return prepare(call.apply(leaves, graph::token()));
+}
+
+void Runner::compute(std::span<const Value> values, Outcome& outcome) {
+  Values pending;
+  std::ranges::copy_if(values, std::back_inserter(pending), &Value::is_pending);
+  if (pending.empty()) return;
+  const auto [program, launch] = prepare(pending);
+  const Outcome piece = run(program, launch);
+  if (!outcome.failure) outcome.failure = piece.failure;
+}
+
+// Nothing, if the members came with different programs.
+std::optional<Outcome> Runner::run_together(const std::shared_ptr<const Program>& program,
+                                            const Launch& launch) {
+  // This fails without launching, and the members must not be left inside the plugin.
+  if (!program->can_run(launch)) return program->run(target_, launch);
+  if (peers_ == nullptr)
+    throw std::runtime_error("a collective outlived the replicas that made it");
+  const std::shared_ptr<const Program> agreed = peers_->meet(program, *this);
+  if (!agreed) return std::nullopt;
+  Outcome outcome = agreed->run(target_, launch);
+  peers_->part();
+  return outcome;
+}
+
+// For members that compute different things, or that cut in different places.
+Outcome Runner::run_call_by_call(const Program& program, const Launch& launch) {
+  metrics::count("SplitAtCollectives");
+  const graph::Function function = unfold(program, launch);
+  Outcome outcome;
+  // Each is kept alive by the token that the next one takes.
+  for (graph::Node* node : find_collectives(function)) {
+    const auto operands = std::span<const Value>(node->operands).first(node->operands.size() - 1);
+    compute(operands, outcome);
+    const auto [alone, work] = prepare_alone(graph::Collective::of(*node), operands);
+    // A member that comes with a whole program learns in the first meeting that it must split it.
+    std::optional<Outcome> call = run_together(alone, work);
+    if (!call) call = run_together(alone, work);
+    graph::expect(call.has_value(), "equal collectives make equal programs");
+    if (call->effects_failure) {
+      program.fail_all(launch, call->effects_failure);
+      return {outcome.failure ? outcome.failure : call->failure, call->effects_failure};
+    }
+    for (size_t i = 0; i < work.outputs.size(); ++i) {
+      if (node->results()[i].references > 0) node->results()[i].data = work.outputs[i];
+    }
+    node->op = graph::Op::kData;
+    node->operands.clear();
+  }
+  compute(function.outputs, outcome);
+  for (size_t i = 0; i < launch.outputs.size(); ++i)
+    hand_over(function.outputs[i], launch.outputs[i]);
+  return outcome;
+}
+
+// The program has not started, so whatever does not depend on its largest values can still be had.
+Outcome Runner::salvage(const Program& program, const Launch& launch) {
+  Outcome outcome = program.fail(
+      launch, std::make_exception_ptr(OutOfMemory(
+                  "the xla device is out of memory: a program needs " +
+                  std::to_string(program.needed_bytes()) +
+                  " more bytes. Its largest values, and those computed from them, are lost.")));
+  const graph::Function function = unfold(program, launch);
+  const auto bytes = [](const graph::Node* node) {
+    const graph::Shape shape = node->results().front().shape;
+    return node->op == graph::Op::kData ? 0 : shape.bytes();
+  };
+  std::vector<const graph::Node*> lost;
+  const std::vector<graph::Node*> nodes = function.nodes();
+  const int64_t largest = bytes(std::ranges::max(nodes, {}, bytes));
+  std::ranges::copy_if(nodes, std::back_inserter(lost), [&](const graph::Node* node) {
+    return 4 * bytes(node) >= largest ||
+           node->results().back().shape.dtype() == graph::DType::kToken;
+  });
+  const graph::Ints dependents = find_dependents(function, lost);
+  Values saved;
+  for (size_t i = 0; i < launch.outputs.size(); ++i) {
+    if (dependents[i] < 0) saved.push_back(function.outputs[i]);
+  }
+  compute(saved, outcome);
+  for (size_t i = 0; i < launch.outputs.size(); ++i) {
+    if (dependents[i] < 0) hand_over(function.outputs[i], launch.outputs[i]);
+  }
+  return outcome;
+}
+
+}  // namespace lockstep::runtime

@@ -1,0 +1,118 @@
+"""NVIDIA GPUs, through the plugin that JAX publishes."""
+
+import contextlib
+import ctypes
+import functools
+import importlib.util
+import os
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from torch_xla._job.places import Place
+
+Options = dict[str, bool | int | float | str | list[int]]
+
+# The plugin shares NVIDIA's libraries with torch, so it should be for the same CUDA.
+_MAJORS = ("12", "13") if (torch.version.cuda or "").startswith("12") else ("13", "12")
+PACKAGE = f"jax-cuda{_MAJORS[0]}-plugin[with-cuda]"
+
+# Each after those that it needs.
+_LIBRARIES = (
+    "cudart", "nvJitLink", "nvrtc", "cublasLt", "cublas", "nccl", "cupti", "cusparse", "cusolver",
+    "cufft", "nvshmem_host", "cudnn",
+)  # fmt: skip
+
+
+def _folders_of(package: str) -> Iterator[Path]:
+    namespace = importlib.util.find_spec(package)
+    return map(Path, (namespace and namespace.submodule_search_locations) or [])
+
+
+def find_library() -> Path | None:
+    paths = (
+        folder / f"xla_cuda{major}" / "xla_cuda_plugin.so"
+        for major in _MAJORS
+        for folder in _folders_of("jax_plugins")
+    )
+    return next(filter(Path.is_file, paths), None)
+
+
+@functools.cache
+def _installed_count() -> int | None:
+    """None without a driver. NVML, unlike CUDA itself, leaves a process free to fork."""
+    with warnings.catch_warnings(action="ignore"), contextlib.suppress(OSError):
+        if (count := torch.cuda._raw_device_count_nvml()) >= 0:
+            return count
+    return None
+
+
+def device_count() -> int:
+    installed, visible = _installed_count(), torch.cuda._parse_visible_devices()
+    if not installed:
+        return 0
+    # CUDA stops at the first number that names no device. UUIDs are taken on trust.
+    beyond = (i for i, each in enumerate(visible) if isinstance(each, int) and each >= installed)
+    return next(beyond, len(visible))
+
+
+def require_device() -> None:
+    if _installed_count() is None:
+        raise RuntimeError(
+            "PJRT_DEVICE is CUDA, but no NVIDIA driver answers. Install one so that `nvidia-smi` "
+            "works, or set PJRT_DEVICE=CPU."
+        )
+    if device_count() == 0:
+        raise RuntimeError(
+            "PJRT_DEVICE is CUDA, but no GPU is visible (CUDA_VISIBLE_DEVICES is "
+            f"{os.environ.get('CUDA_VISIBLE_DEVICES')!r}). Expose one, or set PJRT_DEVICE=CPU."
+        )
+
+
+def client_options(place: Place | None) -> Options:
+    """A process that is no rank sees every GPU."""
+    # The default takes three quarters of the memory at once, from under torch's own CUDA tensors.
+    options: Options = {"preallocate": False, "memory_fraction": 0.95}
+    if place is None:
+        return options
+    # A scheduler may show each rank its own GPU alone.
+    has_own = device_count() == 1 and "LOCKSTEP_JOB" not in os.environ
+    index = 0 if has_own and "CUDA_VISIBLE_DEVICES" in os.environ else place.local_rank
+    if index >= device_count():
+        raise RuntimeError(
+            f"local rank {index} has no GPU: this host shows {device_count()}. Start one process "
+            "for each."
+        )
+    return options | {
+        "visible_devices": [index],
+        "node_id": place.rank,
+        "num_nodes": place.world_size,
+    }
+
+
+def compiler_options(plugin: Path) -> Options:
+    # Shared tuning makes a compile wait for other ranks, which may never compile that program.
+    options: Options = {"xla_gpu_shard_autotuning": False}
+    wheel = "cuda_nvcc" if plugin.parent.name == "xla_cuda12" else "cu13"
+    for folder in _folders_of("nvidia"):
+        # Otherwise a toolkit of the system's, which may be older, would win.
+        if (folder / wheel / "nvvm" / "libdevice").is_dir():
+            options["xla_gpu_cuda_data_dir"] = str(folder / wheel)
+    return options
+
+
+def preload_libraries(plugin: Path) -> None:
+    """The plugin looks for NVIDIA's wheels only beside itself. What is missing, it reports."""
+    is_13 = plugin.parent.name != "xla_cuda12"
+    for name in _LIBRARIES:
+        found = [
+            path
+            for folder in _folders_of("nvidia")
+            for path in folder.glob(f"*/lib/lib{name}.so.*")
+        ]
+        suited = [path for path in found if (path.parts[-3] == "cu13") == is_13]
+        for path in sorted(suited or found)[:1]:
+            with contextlib.suppress(OSError):
+                ctypes.CDLL(str(path))

@@ -1,0 +1,191 @@
+"""Cloud TPUs. libtpu takes its place in a pod from variables, which must be set before it loads."""
+
+import dataclasses
+import functools
+import importlib.util
+import math
+import os
+import re
+from pathlib import Path
+
+from torch_xla._job.places import Place
+
+PCI_DEVICES = Path("/sys/bus/pci/devices")
+
+_GOOGLE = 0x1AE0
+_V2_OR_V3 = 0x0027
+_CHIPS = {_V2_OR_V3, 0x0056, 0x005E, 0x0062, 0x0063, 0x006F, 0x0076, 0x007C, 0x0083}
+_FIRST_PORT = 8476
+# The hosts of v2 and v3, whose metadata does not give them, by the number of cores.
+_HOST_BOUNDS = {
+    8: "1,1,1", 32: "2,2,1", 64: "2,4,1", 128: "4,4,1", 256: "4,8,1", 512: "8,8,1",
+    1024: "8,16,1", 2048: "16,16,1",
+}  # fmt: skip
+
+
+@dataclasses.dataclass(frozen=True)
+class Slice:
+    accelerator_type: str
+    host_bounds: tuple[int, ...]
+    chips_per_host: tuple[int, ...]
+    worker: int
+    hosts: tuple[str, ...]
+
+    @property
+    def generation(self) -> int:
+        return _generation_of(self.accelerator_type)
+
+
+def find_library() -> Path | None:
+    if given := os.environ.get("TPU_LIBRARY_PATH"):
+        return Path(given).absolute() if Path(given).is_file() else None
+    # Importing the package would set variables of its own.
+    package = importlib.util.find_spec("libtpu")
+    folders = (package and package.submodule_search_locations) or []
+    return next(filter(Path.is_file, (Path(folder, "libtpu.so") for folder in folders)), None)
+
+
+@functools.cache
+def _chips() -> list[int]:
+    def read(path: Path) -> int:
+        return int(path.read_text(), 16)
+
+    ours = (path for path in PCI_DEVICES.glob("*/vendor") if read(path) == _GOOGLE)
+    return [kind for path in ours if (kind := read(path.with_name("device"))) in _CHIPS]
+
+
+def chip_count() -> int:
+    return len(_chips())
+
+
+def devices_per_chip() -> int:
+    return 2 if _V2_OR_V3 in _chips() else 1
+
+
+def process_count() -> int:
+    """On this host. A chip belongs to one process."""
+    bounds = os.environ.get("TPU_PROCESS_BOUNDS")
+    if not bounds or os.environ.get("TPU_SKIP_MDS_QUERY"):
+        return chip_count()
+    return min(chip_count(), math.prod(_bounds("TPU_PROCESS_BOUNDS", bounds)))
+
+
+def require_device() -> None:
+    if chip_count() == 0:
+        raise RuntimeError(
+            "PJRT_DEVICE is TPU, but this machine has no TPU chip. Run on a TPU VM, or set "
+            "PJRT_DEVICE=CPU."
+        )
+
+
+@functools.cache
+def describe() -> Slice:
+    require_device()  # Anywhere else, the metadata address is somebody else's or never answers.
+    if os.environ.get("TPU_SKIP_MDS_QUERY"):
+        facts = dict(os.environ)
+        hosts = facts.get("TPU_WORKER_HOSTNAMES", "").split(",")
+    else:
+        facts = dict(re.findall(r"(?m)^(\w+): *['\"]?([^'\"\n]*)", _ask_metadata("tpu-env")))
+        endpoints = _ask_metadata("worker-network-endpoints").split(",")
+        hosts = [endpoint.strip().split(":", 2)[-1] for endpoint in endpoints]
+
+    def fact(*names: str) -> str:
+        if value := next(filter(None, map(facts.get, names)), None):
+            return value
+        raise RuntimeError(f"the TPU's topology is incomplete: {' or '.join(names)} is not given")
+
+    kind = fact("TPU_ACCELERATOR_TYPE", "ACCELERATOR_TYPE")
+    if _generation_of(kind) < 4 and (cores := kind.rpartition("-")[2]).isdigit():
+        facts.setdefault("TPU_HOST_BOUNDS", _HOST_BOUNDS.get(int(cores), ""))
+        facts.setdefault("TPU_CHIPS_PER_HOST_BOUNDS", "2,2,1")
+    host_bounds = _bounds("the hosts' bounds", fact("TPU_PROCESS_BOUNDS", "TPU_HOST_BOUNDS"))
+    chips = fact("TPU_CHIPS_PER_PROCESS_BOUNDS", "TPU_CHIPS_PER_HOST_BOUNDS")
+    host_count = math.prod(host_bounds)
+    if host_count == 1:
+        return Slice(kind, host_bounds, _bounds("the chips' bounds", chips), 0, ("localhost",))
+    worker = fact("CLOUD_TPU_TASK_ID", "TPU_WORKER_ID", "WORKER_ID")
+    if len(hosts) != host_count or not worker.isdigit() or int(worker) >= host_count:
+        raise RuntimeError(
+            f"the TPU {kind} has {host_count} hosts, but this is worker {worker!r} among {hosts}. "
+            "Check TPU_WORKER_ID and TPU_WORKER_HOSTNAMES."
+        )
+    return Slice(kind, host_bounds, _bounds("the chips' bounds", chips), int(worker), tuple(hosts))
+
+
+def _generation_of(kind: str) -> int:
+    if found := re.match(r"(?:v|tpu)(\d+)", kind):
+        return int(found[1])
+    raise RuntimeError(f"the TPU's accelerator type is {kind!r}, which names no generation")
+
+
+def _bounds(name: str, text: str) -> tuple[int, ...]:
+    if not re.fullmatch(r"[1-9]\d*(,[1-9]\d*){2,3}", text):
+        raise RuntimeError(f"{name} must be like '2,2,1', not {text!r}")
+    return tuple(map(int, text.split(",")))
+
+
+def _ask_metadata(attribute: str) -> str:
+    import urllib.request  # Slow to import, and only a TPU needs it.
+
+    host = os.environ.get("GCE_METADATA_HOST") or "metadata.google.internal"
+    url = f"http://{host}/computeMetadata/v1/instance/attributes/{attribute}"
+    request = urllib.request.Request(url, headers={"Metadata-Flavor": "Google"})
+    try:
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+            request, timeout=10
+        ) as reply:
+            return str(reply.read().decode())
+    except OSError as error:
+        raise RuntimeError(
+            f"cannot read the TPU's {attribute} from {host} ({error}). Set TPU_SKIP_MDS_QUERY=1 "
+            "and give the topology in variables, as docs/accelerators.md lists them."
+        ) from error
+
+
+def set_variables(place: Place | None) -> None:
+    """A process that is no rank takes all chips of its host, and a lone rank takes one."""
+    tpu = describe()
+    if place is None or place.world_size == 1:
+        chips = tpu.chips_per_host if place is None else (1, 1, 1)
+        variables = {"TPU_PROCESS_BOUNDS": "1,1,1", "TPU_CHIPS_PER_PROCESS_BOUNDS": _text(chips)}
+        variables |= {"CLOUD_TPU_TASK_ID": "0"} | ({"TPU_VISIBLE_CHIPS": "0"} if place else {})
+    else:
+        variables = _variables_in_job(tpu, place)
+    # With TPU_SKIP_MDS_QUERY, what these held described the host, and has been used.
+    for name, value in variables.items():
+        if os.environ.get("TPU_SKIP_MDS_QUERY") and name != "TPU_VISIBLE_CHIPS":
+            os.environ[name] = value
+        os.environ.setdefault(name, value)
+    os.environ.setdefault("ALLOW_MULTIPLE_LIBTPU_LOAD", "1")
+    if tpu.generation == 4:
+        os.environ.setdefault("TPU_MEGACORE", "megacore_dense")
+    # That barrier wants the same program on every chip, and hangs otherwise.
+    barrier, arguments = (
+        "--xla_tpu_use_enhanced_launch_barrier",
+        os.environ.get("LIBTPU_INIT_ARGS", ""),
+    )
+    if barrier not in arguments:
+        os.environ["LIBTPU_INIT_ARGS"] = f"{arguments} {barrier}=false".strip()
+
+
+def _variables_in_job(tpu: Slice, place: Place) -> dict[str, str]:
+    local = process_count()
+    if place.world_size != local * len(tpu.hosts):
+        raise RuntimeError(
+            f"the TPU {tpu.accelerator_type} needs {local} processes on each of its "
+            f"{len(tpu.hosts)} hosts, or a single one, but the job has {place.world_size}"
+        )
+    bounds = tuple(a * b for a, b in zip(tpu.host_bounds[:3], tpu.chips_per_host, strict=False))
+    ports = range(_FIRST_PORT, _FIRST_PORT + local)
+    return {
+        "TPU_CHIPS_PER_PROCESS_BOUNDS": "1,1,1",
+        "TPU_PROCESS_BOUNDS": _text((*bounds, 2) if tpu.generation == 7 else bounds),
+        "CLOUD_TPU_TASK_ID": str(tpu.worker * local + place.local_rank),
+        "TPU_PROCESS_ADDRESSES": ",".join(f"{host}:{port}" for host in tpu.hosts for port in ports),
+        "TPU_PROCESS_PORT": str(ports[place.local_rank]),
+        "TPU_VISIBLE_CHIPS": str(place.local_rank),
+    }
+
+
+def _text(bounds: tuple[int, ...]) -> str:
+    return ",".join(map(str, bounds))
