@@ -1,0 +1,121 @@
+"""Runs the engines back to back, several times over, and prints Lockstep's ratios to its peers.
+
+Each ratio is the median over the rounds of the ratio within a round, so that a machine whose speed
+drifts favours no engine.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import report
+from harness import Result
+
+HERE = Path(__file__).parent
+STEPS = {"mlp": 60, "gpt": 8, "resnet": 8, "moco": 8}
+TWO_CORES = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "PJRT_NPROC"), "2")
+# What Lockstep asks of malloc.
+KEPT_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
+
+Runs = Iterator[tuple[str, Result]]
+
+
+def run(*command: object, **variables: str) -> Result:
+    words = [str(word) for word in command]
+    print(*words, file=sys.stderr)
+    done = subprocess.run(
+        words, cwd=HERE, env=os.environ | variables, capture_output=True, text=True
+    )
+    if done.returncode:
+        raise SystemExit(f"that command failed:\n{done.stderr}")
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def step_time(name: str, engine: str, *options: str, **variables: str) -> Result:
+    common = ("--workload", name, "--engine", engine, "--steps", STEPS[name])
+    return run(sys.executable, "step_time.py", *common, *options, **variables)
+
+
+def check_agreement(name: str, ours: Result, eager: Result) -> None:
+    """A fast wrong answer is no result."""
+    pairs = zip(ours["losses"], eager["losses"], strict=True)
+    is_right = ours["ranks_agree"] and all(abs(a - b) <= 1e-3 * abs(b) for a, b in pairs)
+    if not is_right or ours["fallbacks"] or ours["compiles_after_warmup"]:
+        raise SystemExit(f"{name} went wrong:\n{ours}\nagainst\n{eager}")
+
+
+def against_eager(name: str, label: str, *options: str, **variables: str) -> Runs:
+    eager, ours = (step_time(name, each, *options, **variables) for each in ("eager", "xla"))
+    check_agreement(name, ours, eager)
+    yield from ((f"eager{label}", eager), (f"xla{label}", ours))
+
+
+def workload(name: str) -> Runs:
+    tuned = ("--fused-optimizer", "--channels-last")
+    yield "tuned", step_time(name, "eager", *tuned, **KEPT_MEMORY)
+    yield from against_eager(name, "")
+    # Inductor takes minutes to compile an optimizer step on that many tensors.
+    yield "inductor", step_time(name, "inductor", *["--fused-optimizer"] * (name == "mlp"))
+    if name != "moco":
+        jax = ("-m", "peers.jax_step_time", "--workload", name, "--steps", STEPS[name])
+        yield "jax", run(sys.executable, *jax)
+    yield from against_eager(name, ", two ranks", "--ranks=2")
+    yield "tuned, two ranks", step_time(name, "eager", "--ranks=2", *tuned, **KEPT_MEMORY)
+    yield from against_eager(name, ", two cores", **TWO_CORES)
+
+
+def bf16() -> Runs:
+    for engine in ("eager", "xla"):
+        yield engine, step_time("gpt", engine, "--bf16", "--steps=2")
+
+
+def collectives() -> Runs:
+    with tempfile.TemporaryDirectory() as folder:
+        binary = Path(folder, "mpi_collectives")
+        subprocess.run(["mpicc", "-O2", HERE / "peers/mpi_collectives.c", "-o", binary], check=True)
+        options = "--allow-run-as-root -n 2 --bind-to core --mca pml ob1 --mca btl self,sm,vader"
+        yield "mpi", run("mpirun", *options.split(), binary)["us"]
+    for engine in ("xla", "gloo"):
+        result = run(sys.executable, "collectives.py", "--engine", engine)
+        if result["wrong"]:
+            raise SystemExit(f"{engine} gave wrong values in {result['wrong']}")
+        yield engine, result["us"]
+
+
+def start_up() -> Runs:
+    yield "xla", run(sys.executable, "startup.py", "--engine=xla", "--ranks=2")
+    with tempfile.TemporaryDirectory() as folder:
+        for cache in ("cold", "warm"):
+            yield cache, step_time("mlp", "xla", "--steps=1", XLA_PERSISTENT_CACHE_PATH=folder)
+
+
+def main() -> None:
+    others = {"bf16": bf16, "collectives": collectives, "start-up": start_up}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="*", choices=[*STEPS, *others], default=[*STEPS, *others])
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--keep", type=Path, help="a JSON file whose other groups are reused")
+    parser.add_argument("--chart", type=Path, help="an SVG file to write")
+    args = parser.parse_args()
+
+    groups = json.loads(args.keep.read_text()) if args.keep and args.keep.exists() else {}
+    for name in args.only:
+        groups[name] = [
+            dict(workload(name) if name in STEPS else others[name]()) for _ in range(args.rounds)
+        ]
+        if args.keep:
+            args.keep.write_text(json.dumps(groups))
+    print(report.tables(groups))
+    if args.chart:
+        args.chart.write_text(report.chart(groups))
+
+
+if __name__ == "__main__":
+    main()
