@@ -1,9 +1,15 @@
 cmake_minimum_required(VERSION 3.25)
 project(lockstep LANGUAGES CXX)
 
+if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux" OR NOT CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
+  message(FATAL_ERROR "Lockstep runs only on Linux on x86-64, and this is ${CMAKE_SYSTEM_NAME} on "
+                      "${CMAKE_SYSTEM_PROCESSOR}. Use a linux/amd64 container, or WSL 2 on Windows.")
+endif()
+
 option(LOCKSTEP_TESTS "Build the C++ tests instead of the Python extension" OFF)
 option(LOCKSTEP_WERROR "Treat warnings as errors" OFF)
 set(LOCKSTEP_SANITIZE "" CACHE STRING "Sanitizers to build with, as for -fsanitize=")
+set(PJRT_INCLUDE "" CACHE PATH "A folder with pjrt_c_api.h, if xla-cpu-pjrt is not installed")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -40,7 +46,10 @@ function(locate_python_package variable package)
   set(${variable} ${folder} PARENT_SCOPE)
 endfunction()
 locate_python_package(TORCH_DIR torch)
-locate_python_package(PLUGIN_DIR xla_plugins.xla_cpu_pjrt)
+if(NOT PJRT_INCLUDE)
+  locate_python_package(PLUGIN_DIR xla_plugins.xla_cpu_pjrt)
+  set(PJRT_INCLUDE ${PLUGIN_DIR}/include)
+endif()
 
 # The layers that need nothing from libtorch. They compile in a second or two each.
 file(GLOB core_sources CONFIGURE_DEPENDS csrc/pjrt/*.cpp csrc/graph/*.cpp csrc/runtime/*.cpp)
@@ -49,7 +58,7 @@ list(APPEND core_sources ${PROJECT_SOURCE_DIR}/csrc/tensor/storage.cpp
                          ${PROJECT_SOURCE_DIR}/csrc/kernels/vectorised.cpp)
 add_library(lockstep_core STATIC ${core_sources})
 target_include_directories(lockstep_core PUBLIC csrc)
-target_include_directories(lockstep_core SYSTEM PUBLIC ${PLUGIN_DIR}/include)
+target_include_directories(lockstep_core SYSTEM PUBLIC ${PJRT_INCLUDE})
 target_link_libraries(lockstep_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 
 # One build of the vectorised kernels for each instruction set. The linker keeps the first copy of
@@ -58,7 +67,7 @@ file(GLOB simd_sources CONFIGURE_DEPENDS csrc/kernels/simd/*.cpp)
 function(add_simd_kernels isa lanes)
   add_library(lockstep_${isa} STATIC ${simd_sources})
   target_include_directories(lockstep_${isa} PRIVATE csrc)
-  target_include_directories(lockstep_${isa} SYSTEM PRIVATE ${PLUGIN_DIR}/include)
+  target_include_directories(lockstep_${isa} SYSTEM PRIVATE ${PJRT_INCLUDE})
   target_compile_definitions(lockstep_${isa} PRIVATE LOCKSTEP_ISA=${isa} LOCKSTEP_LANES=${lanes})
   target_compile_options(lockstep_${isa} PRIVATE -O3 -ffp-contract=fast -fno-math-errno
                                                  -fno-trapping-math ${ARGN})

@@ -9,12 +9,14 @@ unexport PYTHONDONTWRITEBYTECODE
 PIP := $(VENV)/bin/python -m pip install --quiet --disable-pip-version-check
 CMAKE_OPTIONS := -G Ninja -DCMAKE_BUILD_TYPE=Release -DLOCKSTEP_WERROR=ON \
 	-DPython_EXECUTABLE=$(VENV)/bin/python
+apt_install = { sudo=$$([ "$$(id -u)" = 0 ] || echo sudo); \
+	$$sudo apt-get update -qq && $$sudo apt-get install -qq --yes $(1); }
 JOBS ?= $(shell nproc)
 CPP_FILES = $(shell find csrc tests/cpp -name '*.cpp' -o -name '*.h')
 # cpp: as released. thread, address: the transport's tests under that sanitizer.
 CPP_TESTS := test-cpp test-thread test-address
 
-.PHONY: demo test setup build opinfo models lint format clean googletest test-python $(CPP_TESTS)
+.PHONY: demo test setup build opinfo models bench wheel test-gpu test-install lint format clean googletest test-python $(CPP_TESTS)
 .NOTPARALLEL:
 
 demo: build
@@ -42,9 +44,8 @@ build/extension/build.ninja: | .venv/requirements
 	cmake -S . -B $(@D) $(CMAKE_OPTIONS)
 
 googletest:
-	@echo '#include <gmock/gmock.h>' | $(CXX) -std=c++20 -E -x c++ - >/dev/null 2>&1 || { \
-		sudo=$$([ "$$(id -u)" = 0 ] || echo sudo); \
-		$$sudo apt-get update -qq && $$sudo apt-get install -qq --yes libgtest-dev libgmock-dev; }
+	@echo '#include <gmock/gmock.h>' | $(CXX) -std=c++20 -E -x c++ - >/dev/null 2>&1 || \
+		$(call apt_install,libgtest-dev libgmock-dev)
 
 build/%/build.ninja: | .venv/requirements googletest
 	cmake -S . -B $(@D) $(CMAKE_OPTIONS) -DLOCKSTEP_TESTS=ON -DLOCKSTEP_SANITIZE=$(SANITIZE_$*)
@@ -66,6 +67,32 @@ opinfo: build
 models: build
 	cd tests && python published_models.py
 
+# Prints the tables of docs/performance.md, and draws its chart.
+bench: build
+	$(PIP) --requirement benchmarks/requirements.txt --constraint constraints.txt
+	@command -v mpicc >/dev/null || $(call apt_install,libopenmpi-dev openmpi-bin)
+	python benchmarks/compare.py --chart docs/step_times.svg $(BENCH_OPTIONS)
+
+# For the torch in .venv, and for its Python.
+wheel: .venv/requirements
+	python -m pip wheel --no-build-isolation --no-deps --wheel-dir dist . \
+		--config-settings=cmake.define.LOCKSTEP_WERROR=ON
+
+test-install: wheel
+	python tests/installs.py $(INSTALL_OPTIONS)
+
+# This installs nothing. $(PYTHON) needs torch, expecttest, torchvision and CUDA's plugin.
+REFERENCE ?= cuda
+test-gpu: export PJRT_DEVICE = CUDA
+test-gpu: export PYTHONPATH := $(CURDIR):$(PYTHONPATH)
+test-gpu:
+	cmake -S . -B build/gpu -DCMAKE_BUILD_TYPE=Release -DPJRT_INCLUDE=$(PJRT_INCLUDE) \
+		-DPython_EXECUTABLE=$$(command -v $(PYTHON))
+	cmake --build build/gpu --parallel $(JOBS)
+	cmake --install build/gpu --prefix .
+	$(PYTHON) benchmarks/on_gpu.py --reference $(REFERENCE)
+	cd tests && $(PYTHON) -m opinfo --reference $(REFERENCE) $(OPINFO_OPTIONS)
+
 lint: build/extension/build.ninja build/cpp/build.ninja
 	ruff check
 	ruff format --check
@@ -80,4 +107,4 @@ format: .venv/requirements
 	@clang-format -i $(CPP_FILES)
 
 clean:
-	rm -rf build torch_xla/*.so torch_xla/_built_for.py
+	rm -rf build dist torch_xla/*.so torch_xla/_built_for.py

@@ -15,3 +15,10 @@ pytest.register_assert_rewrite("models", "ranks", "scripts")
 @pytest.fixture
 def no_fallback(monkeypatch):
     monkeypatch.setenv("LOCKSTEP_FALLBACK", "error")
+
+
+@pytest.fixture(scope="session")
+def accelerator(tmp_path_factory):
+    import wrapper  # Only once the variables above are set.
+
+    return wrapper.build(tmp_path_factory.mktemp("accelerator"))

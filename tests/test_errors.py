@@ -1,11 +1,14 @@
 """Bad input raises an exception that names the op and the values, and the device stays usable."""
 
 import re
+import resource
+from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
 
+import ranks
 import scripts
 import torch_xla
 from torch_xla.debug import metrics
@@ -25,7 +28,7 @@ def ones(*shape, dtype=torch.float32):
             ["aten::mm", "f32[2,2]", "f64[2,2]"],
         ),
         (lambda: ones(2, dtype=torch.int64).mul_(0.5), ["aten::mul_", "i64[2]"]),
-        (lambda: ones(2) + torch.ones(2), ["aten::add", "xla:0", "cpu", ".to('xla')"]),
+        (lambda: ones(2) + torch.ones(2), ["aten::add", "xla:0", "cpu", ".to('xla:0')"]),
         (lambda: torch.ones(2).add_(ones(2)), ["aten::add_", "xla:0", "cpu"]),
         (lambda: torch.cat([ones(2, 3), ones(2, 4)]), ["aten::cat", "f32[2,4]"]),
         (lambda: F.conv2d(ones(1, 3, 8, 8), ones(4, 2, 3, 3)), ["aten::convolution", "2 channels"]),
@@ -133,3 +136,23 @@ def test_an_error_that_nothing_read_fails_the_process(tmp_path):
     status, output = scripts.run(scripts.write(tmp_path, source))
     assert status == 1
     assert "index 9 is out of bounds" in output
+
+
+def _run_out_of_memory(rank):
+    weight, step = torch.ones(4).to("xla"), torch.zeros(()).to("xla")
+    (weight * 2).sum().item()  # The plugin's threads take their address space now.
+    used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    # Each large tensor would fit, but not all of them.
+    resource.setrlimit(resource.RLIMIT_AS, (used + (6 << 30), resource.RLIM_INFINITY))
+    weight.mul_(3)
+    step.add_(1)
+    large = [weight[0] + torch.arange(1 << 28, device="xla") * each for each in range(12)]
+    with pytest.raises(torch.OutOfMemoryError, match="more bytes"):
+        torch_xla.sync(wait=True)
+    with pytest.raises(torch.OutOfMemoryError):
+        large[0].cpu()
+    return weight.tolist(), step.item()
+
+
+def test_a_program_that_cannot_allocate_loses_only_its_large_values():
+    assert ranks.run(_run_out_of_memory, 1, group=False) == [([3] * 4, 1)]

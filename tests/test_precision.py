@@ -86,3 +86,20 @@ def test_the_grad_scaler_skips_an_overflow():
         return model.state_dict(), scaler.get_scale()
 
     assert_as_eager(train)
+
+
+@pytest.mark.usefixtures("no_fallback")
+def test_a_grad_scaler_skips_a_step_that_overflows():
+    def train(device):
+        model = mlp().to(device)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        scaler, scales = torch.amp.GradScaler(device, growth_interval=2), []
+        for step in range(5):
+            optimizer.zero_grad()
+            scaler.scale(loss_of(model, step) * (1e38 if step == 2 else 1)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            scales.append(scaler.get_scale())
+        return model.state_dict(), scales
+
+    assert_as_eager(train)

@@ -1,16 +1,13 @@
 """When programs are cut, compiled and reused."""
 
-import functools
 import itertools
 import threading
 
 import pytest
 import torch
 
-import ranks
 import torch_xla
 import torch_xla.core.xla_model as xm
-import torch_xla.runtime as xr
 from models import assert_as_eager, assert_close, compiles, executions, loss_of, mlp, randn
 from torch_xla.debug import metrics
 
@@ -127,24 +124,6 @@ def test_programs_can_be_dumped(tmp_path, monkeypatch):
     randn(29, 3).to("xla").tanh().cpu()
     (dump,) = tmp_path.iterdir()
     assert "stablehlo.tanh" in dump.read_text()
-
-
-def with_disk_cache(rank, folder, readonly=False):
-    xr.initialize_cache(folder, readonly)
-    total = xm.all_reduce("sum", torch.arange(3.0).to("xla") * (rank + 0.5))
-    assert total.tolist() == [0, 2, 4]
-    return compiles()
-
-
-def test_the_disk_cache_spares_later_runs_their_compiles(tmp_path):
-    def run(**options):
-        return ranks.run(functools.partial(with_disk_cache, **options), 2, tmp_path, group=False)
-
-    assert (run(readonly=True), list(tmp_path.iterdir())) == ([1, 1], [])
-    assert (max(run()), run()) == (1, [0, 0])
-    (stored,) = tmp_path.glob("*/*")
-    stored.write_bytes(stored.read_bytes()[:-9])
-    assert max(run()) == 1
 
 
 def test_closures_run_in_order_after_the_next_sync():

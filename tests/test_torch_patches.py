@@ -25,6 +25,7 @@ print(json.dumps({
     "groups": "_new_process_group_helper(" in inspect.getsource(c10d._new_group_with_tag),
     "optimizers": "xla" not in lists._get_fused_kernels_supported_devices()
         + lists._get_foreach_kernels_supported_devices(),
+    "profiler": "_disable_profiler()" in inspect.getsource(torch.autograd.profiler.profile),
     "serialization": "xla" not in inspect.getsource(torch.serialization),
     "sharding": "xla" in torch.distributed.DeviceMesh.__init__.__code__.co_consts,
     "tracing": not fake_tensor._is_indexed_device_type("xla"),

@@ -1,6 +1,7 @@
 # The C++ core; see csrc/python.
 
 import enum
+import mmap
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 
@@ -14,6 +15,29 @@ class Mode(enum.Enum):
     EAGER = 1
     WHOLE_GRAPH = 2
 
+class EventKind(enum.Enum):
+    CUT = 0
+    FALLBACK = 1
+    UPLOAD = 2
+    DOWNLOAD = 3
+
+class Event:
+    kind: EventKind
+    detail: str
+    program: int
+    ops: int
+    is_new: bool
+    step: int
+
+READ: str
+
+def listen(listener: Callable[[Event, str, int], None], libraries: Sequence[str]) -> None: ...
+def add_explainers(count: int) -> None: ...
+def describe_difference(program: int) -> str: ...
+def stablehlo(program: int) -> str: ...
+def keep_spans() -> None: ...
+def hand_spans_to_profiler() -> None: ...
+def set_board(board: mmap.mmap) -> None: ...
 def configure(choose_settings: Callable[[], Settings]) -> None: ...
 def start() -> None: ...
 def is_started() -> bool: ...

@@ -6,7 +6,9 @@
 
 #include "collectives/host_lowering.h"
 #include "collectives/job.h"
+#include "collectives/journal.h"
 #include "collectives/native_calls.h"
+#include "runtime/events.h"
 #include "runtime/process.h"
 #include "tensor/copies.h"
 #include "tensor/values.h"
@@ -118,7 +120,7 @@ std::shared_ptr<Pending> queue(const Call& call, TensorList inputs, TensorList o
   }
   return run_in_order(call, [call, sent, received, targets] {
     const c10::InferenceMode also_here;
-    const int peer = job_transport().run(call, bytes_of(sent), bytes_of(received));
+    const int peer = run_on_transport(call, bytes_of(sent), bytes_of(received));
     for (size_t i = 0; i < targets.size(); ++i) {
       if (!is_plain(targets[i])) targets[i].copy_(received[i]);
     }
@@ -128,6 +130,7 @@ std::shared_ptr<Pending> queue(const Call& call, TensorList inputs, TensorList o
 
 // Through CPU copies, for a device whose programs cannot call the host, or to learn a sender.
 std::shared_ptr<Pending> stage(const Call& call, TensorList inputs, TensorList outputs) {
+  const runtime::events::ReadingFor cause("a collective that goes through the host");
   const std::vector<Tensor> sent = tensor::to_cpu(inputs);
   std::vector<Tensor> received;
   for (const Tensor& output : outputs) {
@@ -161,11 +164,13 @@ void check_tensors(const Call& call, TensorList inputs, TensorList outputs) {
 std::shared_ptr<Pending> communicate(const Call& call, TensorList inputs, TensorList outputs) {
   check_tensors(call, inputs, outputs);
   if (is_in_place(call) && call.members.size() == 1) return nullptr;
+  const bool is_on_host = (inputs.empty() ? outputs : inputs).front().is_cpu();
+  journal::note_call(call.description, !is_on_host);
   if (native::is_in_use()) {
     native::communicate(call, inputs, outputs);
     return nullptr;
   }
-  if ((inputs.empty() ? outputs : inputs).front().is_cpu()) return queue(call, inputs, outputs);
+  if (is_on_host) return queue(call, inputs, outputs);
   if (!runtime::device().target().has_kernels || call.peer == transport::kAnyRank)
     return stage(call, inputs, outputs);
   record(call, inputs, outputs);

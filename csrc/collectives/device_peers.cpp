@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "collectives/journal.h"
 #include "runtime/runner.h"
 #include "transport/link.h"
 #include "transport/patience.h"
@@ -16,12 +17,14 @@ using Clock = std::chrono::steady_clock;
 
 class DevicePeers final : public runtime::Peers {
  public:
-  DevicePeers(int rank, pjrt::KeyValueStore store) : rank_(rank), store_(std::move(store)) {}
+  DevicePeers(int rank, int device, pjrt::KeyValueStore store)
+      : rank_(rank), device_(device), store_(std::move(store)) {}
 
   std::shared_ptr<const Program> meet(const std::shared_ptr<const Program>& program,
                                       runtime::Runner& runner) override {
     const runtime::FirstCall& call = program->first_call().value();
-    begin(call);
+    const journal::Entry entry(call.description, device_);
+    begin(call, entry.origin());
     const std::vector<uint64_t> prints =
         runner.gather(call.members, std::array{call.fingerprint, call.program_fingerprint});
     bool are_alike = true;
@@ -71,11 +74,12 @@ class DevicePeers final : public runtime::Peers {
  private:
   // From the start of a meeting to the end of its program.
   struct Wait {
-    Wait(int rank, const runtime::FirstCall& call, uint64_t number)
+    Wait(int rank, const runtime::FirstCall& call, uint64_t number, std::string line)
         : description(call.description),
+          origin(std::move(line)),
           absent(call.members.begin(), call.members.end()),
           mark(std::to_string(transport::fingerprint(std::to_string(number), absent))),
-          patience(rank, description, call.timeout, no_interrupt) {}
+          patience(rank, description, call.timeout, no_interrupt, origin) {}
 
     // So that a store is asked no more often in a large job than in a small one.
     Clock::duration pause() const {
@@ -84,6 +88,7 @@ class DevicePeers final : public runtime::Peers {
     }
 
     const std::string description;
+    const std::string origin;
     const transport::Interrupt no_interrupt;
     transport::Ranks absent;
     const std::string mark;
@@ -94,10 +99,10 @@ class DevicePeers final : public runtime::Peers {
 
   static std::string key(const char* kind, int rank) { return kind + std::to_string(rank); }
 
-  void begin(const runtime::FirstCall& call) {
+  void begin(const runtime::FirstCall& call, const std::string& origin) {
     const std::scoped_lock lock(mutex_);
     if (stop_reason_) throw transport::Error(transport::explain_stop(*stop_reason_));
-    wait_ = std::make_unique<Wait>(rank_, call, ++meeting_counts_[call.members]);
+    wait_ = std::make_unique<Wait>(rank_, call, ++meeting_counts_[call.members], origin);
   }
 
   // Every member has seen the mismatch, and so makes this call.
@@ -143,6 +148,7 @@ class DevicePeers final : public runtime::Peers {
   }
 
   const int rank_;
+  const int device_;
   const pjrt::KeyValueStore store_;
   std::mutex mutex_;
   std::map<graph::Ints, uint64_t> meeting_counts_;
@@ -153,8 +159,8 @@ class DevicePeers final : public runtime::Peers {
 
 }  // namespace
 
-std::shared_ptr<runtime::Peers> make_device_peers(int rank, pjrt::KeyValueStore store) {
-  return std::make_shared<DevicePeers>(rank, std::move(store));
+std::shared_ptr<runtime::Peers> make_device_peers(int rank, int device, pjrt::KeyValueStore store) {
+  return std::make_shared<DevicePeers>(rank, device, std::move(store));
 }
 
 }  // namespace lockstep::collectives

@@ -7,6 +7,6 @@
 
 namespace lockstep::collectives {
 
-std::shared_ptr<runtime::Peers> make_device_peers(int rank, pjrt::KeyValueStore store);
+std::shared_ptr<runtime::Peers> make_device_peers(int rank, int device, pjrt::KeyValueStore store);
 
 }  // namespace lockstep::collectives

@@ -34,11 +34,17 @@ void collective_kernel(const pjrt::HostCall& frame) {
   transport::Stream output;
   for (size_t i = 0; i + 1 < frame.operand_count(); ++i) input.append(frame.operand(i).bytes());
   for (size_t i = 0; i + 1 < frame.result_count(); ++i) output.append(frame.result(i).bytes());
-  threads().communication.push([call = transport::Call::decode(frame.parameters()),
-                                input = std::move(input), output = std::move(output),
-                                completion = frame.defer()] {
+  transport::Call call = transport::Call::decode(frame.parameters());
+  // Handing a short message to another thread takes longer than moving it.
+  constexpr size_t kShortBytes = size_t{16} << 10;
+  if (input.size() + output.size() <= kShortBytes) {
+    run_on_transport(call, input, output);
+    return;
+  }
+  threads().communication.push([call = std::move(call), input = std::move(input),
+                                output = std::move(output), completion = frame.defer()] {
     try {
-      job_transport().run(call, input, output);
+      run_on_transport(call, input, output);
       threads().completion.push([completion] { completion.succeed(); });
     } catch (const std::exception& error) {
       threads().completion.push(

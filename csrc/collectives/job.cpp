@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include "collectives/device_peers.h"
+#include "collectives/journal.h"
 #include "collectives/thread_peers.h"
 #include "runtime/process.h"
 
@@ -31,7 +32,7 @@ void join_devices(const std::optional<pjrt::KeyValueStore>& store) {
   for (int index = 0; index < count; ++index) {
     runtime::Device& device = runtime::device(index);
     const int rank = device.target().rank;
-    device.set_peers(store ? make_device_peers(rank, *store) : threads.at(rank));
+    device.set_peers(store ? make_device_peers(rank, index, *store) : threads.at(rank));
   }
 }
 
@@ -82,6 +83,19 @@ transport::Transport& job_transport() {
   if (transport::Transport* joined = current) return *joined;
   throw transport::Error(
       "this process has not joined a job. A forked child cannot use its parent's process group.");
+}
+
+int run_on_transport(const transport::Call& call, const transport::Stream& input,
+                     const transport::Stream& output) {
+  journal::Entry entry(call.description);
+  return job_transport().run(call, input, output, {entry.origin(), {}, &entry.met});
+}
+
+std::vector<std::string> gather_on_transport(const transport::Call& call, std::string_view payload,
+                                             transport::Interrupt interrupt) {
+  journal::Entry entry(call.description);
+  return job_transport().gather_payloads(call, payload,
+                                         {entry.origin(), std::move(interrupt), &entry.met});
 }
 
 std::chrono::milliseconds default_timeout() { return timeout_setting; }

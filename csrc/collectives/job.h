@@ -12,6 +12,12 @@ void join(transport::Placement place, std::unique_ptr<transport::Wire> wire,
 
 transport::Transport& job_transport();
 
+// As the transport's own, but entered in the journal.
+int run_on_transport(const transport::Call& call, const transport::Stream& input,
+                     const transport::Stream& output);
+std::vector<std::string> gather_on_transport(const transport::Call& call, std::string_view payload,
+                                             transport::Interrupt interrupt);
+
 // Makes each device of the process a replica that runs native collectives. Those of a job with
 // several processes need its store.
 void join_devices(const std::optional<pjrt::KeyValueStore>& store);

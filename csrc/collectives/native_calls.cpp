@@ -6,8 +6,10 @@
 #include <bit>
 #include <cstring>
 
+#include "collectives/journal.h"
 #include "collectives/native_lowering.h"
 #include "graph/builder.h"
+#include "runtime/events.h"
 #include "runtime/process.h"
 #include "tensor/values.h"
 #include "transport/link.h"
@@ -22,6 +24,8 @@ using graph::Value;
 using graph::Values;
 using transport::Call;
 using transport::Kind;
+
+constexpr const char* kHostData = "a rendezvous, barrier or call on host data";
 
 int own_rank() { return runtime::device().target().rank; }
 
@@ -44,6 +48,7 @@ void deliver(const Values& results, at::TensorList outputs) {
     return;
   }
   const c10::InferenceMode no_autograd;
+  const runtime::events::ReadingFor cause(kHostData);
   const std::vector<runtime::HostContents> contents = runtime::device().read(results);
   for (size_t i = 0; i < outputs.size(); ++i) {
     if (outputs[i].numel() == 0) continue;
@@ -54,6 +59,7 @@ void deliver(const Values& results, at::TensorList outputs) {
 
 std::string exchange(const Call& call, const std::string& message, int64_t reply_bytes) {
   const Value sent = runtime::device().upload({DType::kU8, {std::ssize(message)}}, message.data());
+  const runtime::events::ReadingFor cause(kHostData);
   const graph::Shape reply(DType::kU8, {reply_bytes});
   const Values received = record_native_call(call, {sent}, {&reply, 1});
   return {reinterpret_cast<const char*>(runtime::device().read(received).front().data()),
@@ -63,7 +69,7 @@ std::string exchange(const Call& call, const std::string& message, int64_t reply
 // So that few programs serve all calls on host data, their descriptions travel as data.
 Call generic(Kind kind, const Call& call) {
   return {.kind = kind,
-          .description = "a rendezvous, barrier or call on host data",
+          .description = kHostData,
           .members = call.members,
           .timeout = call.timeout,
           .peer = kind == Kind::kBroadcast ? call.peer : 0};
@@ -203,6 +209,7 @@ void communicate(Call call, at::TensorList inputs, at::TensorList outputs) {
 
 std::vector<std::string> gather_payloads(const Call& call, const std::string& payload) {
   start_posted();
+  journal::note_call(kHostData, false);
   // A tag may hold any character, so its length goes before it.
   const std::string label = std::to_string(call.description.size()) + " " + call.description;
   std::vector<std::string> messages = gather_messages(call, label + payload);
@@ -233,6 +240,7 @@ std::shared_ptr<Pending> post(const Call& call, const Tensor& tensor) {
                      .timeout = call.timeout,
                      .tag = call.tag,
                      .pairs = {sender < receiver ? 0 : 1, sender < receiver ? 1 : 0}};
+  journal::note_call(passing.description, true);
   Message message{{sender, receiver},
                   passing,
                   sends ? value_of(tensor) : zeros(tensor::shape_of(tensor)),

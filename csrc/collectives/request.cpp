@@ -4,8 +4,10 @@
 #include <set>
 
 #include "collectives/job.h"
+#include "collectives/journal.h"
 #include "collectives/native_calls.h"
 #include "collectives/receives.h"
+#include "runtime/process.h"
 #include "tensor/values.h"
 #include "transport/reduction.h"
 
@@ -240,20 +242,20 @@ void Request::barrier() {
   if (native::is_in_use()) {
     native::gather_payloads(meeting, "");
   } else {
-    keep(run_in_order(meeting, [meeting] { return job_transport().run(meeting, {}, {}); }));
+    journal::note_call(meeting.description, false);
+    keep(run_in_order(meeting, [meeting] { return run_on_transport(meeting, {}, {}); }));
   }
 }
 
-std::vector<std::string> Request::rendezvous(const std::string& tag, std::string payload) {
+std::vector<std::string> Request::rendezvous(const std::string& tag, std::string_view payload) {
   const Call meeting = call(Kind::kAllGather, "rendezvous '" + tag + "'");
-  if (native::is_in_use()) return native::gather_payloads(meeting, payload);
-  // The job outlives this frame if the wait is interrupted.
-  const auto payloads = std::make_shared<std::vector<std::string>>();
-  run_in_order(meeting, [meeting, payloads, payload = std::move(payload)] {
-    *payloads = job_transport().gather_payloads(meeting, payload);
-    return meeting.peer;
-  })->wait({});
-  return std::move(*payloads);
+  if (native::is_in_use()) return native::gather_payloads(meeting, std::string(payload));
+  journal::note_call(meeting.description, false);
+  std::vector<std::string> payloads;
+  runtime::device().run_when_idle([&](const runtime::InterruptCheck& interrupt) {
+    payloads = gather_on_transport(meeting, payload, interrupt);
+  });
+  return payloads;
 }
 
 bool Request::is_done() const {

@@ -39,7 +39,7 @@ class Request {
 
   void barrier();
   // Waits, and returns each member's payload.
-  std::vector<std::string> rendezvous(const std::string& tag, std::string payload);
+  std::vector<std::string> rendezvous(const std::string& tag, std::string_view payload);
 
   bool is_done() const;
   // Call this before using the outputs. For a receive, returns the sender.

@@ -4,6 +4,7 @@
 #include <condition_variable>
 #include <map>
 
+#include "collectives/journal.h"
 #include "transport/link.h"
 #include "transport/patience.h"
 
@@ -35,8 +36,9 @@ class ThreadPeers final : public runtime::Peers {
   std::shared_ptr<const Program> meet(const std::shared_ptr<const Program>& program,
                                       runtime::Runner& /*runner*/) override {
     const runtime::FirstCall& call = program->first_call().value();
+    const journal::Entry entry(call.description, rank_);
     const transport::Interrupt none;
-    transport::Patience patience(rank_, call.description, call.timeout, none);
+    transport::Patience patience(rank_, call.description, call.timeout, none, entry.origin());
     std::unique_lock lock(room_->mutex);
     throw_if_stopped();
     std::shared_ptr<Meeting>& open = room_->meetings[call.members];

@@ -51,6 +51,7 @@ class Encoder {
   }
 
   void add_operation(const Node& node) {
+    ++trace_.op_count;
     put(static_cast<uint64_t>(node.op));
     put(std::bit_cast<uint64_t>(node.name));
     put(node.operands.size());

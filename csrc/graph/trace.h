@@ -15,6 +15,7 @@ struct KeyHash {
 
 struct Trace {
   Key key;
+  int64_t op_count = 0;
   std::vector<std::shared_ptr<Data>> arguments;
   std::vector<uint64_t> scalars;
   // Every result of the traced nodes that something else still refers to.

@@ -5,9 +5,9 @@
 #include <torch/library.h>
 
 #include <cstdlib>
-#include <unordered_set>
 
 #include "ops/call_checks.h"
+#include "runtime/events.h"
 #include "runtime/metrics.h"
 #include "runtime/process.h"
 #include "tensor/copies.h"
@@ -31,14 +31,7 @@ void report(const std::string& op) {
       "forbids running it on the CPU");
   runtime::metrics::count(op);
 
-  static std::mutex mutex;
-  static std::unordered_set<std::string> warned;
-  std::unique_lock lock(mutex);
-  if (policy == "allow" || !warned.insert(op).second) return;
-  lock.unlock();
-  TORCH_WARN(op,
-             " has no XLA lowering for these arguments, so it runs on the CPU, which waits for "
-             "the device and splits the step. Set LOCKSTEP_FALLBACK=allow to silence this.");
+  runtime::events::tell({runtime::events::Kind::kFallback, op});
 }
 
 template <class Convert>
@@ -96,6 +89,7 @@ bool is_changed(const c10::Argument& parameter) {
 torch::jit::Stack call_on_cpu(const c10::OperatorHandle& op, std::span<const IValue> arguments) {
   const std::vector<c10::Argument>& parameters = op.schema().arguments();
   const runtime::DeviceScope scope(check_devices(op.schema(), arguments));
+  const runtime::events::ReadingFor cause("a CPU fallback");
   const Twins twins(arguments);
   torch::jit::Stack stack;
   for (size_t i = 0; i < arguments.size(); ++i) {

@@ -17,6 +17,16 @@
 #include "graph/arithmetic.h"
 #include "tensor/values.h"
 
+// Versions of torch that have named tensors pass the names of an output's dims.
+#if __has_include(<ATen/core/Dimname.h>)
+#define LOCKSTEP_DIM_NAMES , at::DimnameList /*names*/
+#define LOCKSTEP_NO_DIM_NAMES \
+  , {}
+#else
+#define LOCKSTEP_DIM_NAMES
+#define LOCKSTEP_NO_DIM_NAMES
+#endif
+
 namespace lockstep::ops {
 
 using at::Scalar;
@@ -145,12 +155,12 @@ class Checked final : public Meta {
   const Tensor& maybe_get_output(int64_t index) override { return outputs_[index]; }
 
   void set_output_strided(int64_t index, at::IntArrayRef sizes, at::IntArrayRef strides,
-                          at::TensorOptions options) override {
-    set_output_raw_strided(index, sizes, strides, options);
+                          at::TensorOptions options LOCKSTEP_DIM_NAMES) override {
+    set_output_raw_strided(index, sizes, strides, options LOCKSTEP_NO_DIM_NAMES);
   }
 
   void set_output_raw_strided(int64_t index, at::IntArrayRef sizes, at::IntArrayRef strides,
-                              at::TensorOptions options) override {
+                              at::TensorOptions options LOCKSTEP_DIM_NAMES) override {
     if (strides.empty() && options.has_memory_format()) {
       const auto laid_out = at::detail::empty_meta(sizes, at::kByte, options.memory_format_opt());
       outputs_.declare(index, sizes, laid_out.strides(), options.dtype().toScalarType());
@@ -158,7 +168,8 @@ class Checked final : public Meta {
       outputs_.declare(index, sizes, strides, options.dtype().toScalarType());
     }
     if constexpr (std::is_base_of_v<at::TensorIteratorBase, Meta>) {
-      at::TensorIteratorBase::set_output_raw_strided(index, sizes, strides, options);
+      at::TensorIteratorBase::set_output_raw_strided(index, sizes, strides,
+                                                     options LOCKSTEP_NO_DIM_NAMES);
     }
   }
 

@@ -23,13 +23,13 @@ void join(std::string job, int rank, int world_size, int first_local_rank, int l
       gloo ? transport::make_gloo_wire(*gloo) : nullptr, check_interrupt);
 }
 
-py::list rendezvous(const std::string& tag, std::string payload, transport::Ranks members) {
+py::list rendezvous(const std::string& tag, const std::string& payload, transport::Ranks members) {
   HANDLE_TH_ERRORS
   std::vector<std::string> payloads;
   {
     const py::gil_scoped_release no_gil;
     payloads = collectives::Request(std::move(members), collectives::default_timeout())
-                   .rendezvous(tag, std::move(payload));
+                   .rendezvous(tag, payload);
   }
   py::list results;
   for (const std::string& received : payloads) results.append(py::bytes(received));

@@ -70,15 +70,6 @@ std::optional<std::array<int64_t, 3>> memory_stats(int index) {
   return std::array{stats->in_use, stats->peak, stats->limit};
 }
 
-py::dict metrics() {
-  py::dict all;
-  for (const auto& [name, metric] : runtime::metrics::metrics()) {
-    all[name.c_str()] =
-        py::make_tuple(metric.count, metric.total, py::tuple(py::cast(metric.samples)));
-  }
-  return all;
-}
-
 }  // namespace
 
 void bind_runtime(py::module_& module) {
@@ -122,11 +113,6 @@ void bind_runtime(py::module_& module) {
       "job_device_count", [] { return runtime::device().target().device_ids.size(); },
       WithoutGil());
   module.def("memory_stats", memory_stats, WithoutGil());
-
-  module.def("counters", runtime::metrics::counters);
-  module.def("metrics", metrics);
-  module.def("clear_counters", runtime::metrics::clear_counters);
-  module.def("clear_metrics", runtime::metrics::clear_metrics);
 
   module.def("default_generator",
              [](c10::DeviceIndex index) { return tensor::default_generator(index); });

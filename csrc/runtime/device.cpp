@@ -4,6 +4,7 @@
 #include <array>
 
 #include "graph/builder.h"
+#include "runtime/events.h"
 #include "runtime/metrics.h"
 #include "runtime/runner.h"
 
@@ -54,7 +55,9 @@ void Device::set_peers(std::shared_ptr<Peers> peers) {
 }
 
 graph::Value Device::upload(graph::Shape shape, const void* row_major) {
+  if (events::explaining > 0) events::tell({events::Kind::kUpload, shape.text()});
   const metrics::Timer timer("TransferToDeviceTime");
+  const spans::Scope span(spans::Track::kTransfers, target_.index, "xla::upload");
   auto array = std::make_shared<Array>();
   array->buffer = target_.upload(shape, row_major);
   const std::scoped_lock lock(mutex_);
@@ -79,15 +82,17 @@ graph::Value Device::upload_if_zeros(const graph::Value& value) {
 
 void Device::track(Lock lock, const std::shared_ptr<Holder>& holder, const graph::Value& written) {
   if (std::exchange(holder->last_write_, ++writes_) == 0) written_.push_back(holder);
+  if (spans::are_kept() && !recording_since_) recording_since_ = spans::Clock::now();
   if (mode() == Mode::kWholeGraph) return;
   if (mode() == Mode::kEager) {
-    cut_all(std::move(lock));
+    cut_all(std::move(lock), "eager mode");
   } else if (writes_ > limits_.writes || upload_bytes_ > limits_.upload_bytes ||
              written.result().depth > limits_.elementwise_depth) {
     metrics::count("CutAtLimit");
     const bool holds_much = upload_bytes_ > limits_.upload_bytes;
     // Each program that waits would hold as much again.
-    if (cut_all(std::move(lock)) != 0 && holds_much) wait_for(launcher_.last_pushed());
+    if (cut_all(std::move(lock), "too much pending work") != 0 && holds_much)
+      wait_for(launcher_.last_pushed());
   }
 }
 
@@ -95,7 +100,7 @@ graph::Values Device::record_effect(const std::function<graph::Values(graph::Val
                                     const graph::Ints& replicas) {
   Lock lock(mutex_);
   while (last_effect_ && replicas != effect_replicas_) {
-    cut(std::move(lock), {});
+    cut(std::move(lock), "a collective among other ranks");
     lock = Lock(mutex_);
   }
   effect_replicas_ = replicas;
@@ -110,22 +115,24 @@ int64_t Device::sync() {
   metrics::count("MarkStep");
   Lock lock(mutex_);
   synced_in_step_ = true;
-  const int64_t program = cut_all(std::move(lock));
+  ++steps_;
+  const int64_t program = cut_all(std::move(lock), "sync()");
   raise_unseen_failure();
   return program;
 }
 
 void Device::end_step() {
   Lock lock(mutex_);
-  if (!std::exchange(synced_in_step_, false) && mode() != Mode::kWholeGraph)
-    cut_all(std::move(lock));
+  if (std::exchange(synced_in_step_, false) || mode() == Mode::kWholeGraph) return;
+  ++steps_;
+  cut_all(std::move(lock), "an optimizer step with no sync()");
 }
 
 void Device::release_memory() {
-  if (mode() != Mode::kWholeGraph) cut_all(Lock(mutex_));
+  if (mode() != Mode::kWholeGraph) cut_all(Lock(mutex_), "a storage being freed");
 }
 
-void Device::submit_effects() { cut(Lock(mutex_), {}); }
+void Device::submit_effects() { cut(Lock(mutex_), "collectives that others may wait for"); }
 
 Device::HostJob Device::submit_host_job(std::function<void()> job) {
   submit_effects();
@@ -139,6 +146,13 @@ void Device::wait(const HostJob& job) {
   // An earlier program's failure is the cause of the job's, if both failed.
   raise_unseen_failure();
   job.outcome.get();
+}
+
+void Device::run_when_idle(const std::function<void(const InterruptCheck&)>& job) {
+  submit_effects();
+  do {
+    wait_until_idle();
+  } while (!launcher_.run_here_if_idle([&] { job(check_interrupt_); }));
 }
 
 void Device::wait_until_idle() {
@@ -158,14 +172,16 @@ std::vector<HostContents> Device::read(std::span<const graph::Value> values) {
     refuse_to_split("reading " + pending.front().shape().text() + " on the host");
   } else if (2 * writes_ > limits_.writes || 2 * upload_bytes_ > limits_.upload_bytes) {
     // A read recurs at the same place in each pass of a loop, which the hard limit would not.
-    cut_all(std::move(lock), std::move(pending));
+    cut_all(std::move(lock), events::ReadingFor::cause(), std::move(pending));
   } else {
-    cut(std::move(lock), std::move(pending));
+    cut(std::move(lock), events::ReadingFor::cause(), std::move(pending));
   }
 
   const metrics::Timer timer("TransferFromDeviceTime");
+  const spans::Scope span(spans::Track::kTransfers, target_.index, "xla::wait and download");
   std::vector<HostContents> contents;
   for (const graph::Value& value : values) {
+    if (events::explaining > 0) events::tell({events::Kind::kDownload, value.shape().text()});
     const auto& array = static_cast<const Array&>(*value.result().data);
     wait_for(array.ticket);
     raise_unseen_failure();
@@ -184,7 +200,7 @@ void Device::cancel() {
 
 // The roots go in the order of their last writes, which is the same in a first step, that also
 // makes the optimizer's state, as in the later ones.
-int64_t Device::cut_all(Lock lock, graph::Values roots) {
+int64_t Device::cut_all(Lock lock, const char* cause, graph::Values roots) {
   std::vector<std::pair<int64_t, std::shared_ptr<Holder>>> holders;
   for (const std::weak_ptr<Holder>& written : written_) {
     if (std::shared_ptr<Holder> holder = written.lock()) {
@@ -198,15 +214,16 @@ int64_t Device::cut_all(Lock lock, graph::Values roots) {
   written_.clear();
   writes_ = 0;
   upload_bytes_ = 0;
-  return cut(std::move(lock), std::move(roots));
+  return cut(std::move(lock), cause, std::move(roots));
 }
 
-int64_t Device::cut(Lock lock, graph::Values roots) {
+int64_t Device::cut(Lock lock, const char* cause, graph::Values roots) {
   if (last_effect_) roots.push_back(std::move(last_effect_));
   if (roots.empty()) return 0;
 
   graph::Trace trace = graph::trace(roots);
-  const std::shared_ptr<const Program> program = compiler_.find(std::move(trace.key));
+  bool is_new = false;
+  const std::shared_ptr<const Program> program = compiler_.find(std::move(trace.key), &is_new);
   const auto work = std::make_shared<Launch>(Launch::of(trace));
   // Pushing under the mutex keeps programs, and so collectives, in the order they were recorded.
   const JobQueue::Ticket ticket = launcher_.push([this, program, work] { launch(program, *work); });
@@ -214,9 +231,16 @@ int64_t Device::cut(Lock lock, graph::Values roots) {
   commit(trace, work->outputs);
   trace.outputs.clear();
   roots.clear();
+  const int64_t step = steps_;
+  const auto since = std::exchange(recording_since_, std::nullopt);
   lock.unlock();
 
-  compiler_.wait(*program, check_interrupt_);
+  if (since)
+    spans::add(
+        {spans::Track::kRecording, target_.index, "xla::record", *since, spans::Clock::now()});
+  compiler_.wait_aloud(*program, trace.op_count, check_interrupt_);
+  if (is_new || cause == events::kRead || events::explaining > 0)
+    events::tell({events::Kind::kCut, cause, program->number(), trace.op_count, is_new, step});
   if (ticket > kWaitingPrograms + 1) wait_for(ticket - kWaitingPrograms - 1);
   return program->number();
 }

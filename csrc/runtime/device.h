@@ -8,6 +8,7 @@
 
 #include "runtime/compiler.h"
 #include "runtime/peers.h"
+#include "runtime/spans.h"
 
 namespace lockstep::runtime {
 
@@ -53,6 +54,7 @@ class Device {
          FailureHandler on_effects_failure, Limits limits = {});
 
   const Target& target() const { return target_; }
+  Compiler& compiler() const { return compiler_; }
 
   // Null unless the device is a replica that runs native collectives. Set it while it is idle.
   std::shared_ptr<Peers> peers();
@@ -107,6 +109,10 @@ class Device {
   HostJob submit_host_job(std::function<void()> job);
   void wait(const HostJob& job);
 
+  // The same, but the calling thread runs `job` in the launch thread's stead, which spares a short
+  // one two changes of thread.
+  void run_when_idle(const std::function<void(const InterruptCheck&)>& job);
+
   // Waits for queued work, without cutting.
   void wait_until_idle();
 
@@ -120,8 +126,8 @@ class Device {
   using Lock = std::unique_lock<std::mutex>;
 
   void track(Lock lock, const std::shared_ptr<Holder>& holder, const graph::Value& written);
-  int64_t cut_all(Lock lock, graph::Values roots = {});
-  int64_t cut(Lock lock, graph::Values roots);
+  int64_t cut_all(Lock lock, const char* cause, graph::Values roots = {});
+  int64_t cut(Lock lock, const char* cause, graph::Values roots = {});
   void launch(const std::shared_ptr<const Program>& program, const Launch& launch);
   void wait_for(JobQueue::Ticket ticket);
   Mode mode() const { return mode_of(target_.index).load(std::memory_order_relaxed); }
@@ -141,6 +147,9 @@ class Device {
   int64_t writes_ = 0;
   int64_t upload_bytes_ = 0;
   bool synced_in_step_ = true;
+  int64_t steps_ = 0;
+  // Of the first write since the last cut, while spans are kept.
+  std::optional<spans::Clock::time_point> recording_since_;
   std::vector<std::shared_ptr<Failure>> failures_;
   std::atomic<bool> cancelled_{false};
 

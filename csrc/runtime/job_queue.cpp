@@ -30,6 +30,29 @@ JobQueue::Ticket JobQueue::push(std::function<void()> job) {
   return ticket;
 }
 
+bool JobQueue::run_here_if_idle(const std::function<void()>& job) {
+  std::unique_lock lock(mutex_);
+  if (last_finished_ != last_pushed_) return false;
+  ++last_pushed_;
+  is_lent_ = true;
+  lock.unlock();
+  const auto finish = [&] {
+    lock.lock();
+    is_lent_ = false;
+    ++last_finished_;
+    if (!jobs_.empty()) pushed_.notify_one();
+    finished_.notify_all();
+  };
+  try {
+    job();
+  } catch (...) {
+    finish();
+    throw;
+  }
+  finish();
+  return true;
+}
+
 JobQueue::Ticket JobQueue::last_pushed() const {
   const std::scoped_lock lock(mutex_);
   return last_pushed_;
@@ -53,7 +76,7 @@ void JobQueue::wait(Ticket ticket, const InterruptCheck& check_interrupt) const 
 void JobQueue::serve() {
   std::unique_lock lock(mutex_);
   while (true) {
-    pushed_.wait(lock, [this] { return closing_ || !jobs_.empty(); });
+    pushed_.wait(lock, [this] { return closing_ || (!jobs_.empty() && !is_lent_); });
     if (jobs_.empty()) return;
     std::function<void()> job = std::move(jobs_.front());
     jobs_.pop_front();

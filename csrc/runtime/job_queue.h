@@ -28,6 +28,9 @@ class JobQueue {
   // Never blocks. The job must not throw.
   Ticket push(std::function<void()> job);
 
+  // Later jobs wait for this one, which may throw.
+  bool run_here_if_idle(const std::function<void()>& job);
+
   Ticket last_pushed() const;
   bool is_finished(Ticket ticket) const;
   void wait(Ticket ticket, const InterruptCheck& check_interrupt = {}) const;
@@ -41,6 +44,7 @@ class JobQueue {
   std::deque<std::function<void()>> jobs_;
   Ticket last_pushed_ = 0;
   Ticket last_finished_ = 0;
+  bool is_lent_ = false;
   bool closing_ = false;
   std::thread thread_;
 };

@@ -111,7 +111,8 @@ Platform open_platform(const Settings& settings) {
     kernels::register_vectorised_kernels(plugin, settings.cpu_capability);
   }
   DiskCache cache = settings.disk_cache;
-  if (!cache.folder.empty()) cache.folder /= client->kind_of(client->addressable_devices().front());
+  if (!cache.folder.empty())
+    cache.folder += " " + client->kind_of(client->addressable_devices().front());
   return {client,          std::move(ids), is_host, has_kernels, settings.compiler_options,
           std::move(cache)};
 }

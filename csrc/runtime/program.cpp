@@ -15,6 +15,7 @@
 #include "runtime/memory.h"
 #include "runtime/metrics.h"
 #include "runtime/scalars.h"
+#include "runtime/spans.h"
 
 namespace lockstep::runtime {
 namespace {
@@ -75,10 +76,11 @@ pjrt::Executable load_or_compile(const Platform& platform, const std::string& te
 }
 
 // The devices to compile for. A program that any of several local ones may run names none.
-std::vector<int> replicas_of(const Platform& platform, const std::optional<FirstCall>& call) {
+std::vector<int> replicas_of(const Platform& platform, const graph::Function& function) {
   std::vector<int> ids;
-  if (call) {
-    for (const int64_t rank : call->members) ids.push_back(platform.device_ids.at(rank));
+  if (const auto calls = find_collectives(function); !calls.empty()) {
+    const graph::Collective first = graph::Collective::of(*calls.front());
+    for (const int64_t rank : first.members) ids.push_back(platform.device_ids.at(rank));
   } else if (const auto local = platform.client->addressable_devices(); local.size() == 1) {
     ids.push_back(platform.client->id_of(local.front()));
   }
@@ -94,16 +96,22 @@ std::string signature(const graph::Node& node) {
   return text;
 }
 
-graph::Function lower(graph::Function function, const Platform& platform, bool is_native) {
-  if (is_native) {
-    function = order_by_data(
-        lower_index_checks(function, graph::Collective::of(*find_collectives(function).front())));
+graph::Function lower(graph::Function function, const Platform& platform) {
+  if (const auto calls = find_collectives(function); !calls.empty()) {
+    function = order_by_data(lower_index_checks(function, graph::Collective::of(*calls.front())));
   } else {
     function = lower_index_checks(function);
   }
   function = sink_transposes(bind_scalars(function, platform.has_kernels));
   function = platform.has_kernels ? call_matmul_kernel(function) : narrow_products(function);
   return platform.is_host ? tune_for_cpu(function) : function;
+}
+
+std::string text_of(const graph::Function& function, const Platform& platform) {
+  const std::vector<int> replicas = replicas_of(platform, function);
+  const graph::Function lowered = lower(function, platform);
+  return "// devices: " + graph::join(graph::Ints(replicas.begin(), replicas.end()), " ") + "\n" +
+         to_stablehlo(lowered, pair_donations(lowered), "program");
 }
 
 }  // namespace
@@ -115,7 +123,12 @@ Launch Launch::of(graph::Trace& trace) {
   return launch;
 }
 
+std::string Program::stablehlo(const Platform& platform) const {
+  return text_of(graph::decode(key_), platform);
+}
+
 void Program::compile(const Platform& platform) noexcept {
+  const spans::Scope span(spans::Track::kCompiler, 0, "xla::compile", name());
   try {
     graph::Function function = graph::decode(key_);
     has_effects_ = !function.effects.empty();
@@ -131,11 +144,8 @@ void Program::compile(const Platform& platform) noexcept {
       signatures += signature(*call);
       if (!first_call_) first_call_ = {graph::Collective::of(*call), hash(signatures), 0};
     }
-    function = lower(std::move(function), platform, first_call_.has_value());
-    const std::vector<int> replicas = replicas_of(platform, first_call_);
-    const std::string text =
-        "// devices: " + graph::join(graph::Ints(replicas.begin(), replicas.end()), " ") + "\n" +
-        to_stablehlo(function, pair_donations(function), "program");
+    const std::vector<int> replicas = replicas_of(platform, function);
+    const std::string text = text_of(function, platform);
     function = {};
     if (first_call_) first_call_->program_fingerprint = hash(signatures + text);
     dump_if_asked(name(), text);
@@ -168,6 +178,7 @@ Outcome Program::fail(const Launch& launch, std::exception_ptr error) const {
 
 Outcome Program::execute(const Target& target, const Launch& launch) const {
   const metrics::Timer timer("ExecuteTime");
+  const spans::Scope span(spans::Track::kDevice, target.index, "xla::run", name());
   std::vector<pjrt::Buffer> temporaries;
   std::vector<PJRT_Buffer*> arguments;
   bool spoilt = false;

@@ -41,6 +41,8 @@ class Program {
   const graph::Key& key() const { return key_; }
   int64_t number() const { return number_; }
 
+  std::string stablehlo(const Platform& platform) const;
+
   // A failure is kept for `run` to report.
   void compile(const Platform& platform) noexcept;
 

@@ -13,11 +13,13 @@ class ProgramCache {
  public:
   explicit ProgramCache(size_t capacity) : capacity_(capacity) {}
 
+  using Programs = std::list<std::shared_ptr<Program>>;
+
+  const Programs& by_recency() const { return by_recency_; }
   std::shared_ptr<Program> find(const graph::Key& key);
   void insert(std::shared_ptr<Program> program);
 
  private:
-  using Programs = std::list<std::shared_ptr<Program>>;
   using KeyReference = std::reference_wrapper<const graph::Key>;
 
   size_t capacity_;

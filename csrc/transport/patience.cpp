@@ -17,15 +17,17 @@ void Patience::check(const Ranks& absent) {
   if (waited > timeout_) {
     std::ostringstream cause;
     cause << "timed out after " << std::chrono::duration<double>(timeout_).count() << " s, because "
-          << name_ranks(absent)
-          << " did not arrive. Look for a rank that is stuck or skips this call. If it is only "
+          << name_ranks(absent) << " did not arrive"
+          << (origin_.empty() ? "" : " at the call from ") << origin_
+          << ". Look for a rank that is stuck or skips this call. If it is only "
              "slow, raise the timeout of init_process_group or LOCKSTEP_TIMEOUT.";
     give_up(cause.str());
   }
   if (waited > kReportAfter && !std::exchange(reported_, true)) {
-    std::fprintf(stderr, "torch_xla: rank %d has waited %d s for %s in %s\n", rank_,
+    std::fprintf(stderr, "torch_xla: rank %d has waited %d s for %s in %s%s\n", rank_,
                  static_cast<int>(kReportAfter.count()), name_ranks(absent).c_str(),
-                 activity_.c_str());
+                 activity_.c_str(),
+                 (origin_.empty() ? "" : ", called from " + std::string(origin_)).c_str());
   }
 }
 

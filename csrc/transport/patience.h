@@ -15,12 +15,25 @@ inline constexpr std::chrono::milliseconds kPollInterval{50};
 
 std::string explain_giving_up(int rank, const std::string& activity, const std::string& cause);
 
+// What a caller may add to a call.
+struct Attendance {
+  // The user's line.
+  std::string_view origin;
+  Interrupt interrupt;
+  // Receives the time at which all members had arrived.
+  std::chrono::steady_clock::time_point* met = nullptr;
+};
+
 // One wait. Its clock starts when it is made.
 class Patience {
  public:
   Patience(int rank, const std::string& activity, std::chrono::milliseconds timeout,
-           const Interrupt& interrupt)
-      : rank_(rank), activity_(activity), timeout_(timeout), interrupt_(interrupt) {}
+           const Interrupt& interrupt, std::string_view origin = {})
+      : rank_(rank),
+        activity_(activity),
+        origin_(origin),
+        timeout_(timeout),
+        interrupt_(interrupt) {}
 
   // Throws once the time is up. A long wait is reported once, so that no hang is silent.
   void check(const Ranks& absent);
@@ -31,6 +44,7 @@ class Patience {
  private:
   int rank_;
   const std::string& activity_;
+  std::string_view origin_;
   std::chrono::milliseconds timeout_;
   const Interrupt& interrupt_;
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();

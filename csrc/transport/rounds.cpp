@@ -2,12 +2,12 @@
 
 namespace lockstep::transport {
 
-Activity::Activity(const Call& call, uint64_t number, const Interrupt& interrupt)
+Activity::Activity(const Call& call, uint64_t number, const Attendance& attendance)
     : text(call.description + " (call " + std::to_string(number) + " among " +
            name_ranks(call.members) + ")"),
       fingerprint(transport::fingerprint(text, call.members)),
       timeout(call.timeout),
-      interrupt(interrupt) {}
+      attendance(attendance) {}
 
 Rounds::Rounds(Links& links, const Activity& activity, const Ranks& members)
     : links_(links),
@@ -41,6 +41,7 @@ const std::vector<Rounds::Bytes>& Rounds::trade(const std::function<Bytes(size_t
   links_.host.await_posts(near_peers_, waiting);
   if (!far_peers_.empty()) links_.network->await_posts(far_peers_, waiting);
   holding_ = true;
+  if (auto* met = activity_.attendance.met) *met = std::min(*met, std::chrono::steady_clock::now());
   for (size_t i = 0; i < size(); ++i) {
     if (i == position_) {
       parts_[i] = part_for(i);

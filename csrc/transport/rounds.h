@@ -10,12 +10,12 @@ namespace lockstep::transport {
 // A call that is under way.
 struct Activity {
   // `number` counts the calls among the call's members.
-  Activity(const Call& call, uint64_t number, const Interrupt& interrupt);
+  Activity(const Call& call, uint64_t number, const Attendance& attendance);
 
   std::string text;
   uint64_t fingerprint;
   std::chrono::milliseconds timeout;
-  const Interrupt& interrupt;
+  const Attendance& attendance;
 };
 
 class Rounds {
@@ -44,7 +44,8 @@ class Rounds {
 
  private:
   Patience patience() const {
-    return {links_.place.rank, activity_.text, activity_.timeout, activity_.interrupt};
+    return {links_.place.rank, activity_.text, activity_.timeout, activity_.attendance.interrupt,
+            activity_.attendance.origin};
   }
   void release();
 

@@ -9,7 +9,12 @@ Transport::Transport(Placement place, std::unique_ptr<Wire> wire, Patience patie
     : place_(std::move(place)), links_(place_, std::move(wire), patience) {}
 
 template <class Action>
-auto Transport::guarded(const Action& action) {
+auto Transport::guarded(Attendance& attendance, const Action& action) {
+  const Interrupt given = std::move(attendance.interrupt);
+  attendance.interrupt = [&] {
+    throw_if_stopped();
+    if (given) given();
+  };
   const std::scoped_lock lock(call_mutex_);
   throw_if_stopped();
   try {
@@ -20,21 +25,23 @@ auto Transport::guarded(const Action& action) {
   }
 }
 
-int Transport::run(const Call& call, const Stream& input, const Stream& output) {
-  return guarded([&] {
-    Patience patience(place_.rank, call.description, call.timeout, interrupt_);
+int Transport::run(const Call& call, const Stream& input, const Stream& output,
+                   Attendance attendance) {
+  return guarded(attendance, [&] {
+    Patience patience(place_.rank, call.description, call.timeout, attendance.interrupt,
+                      attendance.origin);
     if (call.kind == Kind::kReceive) return mailbox_.receive(call, output, patience);
     if (call.kind == Kind::kSend) {
       mailbox_.send(call, input, patience);
     } else {
-      run_collective(call, input, output);
+      run_collective(call, start(call, attendance), input, output);
     }
     return call.peer;
   });
 }
 
-void Transport::run_collective(const Call& call, const Stream& input, const Stream& output) {
-  const Activity activity = start(call);
+void Transport::run_collective(const Call& call, const Activity& activity, const Stream& input,
+                               const Stream& output) {
   const Reduction how{call.op, call.dtype, static_cast<int>(call.members.size())};
   const Hierarchy hierarchy(links_, call.members);
   Rounds rounds(links_, activity, call.members);
@@ -56,9 +63,10 @@ void Transport::run_collective(const Call& call, const Stream& input, const Stre
   }
 }
 
-std::vector<std::string> Transport::gather_payloads(const Call& call, std::string_view payload) {
-  return guarded([&] {
-    const Activity activity = start(call);
+std::vector<std::string> Transport::gather_payloads(const Call& call, std::string_view payload,
+                                                    Attendance attendance) {
+  return guarded(attendance, [&] {
+    const Activity activity = start(call, attendance);
     Rounds rounds(links_, activity, call.members);
     return transport::gather_payloads(rounds, payload);
   });

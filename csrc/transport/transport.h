@@ -21,9 +21,10 @@ class Transport {
   int shared_file() const { return links_.host.shared_file().get(); }
 
   // For kReceive, returns the sender.
-  int run(const Call& call, const Stream& input, const Stream& output);
+  int run(const Call& call, const Stream& input, const Stream& output, Attendance attendance = {});
 
-  std::vector<std::string> gather_payloads(const Call& call, std::string_view payload);
+  std::vector<std::string> gather_payloads(const Call& call, std::string_view payload,
+                                           Attendance attendance = {});
 
   // Whether a kReceive would run at once. This never waits, and says no while a call is running.
   bool can_receive(const Call& call);
@@ -40,14 +41,16 @@ class Transport {
 
  private:
   template <class Action>
-  auto guarded(const Action& action);
-  Activity start(const Call& call) { return {call, ++call_counts_[call.members], interrupt_}; }
-  void run_collective(const Call& call, const Stream& input, const Stream& output);
+  auto guarded(Attendance& attendance, const Action& action);
+  Activity start(const Call& call, const Attendance& attendance) {
+    return {call, ++call_counts_[call.members], attendance};
+  }
+  void run_collective(const Call& call, const Activity& activity, const Stream& input,
+                      const Stream& output);
   bool stop(State state, const std::string& reason);
   void throw_if_stopped();
 
   const Placement place_;
-  const Interrupt interrupt_ = [this] { throw_if_stopped(); };
 
   std::mutex call_mutex_;
   Links links_;

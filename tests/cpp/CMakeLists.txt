@@ -23,3 +23,7 @@ else()
   add_suite(core)
   target_compile_definitions(core_tests PRIVATE CPU_PLUGIN="${PLUGIN_DIR}/xla_cpu_pjrt.so")
 endif()
+
+# tests/wrapper.py builds this for itself. It is named here for the linter.
+add_library(wrapper_plugin MODULE EXCLUDE_FROM_ALL plugin/wrapper.cpp)
+target_include_directories(wrapper_plugin SYSTEM PRIVATE ${PJRT_INCLUDE})

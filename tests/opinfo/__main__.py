@@ -8,6 +8,7 @@ import re
 import sys
 from pathlib import Path
 
+import torch_xla
 from opinfo import checks, exceptions, report
 
 
@@ -31,7 +32,9 @@ def main():
     parser.add_argument("--samples", type=int, default=4, help="the most for each op and check")
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--verbose", action="store_true", help="also list the fallbacks")
+    parser.add_argument("--reference", default="cpu", help="eager's device")
     args = parser.parse_args()
+    checks.reference = args.reference
 
     comparable = [name for name in checks.OPS if name not in exceptions.NOT_COMPARABLE]
     names = [name for name in comparable if re.search(args.ops, name)]
@@ -47,7 +50,10 @@ def main():
                 if is_surprise or (args.verbose and verdict != "lowered"):
                     print(f"{name} [{check}] {verdict}: {detail}", flush=True)
     print(report.summary(results))
-    if names == comparable and args.checks == list(checks.CHECKS):
+    is_usual = (
+        torch_xla.runtime.device_type() == "CPU" and os.environ.get("LOCKSTEP_HOST_KERNELS") != "0"
+    )
+    if is_usual and names == comparable and args.checks == list(checks.CHECKS):
         report.rewrite(Path(__file__).parents[2] / "docs" / "ops.md", results, args.samples)
     return 1 if surprises else 0
 

@@ -1,4 +1,4 @@
-"""The ways in which one op is compared with CPU eager. Each raises if it finds a difference."""
+"""The ways in which one op is compared with eager. Each raises if it finds a difference."""
 
 import contextlib
 import random
@@ -14,6 +14,8 @@ from opinfo import exceptions
 from torch_xla.debug import metrics
 
 OPS = {op.full_name: op for op in op_db}
+# The device of the eager run that is compared with.
+reference = "cpu"
 SEED = 42  # The database seeds its random ops with this.
 TOLERANCES = {torch.bfloat16: 2e-2, torch.float16: 2e-3}
 
@@ -97,7 +99,7 @@ def compare(op, samples, run, same_strides=False):
     cases = []
     for sample in samples:
         try:
-            want = run(*arguments_of(op, sample, "cpu"))
+            want = run(*arguments_of(op, sample, reference))
         except Exception:
             continue
         xm.set_rng_state(SEED)

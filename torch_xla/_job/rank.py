@@ -13,13 +13,14 @@ import time
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from torch_xla import _exit
 from torch_xla._extension import core
-from torch_xla._job import membership, threads
+from torch_xla._job import board, membership, threads
 
 _PR_SET_PDEATHSIG = 1
 
@@ -54,13 +55,18 @@ def set_client_defaults() -> None:
 
 
 def main(
-    fn: Callable[..., object], args: tuple[Any, ...], variables: dict[str, str], pipe: Connection
+    fn: Callable[..., object],
+    args: tuple[Any, ...],
+    variables: dict[str, str],
+    pipe: Connection,
+    board_address: Path,
 ) -> None:
     _die_with_parent()
     if (launcher := multiprocessing.parent_process()) and not launcher.is_alive():
         return
     _tie_forks_to_this_process()
     os.environ.update(variables)
+    board.keep(board_address)
     set_client_defaults()
     if cores := variables.get("OMP_NUM_THREADS"):
         torch.set_num_threads(int(cores))  # After a fork, torch has long read the variable.

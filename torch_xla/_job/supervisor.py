@@ -6,6 +6,7 @@ import multiprocessing
 import multiprocessing.connection
 import os
 import signal
+import sys
 import time
 from collections.abc import Callable
 from multiprocessing.process import BaseProcess
@@ -15,6 +16,7 @@ import torch.multiprocessing  # noqa: F401  (It lets tensors be arguments.)
 
 from torch_xla import _environment
 from torch_xla._job import rank
+from torch_xla._job.board import Board
 
 # How long ranks get to end by themselves after a failure, and again after SIGTERM.
 _GRACE_SECONDS = 1.5
@@ -30,6 +32,7 @@ class _Rank:
     index: int
     process: BaseProcess
     pipe: multiprocessing.connection.Connection
+    board: Board
     report: rank.Report | None = None
 
     def has_failed(self) -> bool:
@@ -49,12 +52,14 @@ class _Rank:
     def describe(self) -> str:
         code = self.process.exitcode or 0
         if self.report:
-            return f"rank {self.index} raised {self.report.summary}"
+            return f"raised {self.report.summary}"
+        if self.process.exitcode is None:
+            return "was still running"
         if code >= 0:
-            return f"rank {self.index} exited with status {code}; see its output"
+            return f"exited with status {code}; see its output" if code else "had finished"
         names = {each.value: each.name for each in signal.Signals}
         hint = ", perhaps for lack of memory" if -code == signal.SIGKILL else ""
-        return f"rank {self.index} was killed by {names.get(-code, f'signal {-code}')}{hint}"
+        return f"was killed by {names.get(-code, f'signal {-code}')}{hint}"
 
 
 def run(
@@ -65,21 +70,40 @@ def run(
 ) -> None:
     context: Any = multiprocessing.get_context(start_method)
     ranks: list[_Rank] = []
+    boards: list[Board] = []
     try:
-        for index, own in enumerate(variables):
+        for own in variables:
             reader, writer = context.Pipe(duplex=False)
-            process = context.Process(target=rank.main, args=(fn, args, own, writer))
+            boards.append(board := Board())
+            process = context.Process(target=rank.main, args=(fn, args, own, writer, board.address))
             # A spawned rank imports the main module before it is given its arguments.
             with writer, _environment.overridden(own):
                 process.start()
-            ranks.append(_Rank(index, process, reader))
+            ranks.append(_Rank(int(own["RANK"]), process, reader, board))
         _watch(ranks, until=lambda: any(each.has_failed() for each in ranks))
         _watch(ranks, until=_grace_period())
-        failed = [each for each in ranks if each.has_failed()]
+        if failed := sorted(filter(_Rank.has_failed, ranks), key=_Rank.distance_from_cause):
+            print(
+                _table([*failed, *(each for each in ranks if each not in failed)]), file=sys.stderr
+            )
+            _raise_first_cause(failed)
     finally:
         _stop(ranks)
-    if failed:
-        _raise_first_cause(failed)
+        for board in boards:
+            board.close()
+
+
+def _table(ranks: list[_Rank]) -> str:
+    rows = [("rank", "state", "last collective")]
+    rows += [(str(each.index), _shortened(each.describe()), each.board.read()) for each in ranks]
+    width = max(len(state) for _, state, _ in rows)
+    lines = (f"  {index:<6}{state:<{width}}  {call}" for index, state, call in rows)
+    return "\n".join(["torch_xla: the job has failed. The first cause is on top.", *lines])
+
+
+def _shortened(text: str, width: int = 64) -> str:
+    line = " ".join(text.split())
+    return line if len(line) <= width else f"{line[: width - 3]}..."
 
 
 def _grace_period() -> Callable[[], bool]:
@@ -116,11 +140,15 @@ def _stop(ranks: list[_Rank]) -> None:
 
 
 def _raise_first_cause(failed: list[_Rank]) -> None:
-    first, *others = sorted(failed, key=_Rank.distance_from_cause)
-    error = first.report.rebuild() if first.report else RuntimeError(first.describe())
+    first, *others = failed
+    error = (
+        first.report.rebuild()
+        if first.report
+        else RuntimeError(f"rank {first.index} {first.describe()}")
+    )
     if first.report:
         error.add_note(f"Raised in rank {first.index}.")
         error.__cause__ = RankTraceback(f"rank {first.index} failed:\n{first.report.traceback}")
     for each in others:
-        error.add_note(f"Then {each.describe()}")
+        error.add_note(f"Then rank {each.index} {each.describe()}")
     raise error

@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import os
+import shlex
 from pathlib import Path
 
 from torch_xla import _environment
@@ -72,12 +73,14 @@ def _installed(kind: str | None) -> Path:
     if kind not in finders:
         raise RuntimeError(
             f"PJRT_DEVICE is {os.environ.get('PJRT_DEVICE')!r}, for which no plugin is known. Set "
-            "it to CPU, CUDA or TPU, or give the path of its plugin in PJRT_LIBRARY_PATH."
+            "PJRT_DEVICE=CPU, CUDA or TPU, or give the path of its plugin in PJRT_LIBRARY_PATH."
         )
     find, package = finders[kind]
     if path := find():
         return path
-    raise RuntimeError(f"the PJRT plugin for {kind} is missing. Run `pip install '{package}'`.")
+    raise RuntimeError(
+        f"the PJRT plugin for {kind} is missing. Run `pip install {shlex.quote(package)}`."
+    )
 
 
 def _find_cpu_library() -> Path | None:

@@ -1,6 +1,10 @@
 """Named spans, which appear in `torch.profiler`'s traces."""
 
+import json
+import os
 import warnings
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from torch.profiler import record_function
@@ -22,6 +26,26 @@ class StepTrace(Trace):
                 _steps.sync()
         finally:
             super().__exit__(kind, error, traceback)
+
+
+def merge_traces(paths: Iterable[str | os.PathLike[str]], merged: str | os.PathLike[str]) -> None:
+    """Joins the files that the ranks' `export_chrome_trace` wrote, given in order of rank."""
+    events, origin = [], None
+    for rank, path in enumerate(paths):
+        try:
+            trace = json.loads(Path(path).read_text(encoding="utf-8-sig"))
+            own, base = list(map(dict, trace["traceEvents"])), trace.get("baseTimeNanoseconds", 0)
+        except (ValueError, LookupError, TypeError) as error:
+            raise ValueError(f"merge_traces: {path} is not a Chrome trace ({error!r})") from error
+        origin = base if origin is None else origin
+        for event in own:
+            # Processes on different hosts may have the same id.
+            if isinstance(event.get("pid"), int) and event.get("ph") in ("X", "i", "C"):
+                events.append(event | {"pid": rank, "ts": event["ts"] + (base - origin) / 1000})
+        events.append(
+            {"ph": "M", "name": "process_name", "pid": rank, "args": {"name": f"rank {rank}"}}
+        )
+    Path(merged).write_text(json.dumps({"traceEvents": events}))
 
 
 def start_server(port: int, only_on_master: bool = True) -> None:

@@ -1,0 +1,32 @@
+"""Trains each workload on the CUDA plugin and on torch's own CUDA, and prints the step ratios."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import statistics
+
+import compare
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--reference", default="cuda", help="eager's device")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", nargs="*", choices=compare.STEPS, default=[*compare.STEPS])
+    args = parser.parse_args()
+    # One core for the host would hold back the compiler and the launch thread.
+    cores = {"OMP_NUM_THREADS": str(len(os.sched_getaffinity(0)))}
+    print("| Workload | eager, ms | Lockstep, ms | Ratio |\n|---|---|---|---|")
+    for name in args.only:
+        pairs = []
+        for _ in range(args.rounds):
+            runs = dict(compare.against_eager(name, "", f"--device={args.reference}", **cores))
+            eager, ours = runs["eager"]["step_ms"], runs["xla"]["step_ms"]
+            pairs.append((eager, ours, ours / eager))
+        medians = (f"{statistics.median(column):.2f}" for column in zip(*pairs, strict=True))
+        print(f"| {name} | {' | '.join(medians)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,170 @@
+"""The ops that have kernels of Lockstep's own, at sizes that leave every kind of remainder.
+
+test_plain.py runs these again without the kernels, and with narrower vectors and more threads.
+"""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import torch_xla
+from models import assert_as_eager, compiles, loss_of, mlp, randn
+
+pytestmark = pytest.mark.usefixtures("no_fallback")
+
+
+def assert_differentiates(cases, tolerance=2e-4):
+    """Each case is a function and its inputs."""
+
+    def program(device):
+        results = []
+        for function, *inputs in cases:
+            leaves = [x.to(device, copy=True).requires_grad_() for x in inputs]
+            output = function(*leaves)
+            slope = randn(*output.shape, seed=9).to(output)
+            results.append([output, *torch.autograd.grad(output, leaves, slope)])
+        torch_xla.sync()
+        return results
+
+    assert_as_eager(program, tolerance)
+
+
+def with_options(function, *args, **kwargs):
+    return lambda *inputs: function(*inputs, *args, **kwargs)
+
+
+def test_matrix_products():
+    chance, cases = random.Random(0), []
+    for _ in range(24):
+        rows, depth, columns = (chance.choice([4, 7, 16, 33, 100, 290, 530]) for _ in range(3))
+        batch = chance.choice([(), (), (3,), (2, 2)]) if rows * columns < 20_000 else ()
+        left = (
+            randn(*batch, depth, rows).mT if chance.random() < 0.5 else randn(*batch, rows, depth)
+        )
+        right = randn(*batch, columns, depth, seed=1).mT
+        cases.append(
+            (
+                torch.matmul,
+                left / depth**0.5,
+                right if chance.random() < 0.5 else right.contiguous(),
+            )
+        )
+    assert_differentiates(cases)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_convolutions(rank, transposed):
+    chance, cases = random.Random(rank), []
+    function = getattr(F, f"conv{'_transpose' * transposed}{rank}d")
+    for _ in range(20 if rank == 2 else 6):
+        inputs, outputs = (chance.choice([1, 3, 8, 17, 40] if rank < 3 else [2, 3]) for _ in "io")
+        groups = chance.choice([1, 1, 1, 2])
+        kernel, stride, dilation = (
+            [chance.choice(c) for _ in range(rank)] for c in ([1, 2, 3, 5], [1, 1, 2, 3], [1, 1, 2])
+        )
+        options = {"stride": stride, "dilation": dilation, "groups": groups}
+        options["padding"] = [chance.randrange(4) for _ in range(rank)]
+        if transposed:
+            options["output_padding"] = [
+                chance.randrange(max(each)) for each in zip(stride, dilation, strict=True)
+            ]
+        image = randn(
+            chance.choice([1, 3]), groups * inputs, *(chance.randrange(9, 15) for _ in kernel)
+        )
+        sides = (groups * inputs, outputs) if transposed else (groups * outputs, inputs)
+        weight = randn(*sides, *kernel, seed=1) / 8
+        cases.append((with_options(function, **options), image, weight, randn(groups * outputs)))
+    assert_differentiates(cases)
+
+
+def test_attention():
+    chance, cases = random.Random(0), []
+    for _ in range(16):
+        queries, keys = (chance.choice([1, 5, 48, 131, 260]) for _ in "qk")
+        width, kind = chance.choice([3, 16, 40]), chance.choice(["causal", "mask", "rows", None])
+        mask = {"mask": randn(queries, keys) > -0.5, "rows": randn(2, 1, 1, keys)}.get(kind)
+
+        def attend(q, k, v, mask=mask, kind=kind):
+            given = None if mask is None else mask.to(q.device)
+            return F.scaled_dot_product_attention(q, k, v, given, is_causal=kind == "causal")
+
+        inputs = [
+            randn(2, length, 3, width, seed=i).transpose(1, 2)
+            for i, length in enumerate([queries, keys, keys])
+        ]
+        cases.append(
+            (attend, *(inputs if chance.random() < 0.5 else map(torch.Tensor.contiguous, inputs)))
+        )
+    assert_differentiates(cases)
+
+
+def test_rows():
+    cases = []
+    for shape in [(3, 9), (2, 5, 16), (300, 37), (2, 1030)]:
+        x, row = 3 * randn(*shape) + 5, shape[-1:]
+        cases.append(
+            (
+                lambda x, w, b, row=row: F.layer_norm(x, row, w, b),
+                x,
+                randn(*row),
+                randn(*row, seed=1),
+            )
+        )
+        cases.append((with_options(F.layer_norm, shape[-2:]), x))
+        cases += [(with_options(function, -1), x) for function in (F.softmax, F.log_softmax)]
+    assert_differentiates(cases)
+
+
+def test_rows_with_infinities_and_nan():
+    x = randn(5, 21)
+    x[0, 3], x[1, 20], x[2], x[3, :20] = torch.nan, torch.inf, -torch.inf, -torch.inf
+    x[4, 0] = 200
+    functions = F.softmax, F.log_softmax, torch._safe_softmax
+    assert_as_eager(lambda device: [function(x.to(device), -1) for function in functions])
+
+
+def test_pooling():
+    image, volume = randn(2, 3, 11, 8), randn(3, 5, 7, 6)
+    # Ties and NaN decide which cell gets the gradient.
+    image[0, 0], image[1, 1, 2:4, 3] = 1, torch.nan
+    cases = [
+        (with_options(F.max_pool2d, 3, 2, 1), image),
+        (with_options(F.max_pool2d, (3, 2), None, 1, (2, 1), True), image),
+        (with_options(F.max_pool3d, 2, 2, 1, ceil_mode=True), volume),
+        (with_options(F.avg_pool2d, 3, 2, 1, True), image),
+        (with_options(F.avg_pool2d, 3, 2, 1, True, False), image),
+        (with_options(F.avg_pool3d, 3, 1, 1, divisor_override=2), volume),
+        (with_options(F.adaptive_avg_pool2d, (4, 9)), image),
+        (with_options(F.adaptive_max_pool2d, (4, 3)), image),
+        (with_options(F.adaptive_avg_pool3d, (2, 3, 3)), volume),
+        (with_options(F.adaptive_max_pool3d, (2, 3, 4)), volume),
+    ]
+    assert_differentiates(cases)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "options"),
+    [
+        (torch.optim.Adam, {"weight_decay": 0.1, "maximize": True}),
+        (torch.optim.AdamW, {}),
+        (torch.optim.SGD, {"momentum": 0.9, "dampening": 0.3}),
+        (torch.optim.SGD, {"momentum": 0.9, "nesterov": True, "weight_decay": 0.1}),
+    ],
+)
+def test_the_first_step_needs_no_program_of_its_own(optimizer, options):
+    def train(device):
+        model = mlp().to(device)
+        steps, counts = optimizer(model.parameters(), 0.01, **options), []
+        for step in range(3):
+            steps.zero_grad()
+            loss_of(model, step).backward()
+            steps.step()
+            torch_xla.sync()
+            counts.append(compiles())
+        assert counts[0] == counts[-1]
+        return model.state_dict(), steps.state_dict()["state"]
+
+    assert_as_eager(train)
