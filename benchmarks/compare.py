@@ -80,7 +80,7 @@ def collectives() -> Runs:
     with tempfile.TemporaryDirectory() as folder:
         binary = Path(folder, "mpi_collectives")
         subprocess.run(["mpicc", "-O2", HERE / "peers/mpi_collectives.c", "-o", binary], check=True)
-        options = "--allow-run-as-root -n 2 --bind-to core --mca pml ob1 --mca btl self,sm,vader"
+        options = "--allow-run-as-root -n 2 --bind-to core --mca pml ob1 --mca btl self,vader"
         yield "mpi", run("mpirun", *options.split(), binary)["us"]
     for engine in ("xla", "gloo"):
         result = run(sys.executable, "collectives.py", "--engine", engine)

@@ -80,7 +80,7 @@ def _collectives(rank):
     device = torch_xla.device()
     x = torch.arange(4.0, device=device) + 10 * rank
     spoilt = torch.tensor([-0.0, 1.0] if rank == 1 else [torch.nan, torch.inf]).to(device)
-    lone_nan = torch.tensor([torch.nan if rank == 2 else rank, rank]).to(device)
+    lone_nan = torch.tensor([torch.nan if rank == 2 else rank, 1.0 * rank]).to(device)
     xm.collective_broadcast([spoilt], root_ordinal=1)
     return {
         "who": (str(device), xr.global_ordinal(), xr.local_ordinal(), xr.world_size()),

@@ -37,8 +37,10 @@ void join_devices(const std::optional<pjrt::KeyValueStore>& store) {
 }
 
 void part_devices() {
-  for (int index = 0; index < runtime::device_count(); ++index)
-    runtime::device(index).set_peers(nullptr);
+  for (int index = 0; index < runtime::device_count(); ++index) {
+    runtime::Device& device = runtime::device(index);
+    if (device.is_idle()) device.set_peers(nullptr);
+  }
 }
 
 Standing standing() {

@@ -21,7 +21,7 @@ std::vector<std::string> gather_on_transport(const transport::Call& call, std::s
 // Makes each device of the process a replica that runs native collectives. Those of a job with
 // several processes need its store.
 void join_devices(const std::optional<pjrt::KeyValueStore>& store);
-// Undoes that. The devices must be idle.
+// Undoes that. A device that is stuck in a collective keeps its peers, which end every wait for it.
 void part_devices();
 
 // The calling thread's.

@@ -184,7 +184,8 @@ class Lowering {
     // The divisor may not fit a narrow integer.
     const Value wide =
         is_integer(dtype) && byte_size(dtype) < 4 ? convert(total, DType::kI32) : total;
-    return convert(wide / static_cast<double>(size_), dtype);
+    // XLA would multiply by a constant's reciprocal, which rounds twice.
+    return convert(wide / convert(graph::index_scalar(size_), wide.dtype()), dtype);
   }
 
   const Call& call_;

@@ -276,8 +276,9 @@ Call Request::call(Kind kind, std::string description) const {
 }
 
 Call Request::reduction(Kind kind, const char* name, ReduceOp op, Tensors described) const {
-  Call reducing = call(kind, c10::str(name, "(", kOpNames.at(static_cast<size_t>(op)), ") of ",
-                                      describe(described)));
+  Call reducing =
+      call(kind, std::string(name) + "(" + std::string(kOpNames.at(static_cast<size_t>(op))) +
+                     ") of " + describe(described));
   reducing.dtype = described[0].scalar_type();
   reducing.op = op;
   TORCH_CHECK_TYPE(can_reduce(op, reducing.dtype), reducing.description,

@@ -13,11 +13,16 @@
 namespace lockstep::graph {
 namespace {
 
+constexpr int32_t kUnnumbered = -1;
+
 class Encoder {
  public:
   explicit Encoder(std::span<const Value> roots) : nodes_(postorder(roots)) {
     for (Node* node : nodes_) {
-      for (Result& result : node->results()) result.uses = 0;
+      for (Result& result : node->results()) {
+        result.uses = 0;
+        result.id = kUnnumbered;
+      }
       for (const Value& operand : node->operands) ++operand.result().uses;
     }
   }
@@ -25,13 +30,11 @@ class Encoder {
   Trace encode() && {
     trace_.key.reserve(nodes_.size() * 9);
     for (const Node* node : nodes_) {
-      if (node->op == Op::kData) {
-        for (Result& result : node->results()) add_argument(result);
-      } else if (node->op == Op::kScalar) {
+      if (node->op == Op::kScalar) {
         put(static_cast<uint64_t>(Op::kScalar));
         trace_.scalars.push_back(std::bit_cast<uint64_t>(node->attributes.front()));
         add_result(node->results().front());
-      } else {
+      } else if (node->op != Op::kData) {
         add_operation(*node);
       }
     }
@@ -42,7 +45,6 @@ class Encoder {
   void put(uint64_t word) { trace_.key.push_back(word); }
 
   void add_argument(Result& result) {
-    if (result.uses == 0) return;
     result.id = next_id_++;
     put(static_cast<uint64_t>(Op::kData));
     put(std::bit_cast<uint64_t>(result.shape));
@@ -52,6 +54,10 @@ class Encoder {
 
   void add_operation(const Node& node) {
     ++trace_.op_count;
+    // In order of use, whether they are results of one earlier op or of several.
+    for (const Value& operand : node.operands) {
+      if (operand.result().id == kUnnumbered) add_argument(operand.result());
+    }
     put(static_cast<uint64_t>(node.op));
     put(std::bit_cast<uint64_t>(node.name));
     put(node.operands.size());

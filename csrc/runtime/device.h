@@ -115,6 +115,7 @@ class Device {
 
   // Waits for queued work, without cutting.
   void wait_until_idle();
+  bool is_idle() const { return launcher_.is_finished(launcher_.last_pushed()); }
 
   // Computes `values`. Each must outlive its contents.
   std::vector<HostContents> read(std::span<const graph::Value> values);

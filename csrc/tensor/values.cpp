@@ -84,8 +84,8 @@ graph::Shape shape_of(const at::Tensor& tensor) { return {dtype_of(tensor), tens
 
 std::string type_text(const at::Tensor& tensor) {
   const std::optional<DType> dtype = find_dtype(tensor.scalar_type());
-  return c10::str(dtype ? name(*dtype) : c10::toString(tensor.scalar_type()), "[",
-                  graph::join(tensor.sizes(), ","), "]");
+  return std::string(dtype ? name(*dtype) : c10::toString(tensor.scalar_type())) + "[" +
+         graph::join(tensor.sizes(), ",") + "]";
 }
 
 std::string describe(const at::Tensor& tensor) {

@@ -33,6 +33,13 @@ void fold(const Job& job, Combine combine, Finish finish = {}) {
       return reinterpret_cast<const T*>(job.sources[i]) + start;
     };
     const T* first = source(0);
+    T* out = reinterpret_cast<T*>(job.result.data()) + start;
+    if (last == 1) {
+      const T* second = source(1);
+      for (size_t i = 0; i < length; ++i)
+        out[i] = static_cast<T>(finish(combine(Wide(first[i]), Wide(second[i]))));
+      continue;
+    }
     if (last == 0) {
       std::copy_n(first, length, partial.begin());
     } else {
@@ -43,7 +50,6 @@ void fold(const Job& job, Combine combine, Finish finish = {}) {
       const T* more = source(next);
       for (size_t i = 0; i < length; ++i) partial[i] = combine(partial[i], Wide(more[i]));
     }
-    T* out = reinterpret_cast<T*>(job.result.data()) + start;
     for (size_t i = 0; i < length; ++i) out[i] = static_cast<T>(finish(partial[i]));
   }
 }

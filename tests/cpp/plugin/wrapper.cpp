@@ -106,7 +106,8 @@ class Exchange {
       for (int i = 0; i < count; ++i) all += get("local/" + std::to_string(i)).substr(1);
       put("global", all);
     }
-    return get("global") + (finds("absent") || !finds("global") ? " wrong" : " right");
+    const std::string global = get("global");
+    return global + (finds("absent") || !finds("global") ? " wrong" : " right");
   }
 
  private:
@@ -252,7 +253,7 @@ void inject_faults(PJRT_Api& api) {
     return nullptr;
   };
   api.PJRT_Client_Compile = [](PJRT_Client_Compile_Args* args) {
- if (has_fault("slow_compile")) sleep(7);
+    if (has_fault("slow_compile")) sleep(7);
     return has_fault("compile") ? fail(PJRT_Error_Code_INTERNAL, "the compiler is out of order")
                                 : inner->PJRT_Client_Compile(args);
   };
