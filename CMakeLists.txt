@@ -79,7 +79,6 @@ add_simd_kernels(avx512 16 -march=skylake-avx512 -mprefer-vector-width=512)
 
 # This takes only torch's header-only number types.
 file(GLOB transport_sources CONFIGURE_DEPENDS csrc/transport/*.cpp)
-list(FILTER transport_sources EXCLUDE REGEX gloo_wire)
 add_library(lockstep_transport STATIC ${transport_sources})
 target_include_directories(lockstep_transport PUBLIC csrc)
 target_include_directories(lockstep_transport SYSTEM PUBLIC ${TORCH_DIR}/include)
@@ -94,7 +93,7 @@ if(LOCKSTEP_TESTS)
 endif()
 
 file(GLOB extension_sources CONFIGURE_DEPENDS csrc/tensor/*.cpp csrc/ops/*.cpp csrc/kernels/*.cpp
-     csrc/transport/gloo_wire.cpp csrc/collectives/*.cpp csrc/python/*.cpp)
+     csrc/collectives/*.cpp csrc/python/*.cpp)
 list(REMOVE_ITEM extension_sources ${core_sources})
 Python_add_library(_lockstep MODULE WITH_SOABI ${extension_sources})
 target_compile_definitions(_lockstep PRIVATE AT_PER_OPERATOR_HEADERS USE_DISTRIBUTED)

@@ -51,10 +51,10 @@ def growing_graph():
         y.cpu()
 
 
-def changing_exponent():
-    x = randn(3).to("xla")
-    for exponent in range(4, 14):
-        (x**exponent).cpu()
+def changing_dim():
+    x = randn(*[2] * 9).to("xla")
+    for dim in range(9):
+        x.sum(dim).cpu()
 
 
 def reading_in_each_step():
@@ -77,7 +77,7 @@ def falling_back():
     [
         (changing_shapes, "sync()", r"input \d was f32\[36,\d\], now f32\[35,\d\]\. Pad the data"),
         (growing_graph, "cpu()", r"it had 10 ops, now 12\. Run the same ops"),
-        (changing_exponent, "cpu()", r"a number in op \d \(a constant\) has changed"),
+        (changing_dim, "cpu()", r"a number in op \d \(a reduction\) has changed"),
         (reading_in_each_step, "item()", "reads a value on the host.* xm.add_step_closure"),
         (falling_back, "matrix_exp", "aten::linalg_matrix_exp has no XLA lowering"),
     ],
@@ -109,7 +109,7 @@ def test_explain(tmp_path, capsys):
     def block(size):
         x = randn(size, 71).to("xla").cos()
         total = x.sum().item()
-        places = (x > total).nonzero()
+        places = (x < total).nonzero()
         places += 1
         torch_xla.sync()
 

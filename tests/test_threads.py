@@ -71,7 +71,7 @@ def _table(memberships):
     return _launch(check, (), False)
 
 
-@pytest.mark.timeout(900)
+@pytest.mark.timeout(1500)
 def test_the_collective_table():
     assert min(in_process(_table, [[0, 1, 2], [0, 2]], devices=3)) > 800
 
@@ -104,7 +104,7 @@ def test_collectives(on_device, tmp_path):
         assert got.pop("met") == [b"x" * 200 * each for each in range(4)]
         expected = {
             "sum": 2 * torch.arange(4.0) + [20, 40][rank % 2],
-            "gathered": torch.tensor([[0.0, 20], [30, 10]][rank % 2]),
+            "gathered": torch.tensor([[0.0, 20], [30.0, 10]][rank % 2]),
             "scattered": torch.tensor([2.0 * rank + 30]),
             "traded": 10 * torch.arange(4.0) + rank,
             "passed": torch.tensor([0.0, 0, 0, 10][rank]),

@@ -18,8 +18,8 @@ _MOST_COMPILES_AT_A_LINE = 5
 _MOST_STEPS_CUT_BY_A_READ = 10
 # A loop may sync more than once a step.
 _LONGEST_GAP = 3
-# Fewer ops than this only finish off a value, such as a mean for the log.
-_FEWEST_OPS_OF_A_STEP = 16
+# Fewer ops than this only finish off a value, such as by scaling it for the log.
+_FEWEST_OPS_OF_A_STEP = 3
 
 
 class PerformanceWarning(UserWarning):
@@ -85,8 +85,8 @@ def _on_read(event: core.Event, file: str, line: int) -> None:
     if seen.steps_cut > _MOST_STEPS_CUT_BY_A_READ:
         message = (
             f"this line reads a value on the host, and so has cut each of the last "
-            f"{seen.steps_cut} steps in two and waited for the device. Read it after "
-            "torch_xla.sync(), or in xm.add_step_closure."
+            f"{seen.steps_cut} steps in two and waited for the device. Compute it before "
+            "torch_xla.sync() and read it after, or in xm.add_step_closure."
         )
         _warn_once(("reads", file, line), lambda: message, file, line)
 

@@ -5,10 +5,10 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "collectives/backend.h"
+#include "collectives/gloo_wire.h"
 #include "collectives/job.h"
 #include "collectives/request.h"
 #include "python/bindings.h"
-#include "transport/gloo_wire.h"
 
 namespace lockstep::python {
 namespace {
@@ -20,7 +20,7 @@ void join(std::string job, int rank, int world_size, int first_local_rank, int l
           const std::optional<c10::intrusive_ptr<c10d::Backend>>& gloo) {
   collectives::join(
       {std::move(job), rank, world_size, first_local_rank, local_size, std::move(host_starts)},
-      gloo ? transport::make_gloo_wire(*gloo) : nullptr, check_interrupt);
+      gloo ? collectives::make_gloo_wire(*gloo) : nullptr, check_interrupt);
 }
 
 py::list rendezvous(const std::string& tag, const std::string& payload, transport::Ranks members) {

@@ -61,26 +61,6 @@ void reduce_into(const Reduction& how, const std::vector<Bytes>& parts, const St
   });
 }
 
-// Reduces a chunk of an all-reduce, while the next one comes in from memory.
-void reduce_and_prefetch(const Reduction& how, const std::vector<Bytes>& parts, const Stream& input,
-                         const Stream& output, size_t offset) {
-  constexpr size_t kStretch = 1024;
-  const size_t length = parts.front().size();
-  std::vector<const std::byte*> sources(parts.size());
-  output.for_each_run(offset, length, [&](std::span<std::byte> run, size_t done) {
-    for (size_t start = 0; start < run.size(); start += kStretch) {
-      const size_t next = offset + length + done + start;
-      input.for_each_run(next, chunk(input.size(), next, kStretch),
-                         [](Bytes ahead, size_t /*done*/) {
-                           for (size_t i = 0; i < ahead.size(); i += kCacheLine)
-                             __builtin_prefetch(&ahead[i], 0, 2);
-                         });
-      for (size_t i = 0; i < parts.size(); ++i) sources[i] = parts[i].data() + done + start;
-      reduce(how, sources, run.subspan(start, chunk(run.size(), start, kStretch)));
-    }
-  });
-}
-
 // Where each of a list of blocks starts, when they lie end to end.
 std::vector<size_t> block_offsets(const std::vector<int64_t>& lengths) {
   std::vector<size_t> offsets(lengths.size());
@@ -117,7 +97,7 @@ void all_reduce(Rounds& rounds, const Reduction& how, const Stream& input, const
   const size_t total = input.size();
   if (rounds.size() <= 2 || total <= kSmallBytes) {
     for_each_chunk(total, kSlotBytes, [&](size_t offset, size_t length) {
-      reduce_and_prefetch(how, share_chunk(rounds, input, offset, length), input, output, offset);
+      reduce_into(how, share_chunk(rounds, input, offset, length), output, offset);
     });
     return;
   }

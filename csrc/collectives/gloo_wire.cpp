@@ -1,4 +1,4 @@
-#include "transport/gloo_wire.h"
+#include "collectives/gloo_wire.h"
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
@@ -6,7 +6,7 @@
 
 #include "runtime/job_queue.h"
 
-namespace lockstep::transport {
+namespace lockstep::collectives {
 namespace {
 
 // Gloo answers a timeout by closing every connection, so ours are kept by Patience instead.
@@ -15,7 +15,7 @@ constexpr std::chrono::hours kForever(24 * 365 * 10);
 // Gloo takes a message that is shorter than the posted buffer, but does not tell its length.
 using Length = uint64_t;
 
-class GlooWire final : public Wire {
+class GlooWire final : public transport::Wire {
  public:
   explicit GlooWire(c10::intrusive_ptr<c10d::Backend> gloo) : gloo_(std::move(gloo)) {}
 
@@ -74,8 +74,8 @@ class GlooWire final : public Wire {
 
 }  // namespace
 
-std::unique_ptr<Wire> make_gloo_wire(c10::intrusive_ptr<c10d::Backend> gloo) {
+std::unique_ptr<transport::Wire> make_gloo_wire(c10::intrusive_ptr<c10d::Backend> gloo) {
   return std::make_unique<GlooWire>(std::move(gloo));
 }
 
-}  // namespace lockstep::transport
+}  // namespace lockstep::collectives

@@ -11,9 +11,9 @@ namespace c10d {
 class Backend;
 }
 
-namespace lockstep::transport {
+namespace lockstep::collectives {
 
 // `gloo` spans the whole job and is used for nothing else.
-std::unique_ptr<Wire> make_gloo_wire(c10::intrusive_ptr<c10d::Backend> gloo);
+std::unique_ptr<transport::Wire> make_gloo_wire(c10::intrusive_ptr<c10d::Backend> gloo);
 
-}  // namespace lockstep::transport
+}  // namespace lockstep::collectives
