@@ -107,7 +107,7 @@ def test_collectives(on_device, tmp_path):
             "gathered": torch.tensor([[0.0, 20], [30.0, 10]][rank % 2]),
             "scattered": torch.tensor([2.0 * rank + 30]),
             "traded": 10 * torch.arange(4.0) + rank,
-            "passed": torch.tensor([0.0, 0, 0, 10][rank]),
+            "passed": torch.tensor([0.0, 0, 0, 10])[rank],
             "spread": torch.tensor([-0.0, 1.0]).view(torch.int32),
             "extremes": [torch.tensor([torch.nan, 0]), torch.tensor([torch.nan, 3])],
             "reduced": 6,

@@ -29,6 +29,10 @@ class Occurrence:
     line: str
 
 
+def _counted(count: int, plural: str) -> str:
+    return f"{count} {plural[:-1] if count == 1 else plural}"
+
+
 @dataclasses.dataclass
 class Report:
     cuts: list[Cut] = dataclasses.field(default_factory=list)
@@ -42,10 +46,9 @@ class Report:
 
     def __str__(self) -> str:
         names = ("cuts", "compiles", "fallbacks", "uploads", "downloads")
-        counts = ((len(getattr(self, name)), name) for name in names)
-        totals = ", ".join(f"{count} {name[:-1] if count == 1 else name}" for count, name in counts)
+        totals = ", ".join(_counted(len(getattr(self, name)), name) for name in names)
         entries = [
-            f"{cut.line}: cut by {cut.cause}: program {cut.program}, {cut.ops} ops"
+            f"{cut.line}: cut by {cut.cause}: program {cut.program}, {_counted(cut.ops, 'ops')}"
             + (f", compiled because {cut.compiled_because}" if cut.compiled_because else "")
             for cut in self.cuts
         ]

@@ -10,7 +10,9 @@ using std::to_string;
 
 struct Decoded {
   explicit Decoded(const Key& key) : function(decode(key)), nodes(function.nodes()) {
-    std::erase_if(nodes, [](const Node* node) { return node->op == Op::kParameter; });
+    std::erase_if(nodes, [](const Node* node) {
+      return node->op == Op::kParameter || node->op == Op::kScalar;
+    });
   }
 
   Function function;
@@ -41,7 +43,6 @@ std::string name_of(const Node* node) {
   switch (node->op) {
     case Op::kElementwise:
     case Op::kCustomCall: return std::string(name.substr(name.find('.') + 1));
-    case Op::kScalar: return "a Python number";
     case Op::kConstant: return "a constant";
     case Op::kCompare: return "a comparison";
     case Op::kReduce: return "a reduction";
