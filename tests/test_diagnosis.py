@@ -162,6 +162,30 @@ def test_a_trace_shows_the_ranks_side_by_side_and_who_was_late(tmp_path):
     assert waited["tid"] != first["step"]["tid"]
 
 
+@pytest.mark.parametrize(
+    "profile",
+    [
+        torch.autograd.profiler.emit_itt,
+        lambda: torch.profiler.profile(
+            experimental_config=torch.profiler._ExperimentalConfig(profile_all_threads=True)
+        ),
+    ],
+)
+def test_other_profilers_still_work(profile):
+    with profile():
+        assert (torch.ones(2).to("xla") + 1).tolist() == [2, 2]
+
+
+@pytest.mark.parametrize(
+    "text", ["", "[1]", '{"traceEvents": [1]}', '{"traceEvents": [{"ph": "X", "pid": 1}]}']
+)
+def test_merging_names_a_file_that_is_no_trace(tmp_path, text):
+    (path := tmp_path / "bad.json").write_text(text)
+    with pytest.raises(ValueError, match=r"bad\.json is not a Chrome trace"):
+        profiler.merge_traces([path], path)
+    assert path.read_text() == text
+
+
 def test_a_long_compile_says_so(tmp_path, accelerator):
     script = scripts.write(tmp_path, "say(torch.ones(2, device='xla').sum().item())")
     status, output = scripts.run(script, **accelerator, WRAPPER_FAULT="slow_compile")

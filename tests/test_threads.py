@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 import models
+import scripts
 import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
@@ -35,7 +36,8 @@ def in_process(fn, *args, devices, **variables):
 
 
 def _set(variables):
-    os.environ.update(variables)
+    # The server keeps the variables of the first rank that it forked.
+    os.environ.update(variables, RANK="", WORLD_SIZE="")
 
 
 def run(fn, count, *args, on_device=False, **variables):
@@ -229,6 +231,14 @@ def _unlaunched():
     loader = ParallelLoader(torch.arange(5), ["xla:0", "xla:2"])
     dealt = [list(loader.per_device_loader(device)) for device in ("xla:2", "xla:0")]
     return [[(each.device.index, each.item()) for each in hand] for hand in dealt]
+
+
+def test_an_error_on_another_device_fails_the_exit(tmp_path):
+    source = "x = torch.ones(2, device='xla:1')[torch.tensor([7]).to('xla:1')]\n"
+    source += "with torch.xla.device(1): torch_xla.sync()"
+    status, output = scripts.run(scripts.write(tmp_path, source), CPU_NUM_DEVICES=2)
+    assert status == 1
+    assert "index 7 is out of bounds" in output
 
 
 def test_a_process_that_has_not_launched_uses_all_its_devices():

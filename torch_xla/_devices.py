@@ -9,9 +9,6 @@ from torch_xla._torch_patches.tracing import constant_when_traced
 
 DeviceLike = torch.device | str | int | None
 
-# As many as torch's device index can count.
-_MOST_DEVICES = 127
-
 
 def is_rank() -> bool:
     return places.is_rank() or membership.has_peers()
@@ -27,7 +24,7 @@ def device_count() -> int:
     return (
         core.device_count()
         if core.is_started()
-        else min(_plugins.host_device_count(), _MOST_DEVICES)
+        else min(_plugins.host_device_count(), _plugins.MOST_DEVICES)
     )
 
 
@@ -88,5 +85,5 @@ def manual_seed(seed: int, device: DeviceLike = None) -> None:
 def seed_all(seed: int) -> None:
     """A replica seeds only its own device, since the others are drawing from theirs."""
     is_replica = membership.replica_count() > 1
-    for index in [core.current_index()] if is_replica else range(_MOST_DEVICES):
+    for index in [core.current_index()] if is_replica else range(_plugins.MOST_DEVICES):
         core.default_generator(index).manual_seed(int(seed))

@@ -29,16 +29,18 @@ def abandon_work(error: BaseException) -> None:
 def _end() -> None:
     # The interpreter notes an uncaught exception here; a prompt survives one.
     error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-    if error is None:
-        try:
-            finish_work()
-        except BaseException as late:
-            error = late
-            traceback.print_exc()
-            core.fail_at_exit()
-    if error is not None:
-        abandon_work(error)
-    core.leave_job()
+    for index in core.running_indices() or [0]:
+        core.set_current_index(index)
+        if error is None:
+            try:
+                finish_work()
+            except BaseException as late:
+                error = late
+                traceback.print_exc()
+                core.fail_at_exit()
+        if error is not None:
+            abandon_work(error)
+        core.leave_job()
 
 
 def register() -> None:

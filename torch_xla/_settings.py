@@ -40,7 +40,7 @@ def choose() -> Settings:
     client: Options = {}
     compiler: Options = {}
     if kind == "CPU":
-        count = _plugins.host_device_count()
+        count = min(_plugins.host_device_count(), _plugins.MOST_DEVICES)
         client = {"cpu_device_count": 1 if has_peers else count}
         if (
             count > 1

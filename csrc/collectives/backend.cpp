@@ -180,8 +180,8 @@ class Backend final : public c10d::Backend {
     });
   }
 
-  Result gather_into_tensor(Tensor& output, Tensor& input,
-                            const c10d::GatherOptions& options) override {
+  // NOLINTNEXTLINE(modernize-use-override): older versions of torch lack it.
+  Result gather_into_tensor(Tensor& output, Tensor& input, const c10d::GatherOptions& options) {
     return start(options.timeout, {output},
                  [&](Request& request) { request.gather(output, input, options.rootRank); });
   }

@@ -19,18 +19,21 @@ bool is_group(const c10::IValue& argument) {
              c10::getCustomClassType<c10::intrusive_ptr<ProcessGroup>>();
 }
 
+bool serves(const ProcessGroup& group, c10::DeviceType type) {
+  return std::ranges::count(group.getDeviceTypes(), type, &c10::Device::type) > 0;
+}
+
 // The CPU kernel only unpacks the arguments and calls the group's CPU backend.
 void call_xla_backend(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   for (c10::IValue& argument : std::span(*stack).last(op.schema().arguments().size())) {
     if (!is_group(argument)) continue;
     const auto group = argument.toCustomClass<ProcessGroup>();
     TORCH_CHECK(
-        group->hasBackendForDeviceType(at::kXLA), op.schema().name(), ": this process group (",
+        serves(*group, at::kXLA), op.schema().name(), ": this process group (",
         group->getBackendName(),
         ") cannot take xla tensors. Make it with backend='xla', or move the tensors to the CPU.");
     const auto backend = group->getBackend(at::kXLA);
-    if (group->hasBackendForDeviceType(at::kCPU) && group->getBackend(at::kCPU) == backend)
-      continue;
+    if (serves(*group, at::kCPU) && group->getBackend(at::kCPU) == backend) continue;
     auto stand_in = c10::make_intrusive<ProcessGroup>(group->getRank(), group->getSize());
     stand_in->setBackend(at::kCPU, ProcessGroup::BackendType::CUSTOM, backend);
     argument = c10::IValue(std::move(stand_in));

@@ -2,8 +2,8 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/autograd/profiler_kineto.h>
 
+#include <future>
 #include <map>
-#include <thread>
 
 #include "collectives/journal.h"
 #include "python/bindings.h"
@@ -64,16 +64,19 @@ void hand_spans_to_profiler() {
     return std::chrono::duration_cast<std::chrono::microseconds>(time.time_since_epoch() + offset)
         .count();
   };
+  // The other kinds, and one that listens to all threads, take no such events.
+  if (torch::profiler::impl::profilerType() != torch::profiler::impl::ActiveProfilerType::KINETO)
+    return;
   const auto profiler = c10::ThreadLocalDebugInfo::current();
   for (const auto& track : tracks) {
-    std::thread([&] {
+    std::async(std::launch::async, [&] {
       const c10::DebugInfoGuard guard(profiler);
       for (const spans::Span& span : track.second) {
         torch::autograd::profiler::reportBackendEventToActiveKinetoProfiler(
             microseconds(span.start), microseconds(span.end), -1, at::RecordScope::USER_SCOPE,
             span.name, "xla");
       }
-    }).join();
+    }).get();
   }
 }
 

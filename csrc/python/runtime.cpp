@@ -104,6 +104,13 @@ void bind_runtime(py::module_& module) {
              [](runtime::Mode mode) { runtime::mode_of(runtime::current_index()) = mode; });
 
   module.def("device_count", runtime::device_count, WithoutGil());
+  module.def("running_indices", [] {
+    std::vector<int> indices;
+    for (int index = 0; index < runtime::kMostDevices; ++index) {
+      if (runtime::running_device(index) != nullptr) indices.push_back(index);
+    }
+    return indices;
+  });
   module.def("current_index", [] { return runtime::current_index(); });
   module.def("set_current_index", [](int index) { runtime::current_index() = index; });
   module.def(

@@ -1,9 +1,6 @@
 #include "runtime/cpu_tuning.h"
 
-#include <malloc.h>
-
 #include <algorithm>
-#include <climits>
 
 #include "graph/builder.h"
 #include "kernels/vectorised.h"
@@ -89,12 +86,6 @@ graph::Function tune_for_cpu(const graph::Function& function) {
 
 graph::Function call_matmul_kernel(const graph::Function& function) {
   return rewrite(function, matmul_by_kernel);
-}
-
-void keep_freed_memory() {
-  mallopt(M_MMAP_MAX, 0);
-  mallopt(M_TRIM_THRESHOLD, INT_MAX);
-  mallopt(M_ARENA_MAX, 1);
 }
 
 }  // namespace lockstep::runtime

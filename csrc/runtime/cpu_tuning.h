@@ -14,8 +14,4 @@ graph::Function tune_for_cpu(const graph::Function& function);
 // Hands f32 matrix products to Lockstep's kernel, which reads transposed operands where they lie.
 graph::Function call_matmul_kernel(const graph::Function& function);
 
-// Makes malloc keep freed memory. The plugin allocates a program's temporaries anew for each run,
-// and otherwise pays a page fault for every 4 KB of them in every step.
-void keep_freed_memory();
-
 }  // namespace lockstep::runtime

@@ -7,7 +7,7 @@
 #include <cstdlib>
 
 #include "kernels/vectorised.h"
-#include "runtime/cpu_tuning.h"
+#include "runtime/memory.h"
 #include "runtime/scalars.h"
 
 namespace lockstep::runtime {

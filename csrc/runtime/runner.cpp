@@ -49,6 +49,7 @@ Outcome Runner::run(const std::shared_ptr<const Program>& program, const Launch&
   try {
     compiler_.wait(*program);
     if (!target_.has_room(program->needed_bytes())) return salvage(*program, launch);
+    follow_heap();
     if (!program->first_call()) return program->run(target_, launch);
     const std::optional<Outcome> outcome = run_together(program, launch);
     return outcome ? *outcome : run_call_by_call(*program, launch);

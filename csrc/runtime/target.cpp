@@ -25,6 +25,7 @@ Target::Target(const Platform& platform, int index)
                             device_ids.begin())) {}
 
 pjrt::Buffer Target::upload(graph::Shape shape, const void* row_major) const {
+  follow_heap();
   return client->upload(device, row_major, kBufferTypes[static_cast<size_t>(shape.dtype())],
                         shape.dims());
 }

@@ -58,7 +58,9 @@ def start_threads(
     """Runs a replica on each device of this process."""
     if membership.has_peers() or membership.process_place().world_size > 1:
         raise RuntimeError("replicas cannot be started as threads of a process that is in a job")
-    wanted = count or _plugins.host_device_count()
+    wanted = count or (
+        _plugins.host_device_count() if _plugins.device_type() == "CPU" else core.device_count()
+    )
     if wanted != core.device_count():
         raise RuntimeError(
             f"cannot start {wanted} replicas as threads: this process has {core.device_count()} "

@@ -9,6 +9,9 @@ from pathlib import Path
 from torch_xla import _environment
 from torch_xla._plugins import cuda, tpu
 
+# In one process: as many as torch's device index can count.
+MOST_DEVICES = 127
+
 
 def kind_named(name: str) -> str:
     kind = name.partition("_")[0].upper()

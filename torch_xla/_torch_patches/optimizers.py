@@ -47,9 +47,9 @@ def _fusing(by_lists: Callable[..., None], fused: Callable[..., None]) -> Callab
     return step
 
 
-def _is_plain_float32(tensor: torch.Tensor) -> bool:
+def _is_plain_float32(tensor: Any) -> bool:
     is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
-    return is_plain and tensor.device.type == "xla" and tensor.dtype == torch.float32
+    return bool(is_plain and tensor.is_xla and tensor.dtype == torch.float32)
 
 
 def apply() -> None:

@@ -18,9 +18,11 @@ def constant_when_traced(function: _Function) -> _Function:
 
 
 def apply() -> None:
-    # Otherwise a traced `device='xla'` is taken for another device than `xla:0`.
-    is_indexed = fake_tensor._is_indexed_device_type
-    vars(fake_tensor)["_is_indexed_device_type"] = lambda kind: kind == "xla" or is_indexed(kind)
+    # Otherwise a traced `device='xla'` is taken for another device than `xla:0`. Older versions of
+    # torch have that list inline.
+    names = vars(fake_tensor)
+    if is_indexed := names.get("_is_indexed_device_type"):
+        names["_is_indexed_device_type"] = lambda kind: kind == "xla" or is_indexed(kind)
 
     # A rank that ignores a collective's result must still take part in it.
     for name in _COLLECTIVES:

@@ -65,8 +65,17 @@ def mark_step(wait: bool = False, reset_scope: bool = True) -> None:
 
 
 def wait_device_ops(devices: Sequence[str] = ()) -> None:
-    """Waits for the programs that are already queued."""
-    core.wait_until_idle()
+    """Waits for the programs that are already queued, by default on all devices of this rank."""
+    if not devices and membership.replica_count() > 1:
+        core.wait_until_idle()
+        return
+    own = core.current_index()
+    try:
+        for index in map(_devices.index_of, devices) if devices else core.running_indices():
+            core.set_current_index(index)
+            core.wait_until_idle()
+    finally:
+        core.set_current_index(own)
 
 
 def get_ordinal(defval: int = 0) -> int:

@@ -30,18 +30,21 @@ class StepTrace(Trace):
 
 def merge_traces(paths: Iterable[str | os.PathLike[str]], merged: str | os.PathLike[str]) -> None:
     """Joins the files that the ranks' `export_chrome_trace` wrote, given in order of rank."""
-    events, origin = [], None
+    events: list[dict[str, Any]] = []
+    origin = None
     for rank, path in enumerate(paths):
         try:
-            trace = json.loads(Path(path).read_text(encoding="utf-8-sig"))
-            own, base = list(map(dict, trace["traceEvents"])), trace.get("baseTimeNanoseconds", 0)
-        except (ValueError, LookupError, TypeError) as error:
-            raise ValueError(f"merge_traces: {path} is not a Chrome trace ({error!r})") from error
-        origin = base if origin is None else origin
-        for event in own:
+            trace = json.loads(Path(path).read_bytes())
+            base = trace.get("baseTimeNanoseconds", 0)
+            origin = base if origin is None else origin
             # Processes on different hosts may have the same id.
-            if isinstance(event.get("pid"), int) and event.get("ph") in ("X", "i", "C"):
-                events.append(event | {"pid": rank, "ts": event["ts"] + (base - origin) / 1000})
+            events += [
+                event | {"pid": rank, "ts": event["ts"] + (base - origin) / 1000}
+                for event in trace["traceEvents"]
+                if isinstance(event.get("pid"), int) and event.get("ph") in ("X", "i", "C")
+            ]
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise ValueError(f"merge_traces: {path} is not a Chrome trace ({error!r})") from error
         events.append(
             {"ph": "M", "name": "process_name", "pid": rank, "args": {"name": f"rank {rank}"}}
         )
