@@ -73,9 +73,9 @@ bench: build
 	@command -v mpicc >/dev/null || $(call apt_install,libopenmpi-dev openmpi-bin)
 	python benchmarks/compare.py --chart docs/step_times.svg $(BENCH_OPTIONS)
 
-# For the torch in .venv, and for its Python.
+# For the torch in .venv, and for its Python. The options are `build`'s, so that ccache serves both.
 wheel: .venv/requirements
-	python -m pip wheel --no-build-isolation --no-deps --wheel-dir dist . \
+	CXX=c++ python -m pip wheel --no-build-isolation --no-deps --wheel-dir dist . \
 		--config-settings=cmake.define.LOCKSTEP_WERROR=ON
 
 test-install: wheel

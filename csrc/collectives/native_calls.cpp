@@ -5,6 +5,7 @@
 
 #include <bit>
 #include <cstring>
+#include <map>
 
 #include "collectives/journal.h"
 #include "collectives/native_lowering.h"
@@ -148,16 +149,18 @@ void move_host_bytes(const Call& call, const Tensor& input, at::TensorList outpu
 }
 
 struct Message {
-  std::pair<int, int> ends;  // The sender and the receiver.
   Call call;
   Value sent;
   std::vector<Tensor> outputs;
 };
 
+// By sender, receiver and tag, and then in the order of posting.
+using Messages = std::multimap<std::array<int, 3>, Message>;
+
 // Never freed, since it may hold tensors that Python owns.
 struct Outbox {
   std::mutex mutex;
-  std::vector<Message> messages;
+  Messages messages;
 };
 
 Outbox& outbox() {
@@ -238,28 +241,23 @@ std::shared_ptr<Pending> post(const Call& call, const Tensor& tensor) {
                                              " to rank ", receiver, " with tag ", call.tag),
                      .members = {std::min(sender, receiver), std::max(sender, receiver)},
                      .timeout = call.timeout,
-                     .tag = call.tag,
+
                      .pairs = {sender < receiver ? 0 : 1, sender < receiver ? 1 : 0}};
   journal::note_call(passing.description, true);
-  Message message{{sender, receiver},
-                  passing,
-                  sends ? value_of(tensor) : zeros(tensor::shape_of(tensor)),
+  Message message{passing, sends ? value_of(tensor) : zeros(tensor::shape_of(tensor)),
                   sends ? std::vector<Tensor>() : std::vector{tensor}};
   const std::scoped_lock lock(outbox().mutex);
-  outbox().messages.push_back(std::move(message));
+  outbox().messages.emplace(std::array{sender, receiver, call.tag}, std::move(message));
   return std::make_shared<Posted>(call.peer);
 }
 
 void start_posted() {
-  std::vector<Message> messages;
+  Messages messages;
   {
     const std::scoped_lock lock(outbox().mutex);
     messages.swap(outbox().messages);
   }
-  std::ranges::stable_sort(messages, {}, [](const Message& message) {
-    return std::pair(message.ends, message.call.tag);
-  });
-  for (const Message& message : messages) {
+  for (const auto& [order, message] : messages) {
     const graph::Shape shape = message.sent.shape();
     deliver(record_native_call(message.call, {message.sent}, {&shape, 1}), message.outputs);
     runtime::device().submit_effects();

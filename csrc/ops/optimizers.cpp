@@ -161,8 +161,8 @@ class Step {
     const Tensor& parameter = tensor_in("self");
     Ints order = graph::range(0, parameter.dim());
     if (!parameter.is_contiguous())
-      std::ranges::stable_sort(order, std::greater(),
-                               [&](int64_t dim) { return parameter.stride(dim); });
+      std::ranges::sort(order, {},
+                        [&](int64_t dim) { return std::pair(-parameter.stride(dim), dim); });
     return order;
   }
 
