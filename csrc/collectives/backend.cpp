@@ -1,6 +1,7 @@
 #include "collectives/backend.h"
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>
+#include <torch/headeronly/version.h>
 
 #include "collectives/request.h"
 #include "runtime/process.h"
@@ -180,8 +181,11 @@ class Backend final : public c10d::Backend {
     });
   }
 
-  // NOLINTNEXTLINE(modernize-use-override): older versions of torch lack it.
-  Result gather_into_tensor(Tensor& output, Tensor& input, const c10d::GatherOptions& options) {
+  Result gather_into_tensor(Tensor& output, Tensor& input, const c10d::GatherOptions& options)
+#if TORCH_VERSION_MINOR >= 16  // Older versions may lack it.
+      override
+#endif
+  {
     return start(options.timeout, {output},
                  [&](Request& request) { request.gather(output, input, options.rootRank); });
   }
