@@ -105,6 +105,7 @@ std::vector<std::string> gather_messages(const Call& call, const std::string& me
 // Each member tells each other what it sends there, and its own longest block.
 int64_t agree_on_blocks(const Call& call) {
   std::vector<std::array<int64_t, 2>> notes;
+  notes.reserve(call.send_bytes.size());
   const int64_t own_longest = std::ranges::max(call.send_bytes);
   for (const int64_t bytes : call.send_bytes) notes.push_back({bytes, own_longest});
   const auto bytes = static_cast<int64_t>(std::span(notes).size_bytes());

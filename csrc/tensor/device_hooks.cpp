@@ -21,10 +21,10 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   c10::DeviceIndex deviceCount() const noexcept override { return runtime::is_started() ? 1 : 0; }
   c10::Device getDevice() const override { return current_device(); }
   void setDevice(c10::Device device) const override {
-    runtime::current_index() = checked_index(device.index());
+    runtime::current_index() = static_cast<uint8_t>(checked_index(device.index()));
   }
   void uncheckedSetDevice(c10::Device device) const noexcept override {
-    if (device.has_index()) runtime::current_index() = device.index();
+    if (device.has_index()) runtime::current_index() = static_cast<uint8_t>(device.index());
   }
 
   c10::Device exchangeDevice(c10::Device device) const override {

@@ -66,6 +66,7 @@ def main(
         return
     _tie_forks_to_this_process()
     os.environ.update(variables)
+    core.set_current_index(0)  # A parent that forks may have chosen another.
     board.keep(board_address)
     set_client_defaults()
     if cores := variables.get("OMP_NUM_THREADS"):

@@ -18,13 +18,13 @@ inline const runtime::Platform& cpu_platform() {
 
 // As a base, it outlives the device. Each test so starts with no programs.
 struct OwnCompiler {
-  runtime::Compiler compiler{cpu_platform()};
+  runtime::Compiler programs{cpu_platform()};
 };
 
 class CpuDevice : OwnCompiler, public runtime::Device {
  public:
   explicit CpuDevice(runtime::Limits limits = {})
-      : Device(compiler, 0, {}, [](const std::string&) {}, limits) {}
+      : Device(programs, 0, {}, [](const std::string&) {}, limits) {}
 
   graph::Value put(const Floats& numbers) {
     return upload({graph::DType::kF32, {std::ssize(numbers)}}, numbers.data());
