@@ -108,6 +108,9 @@ void aten_call(const pjrt::HostCall& call) {
                                                 : borrow(call.result(next_result++), layout));
     if (op.schema().is_mutable()) stack.emplace_back(results.back().alias());
   }
+  // Older versions of torch drop the arguments before they copy references to several results.
+  const torch::jit::Stack kept_alive =
+      stack;  // NOLINT(performance-unnecessary-copy-initialization)
   op.callBoxed(stack);
   for (size_t i = 0; i < results.size(); ++i) {
     if (results[i].defined()) deliver(stack[i].toTensor(), results[i]);
