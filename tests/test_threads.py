@@ -36,8 +36,7 @@ def in_process(fn, *args, devices, **variables):
 
 
 def _set(variables):
-    # The server keeps the variables of the first rank that it forked.
-    os.environ.update(variables, RANK="", WORLD_SIZE="")
+    os.environ.update(variables)
 
 
 def run(fn, count, *args, on_device=False, **variables):

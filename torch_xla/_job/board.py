@@ -13,6 +13,7 @@ _BYTES = 1024
 class Board:
     def __init__(self) -> None:
         self._descriptor = os.memfd_create("lockstep-board")
+        os.fchmod(self._descriptor, 0o600)
         os.ftruncate(self._descriptor, _BYTES)
         self.address = Path(f"/proc/{os.getpid()}/fd/{self._descriptor}")
 

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import multiprocessing
 import multiprocessing.connection
+import multiprocessing.forkserver
 import os
 import signal
 import sys
@@ -69,6 +70,9 @@ def run(
     start_method: str,
 ) -> None:
     context: Any = multiprocessing.get_context(start_method)
+    if start_method == "forkserver":
+        # Started later, it would pass the first rank's variables on to all that it ever forks.
+        multiprocessing.forkserver.ensure_running()
     ranks: list[_Rank] = []
     boards: list[Board] = []
     try:
