@@ -82,7 +82,8 @@ def falling_back():
         (falling_back, "matrix_exp", "aten::linalg_matrix_exp has no XLA lowering"),
     ],
 )
-def test_one_warning_names_the_line(program, line, message):
+def test_one_warning_names_the_line(program, line, message, monkeypatch):
+    monkeypatch.setattr("torch_xla._diagnosis._warned", set())
     torch_xla.sync()
     (warning,) = warnings_of(program)
     assert (warning.filename, warning.lineno) == (__file__, line_of(program, line))
