@@ -198,7 +198,8 @@ Values layer_norm_backward(const Value& grad, const Value& input, at::IntArrayRe
                            const Value& bias, OutputMask wanted) {
   const Norm norm = per_row(input, row);
   const DType dtype = norm.parameter_dtype({weight, bias});
-  if (!suits_kernels(input))
+  // In a very short row the terms cancel, and the kernel's fused products would leave a residue.
+  if (!suits_kernels(input) || norm.count() < 8)
     return norm.backward(grad, mean, inverse_std, weight, true, dtype, wanted);
   const graph::Shape parameter(DType::kF32, row);
   const int64_t rows = input.size() / parameter.size();
