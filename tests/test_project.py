@@ -14,7 +14,8 @@ ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 
 # The folders that each may include, besides its own.
-LAYERS = {"pjrt": set(), "graph": set(), "transport": set(), "kernels": {"pjrt"}}
+LAYERS = {"encoding": set(), "pjrt": set(), "graph": {"encoding"}, "transport": {"encoding"}}
+LAYERS["kernels"] = {"pjrt", "encoding"}
 LAYERS["runtime"] = {"pjrt", "graph", "kernels"}
 LAYERS["tensor"] = {"runtime", "graph"}
 LAYERS["ops"] = {"tensor", "runtime", "graph", "kernels"}

@@ -3,9 +3,9 @@
 import torch
 
 from torch_xla import _plugins
+from torch_xla._dynamo import constant_when_traced
 from torch_xla._extension import core
 from torch_xla._job import membership, places
-from torch_xla._torch_patches.tracing import constant_when_traced
 
 DeviceLike = torch.device | str | int | None
 

@@ -3,9 +3,9 @@
 import os
 
 from torch_xla import _devices, _plugins
+from torch_xla._dynamo import constant_when_traced
 from torch_xla._extension import core
 from torch_xla._job import membership
-from torch_xla._torch_patches.tracing import constant_when_traced
 
 
 def device_type() -> str | None:

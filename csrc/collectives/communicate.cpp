@@ -166,7 +166,7 @@ std::shared_ptr<Pending> communicate(const Call& call, TensorList inputs, Tensor
   if (is_in_place(call) && call.members.size() == 1) return nullptr;
   const bool is_on_host = (inputs.empty() ? outputs : inputs).front().is_cpu();
   journal::note_call(call.description, !is_on_host);
-  if (native::is_in_use()) {
+  if (is_native_replica()) {
     native::communicate(call, inputs, outputs);
     return nullptr;
   }

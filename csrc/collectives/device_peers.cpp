@@ -68,7 +68,7 @@ class DevicePeers final : public runtime::Peers {
 
   void leave() override {
     const std::scoped_lock lock(mutex_);
-    stop(State::kLeft, "this rank has finished its part in the job");
+    stop(State::kLeft, transport::kFinished);
   }
 
  private:

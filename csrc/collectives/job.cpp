@@ -28,7 +28,7 @@ std::shared_ptr<runtime::Peers> native_peers() {
 
 void join_devices(const std::optional<pjrt::KeyValueStore>& store) {
   const int count = runtime::device_count();
-  const auto threads = make_thread_peers(count);
+  const auto threads = make_thread_peers(store ? 0 : count);
   for (int index = 0; index < count; ++index) {
     runtime::Device& device = runtime::device(index);
     const int rank = device.target().rank;
@@ -43,8 +43,10 @@ void part_devices() {
   }
 }
 
+bool is_native_replica() { return native_peers() != nullptr; }
+
 Standing standing() {
-  if (!native_peers())
+  if (!is_native_replica())
     return {job_transport().placement().rank, job_transport().placement().world_size};
   const runtime::Target& target = runtime::device().target();
   return {target.rank, static_cast<int>(target.device_ids.size())};

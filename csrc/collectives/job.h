@@ -24,6 +24,9 @@ void join_devices(const std::optional<pjrt::KeyValueStore>& store);
 // Undoes that. A device that is stuck in a collective keeps its peers, which end every wait for it.
 void part_devices();
 
+// Whether the current device is such a replica.
+bool is_native_replica();
+
 // The calling thread's.
 struct Standing {
   int rank;

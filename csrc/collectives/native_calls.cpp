@@ -188,11 +188,6 @@ class Posted final : public Pending {
 
 }  // namespace
 
-bool is_in_use() {
-  runtime::Device* device = runtime::running_device();
-  return device != nullptr && device->peers() != nullptr;
-}
-
 void communicate(Call call, at::TensorList inputs, at::TensorList outputs) {
   start_posted();
   const Tensor& first = inputs.empty() ? outputs.front() : inputs.front();

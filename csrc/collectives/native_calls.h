@@ -5,9 +5,6 @@
 
 namespace lockstep::collectives::native {
 
-// Whether the current device is such a replica.
-bool is_in_use();
-
 // A call on CPU tensors has finished when this returns.
 void communicate(transport::Call call, at::TensorList inputs, at::TensorList outputs);
 

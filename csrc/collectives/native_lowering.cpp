@@ -147,7 +147,7 @@ class Lowering {
     const graph::Collective primitive{
         kind,        combiner,          {call_.members.begin(), call_.members.end()},
         call_.pairs, call_.description, call_.timeout};
-    const auto apply = [&](Value token) { return primitive.apply({operand}, std::move(token)); };
+    const auto apply = [&](const Value& token) { return primitive.apply(operand, token); };
     return device_.record_effect(apply, primitive.members).front();
   }
 

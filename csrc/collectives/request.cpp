@@ -221,7 +221,7 @@ void Request::send(const Tensor& tensor, int64_t peer, int tag) {
   sending.dtype = tensor.scalar_type();
   sending.peer = receiver;
   sending.tag = tag;
-  keep(native::is_in_use() ? native::post(sending, tensor) : communicate(sending, tensor, {}));
+  keep(is_native_replica() ? native::post(sending, tensor) : communicate(sending, tensor, {}));
 }
 
 void Request::receive(const Tensor& tensor, std::optional<int64_t> peer, int tag) {
@@ -233,13 +233,13 @@ void Request::receive(const Tensor& tensor, std::optional<int64_t> peer, int tag
   receiving.dtype = tensor.scalar_type();
   receiving.peer = sender;
   receiving.tag = tag;
-  keep(native::is_in_use() ? native::post(receiving, tensor)
+  keep(is_native_replica() ? native::post(receiving, tensor)
                            : post_receive(std::move(receiving), tensor));
 }
 
 void Request::barrier() {
   const Call meeting = call(Kind::kAllGather, "barrier");
-  if (native::is_in_use()) {
+  if (is_native_replica()) {
     native::gather_payloads(meeting, "");
   } else {
     journal::note_call(meeting.description, false);
@@ -249,7 +249,7 @@ void Request::barrier() {
 
 std::vector<std::string> Request::rendezvous(const std::string& tag, std::string_view payload) {
   const Call meeting = call(Kind::kAllGather, "rendezvous '" + tag + "'");
-  if (native::is_in_use()) return native::gather_payloads(meeting, std::string(payload));
+  if (is_native_replica()) return native::gather_payloads(meeting, std::string(payload));
   journal::note_call(meeting.description, false);
   std::vector<std::string> payloads;
   runtime::device().run_when_idle([&](const runtime::InterruptCheck& interrupt) {

@@ -102,7 +102,7 @@ class ThreadPeers final : public runtime::Peers {
   }
 
   void fail(const std::string& reason) override { stop(State::kFailed, reason); }
-  void leave() override { stop(State::kLeft, "this rank has finished its part in the job"); }
+  void leave() override { stop(State::kLeft, transport::kFinished); }
 
  private:
   void stop(State state, const std::string& reason) {

@@ -10,14 +10,14 @@
 namespace lockstep::graph {
 
 struct Collective {
-  // kAllReduce takes any number of operands of one dtype, and kPermute one of any shape. In the
-  // others, dim 0 of the operand or the result runs over the members, and is 1 if it does not.
+  // kAllReduce and kPermute take any shape. In the others, dim 0 of the operand or the result runs
+  // over the members, and is 1 if it does not.
   enum class Kind : uint8_t { kAllReduce, kAllGather, kReduceScatter, kAllToAll, kPermute };
 
   static Collective of(const Node& node);
 
-  // Returns the results, and then the token for the next effect.
-  Values apply(Values operands, Value token) const;
+  // Returns the result, and then the token for the next effect.
+  Values apply(const Value& operand, const Value& token) const;
 
   Kind kind = Kind::kAllGather;
   Combiner combiner = Combiner::kSum;

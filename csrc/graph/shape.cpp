@@ -103,6 +103,13 @@ Ints other_dims(int64_t rank, IntSpan dims) {
   return others;
 }
 
+Ints row_major_strides(IntSpan dims) {
+  Ints strides(dims.size(), 1);
+  for (int64_t dim = std::ssize(dims) - 1; dim > 0; --dim)
+    strides[dim - 1] = strides[dim] * dims[dim];
+  return strides;
+}
+
 Ints inverse_permutation(IntSpan permutation) {
   Ints inverse(permutation.size());
   for (int64_t i = 0; i < std::ssize(permutation); ++i) inverse[permutation[i]] = i;

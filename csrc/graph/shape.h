@@ -78,6 +78,7 @@ Ints pick(IntSpan numbers, IntSpan positions);
 // The dimensions below `rank` that are not in `dims`, in order.
 Ints other_dims(int64_t rank, IntSpan dims);
 
+Ints row_major_strides(IntSpan dims);
 Ints inverse_permutation(IntSpan permutation);
 Ints joined(IntSpan front, IntSpan back);
 std::string join(IntSpan numbers, std::string_view separator);

@@ -7,6 +7,7 @@
 
 #include <bit>
 
+#include "encoding/words.h"
 #include "pjrt/ffi.h"
 
 namespace lockstep::kernels {
@@ -14,37 +15,7 @@ namespace {
 
 enum Tag : uint8_t { kNone, kTensor, kInt, kBool, kDouble, kInts, kBools };
 
-class Writer {
- public:
-  void put(int64_t word) { words.push_back(word); }
-
-  template <class Items>
-  void put_list(const Items& items) {
-    put(static_cast<int64_t>(items.size()));
-    for (const auto item : items) put(static_cast<int64_t>(item));
-  }
-
-  std::vector<int64_t> words;
-};
-
-class Reader {
- public:
-  explicit Reader(std::span<const int64_t> words) : next_(words.begin()) {}
-
-  int64_t take() { return *next_++; }
-
-  template <class Items>
-  Items take_list() {
-    Items items;
-    for (int64_t left = take(); left > 0; --left) {
-      items.push_back(static_cast<Items::value_type>(take()));
-    }
-    return items;
-  }
-
- private:
-  std::span<const int64_t>::iterator next_;
-};
+using encoding::Reader;
 
 at::ScalarType scalar_type(PJRT_Buffer_Type type) {
   switch (type) {
@@ -66,11 +37,11 @@ at::Tensor borrow(const pjrt::HostArray& array, Layout layout) {
 
 c10::IValue take_argument(Reader& reader, const pjrt::HostCall& call, size_t& next_operand) {
   switch (reader.take()) {
-    case kTensor: return borrow(call.operand(next_operand++), static_cast<Layout>(reader.take()));
+    case kTensor: return borrow(call.operand(next_operand++), reader.take<Layout>());
     case kInt: return reader.take();
     case kBool: return reader.take() != 0;
     case kDouble: return std::bit_cast<double>(reader.take());
-    case kInts: return reader.take_list<std::vector<int64_t>>();
+    case kInts: return reader.take_list();
     case kBools: return reader.take_list<c10::List<bool>>();
     default: return {};
   }
@@ -123,24 +94,20 @@ std::vector<int64_t> encode_aten_call(const c10::OperatorName& op,
                                       std::span<const c10::IValue> arguments,
                                       std::span<const Layout> operands,
                                       std::span<const Layout> results) {
-  Writer writer;
+  encoding::Writer writer;
   writer.put_list(op.name);
   writer.put_list(op.overload_name);
   writer.put(std::ssize(arguments));
   auto layout = operands.begin();
   for (const c10::IValue& argument : arguments) {
     if (argument.isTensor() && argument.toTensor().defined()) {
-      writer.put(kTensor);
-      writer.put(static_cast<int64_t>(*layout++));
+      writer.put(kTensor, *layout++);
     } else if (argument.isInt()) {
-      writer.put(kInt);
-      writer.put(argument.toInt());
+      writer.put(kInt, argument.toInt());
     } else if (argument.isBool()) {
-      writer.put(kBool);
-      writer.put(argument.toBool() ? 1 : 0);
+      writer.put(kBool, argument.toBool());
     } else if (argument.isDouble()) {
-      writer.put(kDouble);
-      writer.put(std::bit_cast<int64_t>(argument.toDouble()));
+      writer.put(kDouble, std::bit_cast<int64_t>(argument.toDouble()));
     } else if (argument.isBoolList()) {
       writer.put(kBools);
       writer.put_list(argument.toBoolList().vec());

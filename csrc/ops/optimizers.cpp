@@ -8,6 +8,7 @@
 #include "ops/call_checks.h"
 #include "ops/host_calls.h"
 #include "runtime/process.h"
+#include "tensor/allocation.h"
 
 namespace lockstep::ops {
 namespace {
@@ -157,14 +158,7 @@ class Step {
   }
 
   // That of the parameter's dims, in which it can be updated where it lies.
-  Ints memory_order() const {
-    const Tensor& parameter = tensor_in("self");
-    Ints order = graph::range(0, parameter.dim());
-    if (!parameter.is_contiguous())
-      std::ranges::sort(order, {},
-                        [&](int64_t dim) { return std::pair(-parameter.stride(dim), dim); });
-    return order;
-  }
+  Ints memory_order() const { return tensor::view_of(tensor_in("self")).memory_order(); }
 
   c10::IValue number_called(const char* name) const {
     return name == std::string_view("step") ? tensor_in("state_steps") : (*this)[name];

@@ -65,6 +65,7 @@ void bind_distributed(py::module_& module) {
   module.def("shared_file", [] { return collectives::job_transport().shared_file(); });
   module.def("rendezvous", rendezvous);
   module.def("name_ranks", transport::name_ranks);
+  module.def("passes_on_failure", transport::passes_on_failure);
   module.def("make_backend", collectives::make_backend);
 }
 

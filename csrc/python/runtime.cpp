@@ -57,6 +57,12 @@ void if_running() {
   if (Device* device = runtime::running_device()) (device->*method)();
 }
 
+void wait_for_devices(const std::vector<int>& indices) {
+  for (const int index : indices) {
+    if (Device* device = runtime::running_device(index)) device->wait_until_idle();
+  }
+}
+
 int64_t sync() {
   if (Device* device = runtime::running_device()) return device->sync();
   runtime::metrics::count("MarkStep");
@@ -93,6 +99,7 @@ void bind_runtime(py::module_& module) {
       },
       WithoutGil());
   module.def("wait_until_idle", if_running<&Device::wait_until_idle>, WithoutGil());
+  module.def("wait_for_devices", wait_for_devices, WithoutGil());
   module.def("cancel", if_running<&Device::cancel>, WithoutGil());
 
   py::enum_<runtime::Mode>(module, "Mode")

@@ -42,9 +42,7 @@ std::pair<Value, Ints> as_strided(const Value& operand, const Ints& order) {
       node.op == graph::Op::kTranspose &&
       std::ranges::count(std::span(node.attributes).last(2), operand.rank() - 1) == 1;
   const Value memory = is_view ? node.operands.front() : operand;
-  Ints strides(memory.rank(), 1);
-  for (int64_t dim = memory.rank() - 1; dim > 0; --dim)
-    strides[dim - 1] = strides[dim] * memory.dim(dim);
+  const Ints strides = graph::row_major_strides(memory.dims());
   return {memory, graph::pick(is_view ? graph::pick(strides, node.attributes) : strides, order)};
 }
 

@@ -239,7 +239,7 @@ int64_t Device::cut(Lock lock, const char* cause, graph::Values roots) {
     spans::add(
         {spans::Track::kRecording, target_.index, "xla::record", *since, spans::Clock::now()});
   compiler_.wait_aloud(*program, trace.op_count, check_interrupt_);
-  if (is_new || cause == events::kRead || events::explaining > 0)
+  if (is_new || cause == std::string_view(events::kRead) || events::explaining > 0)
     events::tell({events::Kind::kCut, cause, program->number(), trace.op_count, is_new, step});
   if (ticket > kWaitingPrograms + 1) wait_for(ticket - kWaitingPrograms - 1);
   return program->number();

@@ -99,7 +99,7 @@ graph::Function lower_index_checks(const graph::Function& function, graph::Colle
   const graph::Value flips = (iota(extremes.shape(), 0) & one) - one;
   call.kind = graph::Collective::Kind::kAllReduce;
   call.combiner = graph::Combiner::kMax;
-  const graph::Values shared = call.apply({extremes ^ flips}, result.effects.front());
+  const graph::Values shared = call.apply(extremes ^ flips, result.effects.front());
   extremes = shared.front() ^ flips;
   result.effects = {shared.back()};
   return result;

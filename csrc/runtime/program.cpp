@@ -90,10 +90,9 @@ std::vector<int> replicas_of(const Platform& platform, const graph::Function& fu
 // All that the members of a collective must agree on.
 std::string signature(const graph::Node& node) {
   const graph::Collective call = graph::Collective::of(node);
-  std::string text = call.description + std::to_string(static_cast<int>(call.kind)) +
-                     graph::join(call.members, ",") + ";" + graph::join(call.pairs, ",");
-  for (const graph::Value& operand : node.operands) text += operand.shape().text();
-  return text;
+  return call.description + std::to_string(static_cast<int>(call.kind)) +
+         graph::join(call.members, ",") + ";" + graph::join(call.pairs, ",") +
+         node.operands.front().shape().text();
 }
 
 graph::Function lower(graph::Function function, const Platform& platform) {

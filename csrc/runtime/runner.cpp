@@ -62,7 +62,7 @@ std::vector<uint64_t> Runner::gather(const graph::Ints& members, std::span<const
   const graph::Shape row(graph::DType::kU64, {1, std::ssize(words)});
   const auto own = std::make_shared<Array>();
   own->buffer = target_.upload(row, words.data());
-  const auto [program, launch] = prepare_alone({.members = members}, Values{data(row, own)});
+  const auto [program, launch] = prepare_alone({.members = members}, data(row, own));
   if (const Outcome outcome = program->run(target_, launch); outcome.failure)
     std::rethrow_exception(outcome.failure->error);
   const graph::Shape table(row.dtype(), {std::ssize(members), std::ssize(words)});
@@ -79,13 +79,10 @@ Runner::Prepared Runner::prepare(std::span<const Value> roots) {
   return prepared;
 }
 
-// Fresh leaves make the program the same on every member, whatever the operands came from.
-Runner::Prepared Runner::prepare_alone(const graph::Collective& call,
-                                       std::span<const Value> operands) {
-  Values leaves;
-  for (const Value& operand : operands)
-    leaves.push_back(data(operand.shape(), operand.result().data));
-  return prepare(call.apply(leaves, graph::token()));
+// A fresh leaf makes the program the same on every member, whatever the operand came from.
+Runner::Prepared Runner::prepare_alone(const graph::Collective& call, const Value& operand) {
+  const Value leaf = data(operand.shape(), operand.result().data);
+  return prepare(call.apply(leaf, graph::token()));
 }
 
 void Runner::compute(std::span<const Value> values, Outcome& outcome) {
@@ -118,9 +115,9 @@ Outcome Runner::run_call_by_call(const Program& program, const Launch& launch) {
   Outcome outcome;
   // Each is kept alive by the token that the next one takes.
   for (graph::Node* node : find_collectives(function)) {
-    const auto operands = std::span<const Value>(node->operands).first(node->operands.size() - 1);
-    compute(operands, outcome);
-    const auto [alone, work] = prepare_alone(graph::Collective::of(*node), operands);
+    const Value& operand = node->operands.front();
+    compute({&operand, 1}, outcome);
+    const auto [alone, work] = prepare_alone(graph::Collective::of(*node), operand);
     // A member that comes with a whole program learns in the first meeting that it must split it.
     std::optional<Outcome> call = run_together(alone, work);
     if (!call) call = run_together(alone, work);
@@ -129,9 +126,8 @@ Outcome Runner::run_call_by_call(const Program& program, const Launch& launch) {
       program.fail_all(launch, call->effects_failure);
       return {outcome.failure ? outcome.failure : call->failure, call->effects_failure};
     }
-    for (size_t i = 0; i < work.outputs.size(); ++i) {
-      if (node->results()[i].references > 0) node->results()[i].data = work.outputs[i];
-    }
+    if (graph::Result& result = node->results().front(); result.references > 0)
+      result.data = work.outputs.front();
     node->op = graph::Op::kData;
     node->operands.clear();
   }

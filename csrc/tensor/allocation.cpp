@@ -48,7 +48,8 @@ class Allocator final : public c10::Allocator {
         bytes < runtime::kSurelyFits || !is_host || bytes <= runtime::host_memory_bytes(),
         "the xla device is out of memory: a tensor needs ", bytes,
         " bytes, and this process can have ", runtime::host_memory_bytes());
-    return make_data_ptr(std::make_shared<Storage>(bytes), bytes, current_device());
+    return make_data_ptr(std::allocate_shared<Storage>(graph::Recycler<Storage>(), bytes), bytes,
+                         current_device());
   }
 
   void copy_data(void* /*to*/, const void* /*from*/, size_t /*bytes*/) const override {

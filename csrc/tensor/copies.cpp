@@ -4,7 +4,6 @@
 #include <ATen/MemoryOverlap.h>
 #include <ATen/ops/empty_strided.h>
 #include <ATen/ops/from_blob.h>
-#include <c10/util/strides.h>
 #include <torch/library.h>
 
 #include "graph/arithmetic.h"
@@ -35,8 +34,7 @@ Source locate(runtime::Device& device, const Tensor& tensor) {
     if (segment && (device.target().is_host || segment->value.size() <= 2 * tensor.numel())) {
       return {segment->value, tensor.strides().vec(), view.relative_to(segment->begin).offset};
     }
-    const auto strides = c10::contiguous_strides(tensor.sizes());
-    return {storage.read(view), {strides.begin(), strides.end()}, 0};
+    return {storage.read(view), graph::row_major_strides(view.sizes), 0};
   });
 }
 

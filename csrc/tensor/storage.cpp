@@ -99,10 +99,7 @@ void Storage::write_pieces(const View& view, std::span<const Value> pieces) {
   }
   int64_t offset = view.offset;
   for (const Value& piece : pieces) {
-    graph::Ints strides(piece.rank(), 1);
-    for (int64_t dim = piece.rank() - 1; dim > 0; --dim)
-      strides[dim - 1] = strides[dim] * piece.dim(dim);
-    write({view.dtype, piece.dims(), strides, offset}, piece);
+    write({view.dtype, piece.dims(), graph::row_major_strides(piece.dims()), offset}, piece);
     offset += piece.size();
   }
 }

@@ -50,7 +50,7 @@ class Storage final : public runtime::Holder {
   void replace(Segments old, Segment segment);
 
   int64_t bytes_;
-  std::vector<Segment> segments_;  // In order of position.
+  std::vector<Segment, graph::Recycler<Segment>> segments_;  // In order of position.
 };
 
 }  // namespace lockstep::tensor

@@ -1,50 +1,32 @@
 #include "transport/call.h"
 
+#include "encoding/words.h"
+
 namespace lockstep::transport {
-namespace {
-
-template <class Items>
-void append_list(std::vector<int64_t>& words, const Items& items) {
-  words.push_back(std::ssize(items));
-  words.insert(words.end(), items.begin(), items.end());
-}
-
-template <class Items>
-void take_list(std::span<const int64_t>& words, Items& items) {
-  const auto list = words.subspan(1, words[0]);
-  items.assign(list.begin(), list.end());
-  words = words.subspan(1 + list.size());
-}
-
-}  // namespace
 
 std::vector<int64_t> Call::encode() const {
-  std::vector<int64_t> words{static_cast<int64_t>(kind),
-                             timeout.count(),
-                             static_cast<int64_t>(dtype),
-                             static_cast<int64_t>(op),
-                             peer,
-                             tag};
-  append_list(words, description);
-  append_list(words, members);
-  append_list(words, send_bytes);
-  append_list(words, receive_bytes);
-  return words;
+  encoding::Writer writer;
+  writer.put(kind);
+  writer.put_list(description);
+  writer.put_list(members);
+  writer.put(timeout.count(), dtype, op, peer, tag);
+  writer.put_list(send_bytes);
+  writer.put_list(receive_bytes);
+  return std::move(writer.words);
 }
 
 Call Call::decode(std::span<const int64_t> words) {
-  Call call{.kind = static_cast<Kind>(words[0]),
-            .timeout = std::chrono::milliseconds(words[1]),
-            .dtype = static_cast<c10::ScalarType>(words[2]),
-            .op = static_cast<ReduceOp>(words[3]),
-            .peer = static_cast<int>(words[4]),
-            .tag = static_cast<int>(words[5])};
-  words = words.subspan(6);
-  take_list(words, call.description);
-  take_list(words, call.members);
-  take_list(words, call.send_bytes);
-  take_list(words, call.receive_bytes);
-  return call;
+  encoding::Reader reader(words);
+  return {.kind = reader.take<Kind>(),
+          .description = reader.take_list<std::string>(),
+          .members = reader.take_list<Ranks>(),
+          .timeout = reader.take<std::chrono::milliseconds>(),
+          .dtype = reader.take<c10::ScalarType>(),
+          .op = reader.take<ReduceOp>(),
+          .peer = reader.take<int>(),
+          .tag = reader.take<int>(),
+          .send_bytes = reader.take_list(),
+          .receive_bytes = reader.take_list()};
 }
 
 std::string name_ranks(const Ranks& ranks) {

@@ -1,5 +1,7 @@
 #include "transport/link.h"
 
+#include <regex>
+
 namespace lockstep::transport {
 
 std::string explain_loss(int peer, State state, const std::string& failure) {
@@ -12,6 +14,10 @@ std::string explain_loss(int peer, State state, const std::string& failure) {
   }
   return who +
          " has died. See its output; if there is none, it may have been killed for lack of memory.";
+}
+
+bool passes_on_failure(const std::string& error) {
+  return std::regex_search(error, std::regex(R"(: rank \d+ has failed: )"));
 }
 
 std::string explain_stop(const std::string& reason) {

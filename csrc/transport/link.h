@@ -62,6 +62,10 @@ class Link {
 
 // For a peer that announced `state`, or that vanished if that is kRunning.
 std::string explain_loss(int peer, State state, const std::string& failure);
+// Whether an error's text only passes on what `explain_loss` said of a peer that failed.
+bool passes_on_failure(const std::string& error);
+// Why a rank that has left makes no more calls.
+inline constexpr const char* kFinished = "this rank has finished its part in the job";
 std::string explain_stop(const std::string& reason);
 std::string explain_mismatch(int peer, const std::string& its_call);
 std::string explain_mismatch(int sender, int64_t sent, int receiver, int64_t expected);

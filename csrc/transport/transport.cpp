@@ -79,7 +79,7 @@ bool Transport::can_receive(const Call& call) {
 
 void Transport::leave() {
   // After a failure the network itself may be the cause, and only the explanation is at stake.
-  const bool clean = stop(State::kLeft, "this rank has finished its part in the job");
+  const bool clean = stop(State::kLeft, kFinished);
   if (links_.network) links_.network->await_delivery(std::chrono::seconds(clean ? 60 : 2));
 }
 

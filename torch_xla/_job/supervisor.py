@@ -16,6 +16,7 @@ from typing import Any
 import torch.multiprocessing  # noqa: F401  (It lets tensors be arguments.)
 
 from torch_xla import _environment
+from torch_xla._extension import core
 from torch_xla._job import rank
 from torch_xla._job.board import Board
 
@@ -48,7 +49,7 @@ class _Rank:
         """Deaths come first, and errors that only pass on another rank's failure last."""
         if not self.report:
             return 0, 0
-        return (2 if " has failed: " in self.report.summary else 1), self.report.time
+        return (2 if core.passes_on_failure(self.report.summary) else 1), self.report.time
 
     def describe(self) -> str:
         code = self.process.exitcode or 0

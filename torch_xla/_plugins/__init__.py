@@ -1,13 +1,12 @@
 """Chooses the PJRT plugin and counts its devices. Nothing here loads it."""
 
 import functools
-import importlib.util
 import os
 import shlex
 from pathlib import Path
 
 from torch_xla import _environment
-from torch_xla._plugins import cuda, tpu
+from torch_xla._plugins import cuda, packages, tpu
 
 # In one process: as many as torch's device index can count.
 MOST_DEVICES = 127
@@ -87,7 +86,4 @@ def _installed(kind: str | None) -> Path:
 
 
 def _find_cpu_library() -> Path | None:
-    namespace = importlib.util.find_spec("xla_plugins")
-    folders = (namespace and namespace.submodule_search_locations) or []
-    paths = (Path(folder, "xla_cpu_pjrt", "xla_cpu_pjrt.so") for folder in folders)
-    return next(filter(Path.is_file, paths), None)
+    return packages.find_file("xla_plugins", "xla_cpu_pjrt/xla_cpu_pjrt.so")

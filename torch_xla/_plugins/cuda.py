@@ -3,15 +3,14 @@
 import contextlib
 import ctypes
 import functools
-import importlib.util
 import os
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 
 from torch_xla._job.places import Place
+from torch_xla._plugins import packages
 
 Options = dict[str, bool | int | float | str | list[int]]
 
@@ -26,18 +25,9 @@ _LIBRARIES = (
 )  # fmt: skip
 
 
-def _folders_of(package: str) -> Iterator[Path]:
-    namespace = importlib.util.find_spec(package)
-    return map(Path, (namespace and namespace.submodule_search_locations) or [])
-
-
 def find_library() -> Path | None:
-    paths = (
-        folder / f"xla_cuda{major}" / "xla_cuda_plugin.so"
-        for major in _MAJORS
-        for folder in _folders_of("jax_plugins")
-    )
-    return next(filter(Path.is_file, paths), None)
+    names = (f"xla_cuda{major}/xla_cuda_plugin.so" for major in _MAJORS)
+    return packages.find_file("jax_plugins", *names)
 
 
 @functools.cache
@@ -96,7 +86,7 @@ def compiler_options(plugin: Path) -> Options:
     # Shared tuning makes a compile wait for other ranks, which may never compile that program.
     options: Options = {"xla_gpu_shard_autotuning": False}
     wheel = "cuda_nvcc" if plugin.parent.name == "xla_cuda12" else "cu13"
-    for folder in _folders_of("nvidia"):
+    for folder in packages.folders_of("nvidia"):
         # Otherwise a toolkit of the system's, which may be older, would win.
         if (folder / wheel / "nvvm" / "libdevice").is_dir():
             options["xla_gpu_cuda_data_dir"] = str(folder / wheel)
@@ -109,7 +99,7 @@ def preload_libraries(plugin: Path) -> None:
     for name in _LIBRARIES:
         found = [
             path
-            for folder in _folders_of("nvidia")
+            for folder in packages.folders_of("nvidia")
             for path in folder.glob(f"*/lib/lib{name}.so.*")
         ]
         suited = [path for path in found if (path.parts[-3] == "cu13") == is_13]

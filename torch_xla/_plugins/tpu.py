@@ -2,13 +2,13 @@
 
 import dataclasses
 import functools
-import importlib.util
 import math
 import os
 import re
 from pathlib import Path
 
 from torch_xla._job.places import Place
+from torch_xla._plugins import packages
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 
@@ -39,10 +39,7 @@ class Slice:
 def find_library() -> Path | None:
     if given := os.environ.get("TPU_LIBRARY_PATH"):
         return Path(given).absolute() if Path(given).is_file() else None
-    # Importing the package would set variables of its own.
-    package = importlib.util.find_spec("libtpu")
-    folders = (package and package.submodule_search_locations) or []
-    return next(filter(Path.is_file, (Path(folder, "libtpu.so") for folder in folders)), None)
+    return packages.find_file("libtpu", "libtpu.so")
 
 
 @functools.cache

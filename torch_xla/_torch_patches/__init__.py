@@ -3,21 +3,20 @@
 tests/test_torch_patches.py fails when one no longer applies or is no longer needed.
 """
 
+from torch_xla._torch_patches import (
+    backward,
+    batch_norm,
+    generator,
+    groups,
+    optimizers,
+    profiler,
+    serialization,
+    sharding,
+    tracing,
+)
+
 
 def apply() -> None:
-    # Imported late, because the modules that these need import `tracing`.
-    from torch_xla._torch_patches import (
-        backward,
-        batch_norm,
-        generator,
-        groups,
-        optimizers,
-        profiler,
-        serialization,
-        sharding,
-        tracing,
-    )
-
     for patch in (
         backward,
         batch_norm,

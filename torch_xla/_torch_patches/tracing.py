@@ -1,20 +1,9 @@
 """What torch.compile must know about the device and its collectives."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
-
 import torch
 from torch._subclasses import fake_tensor
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-
 _COLLECTIVES = ("all_gather", "all_reduce", "all_to_all", "broadcast", "permute", "reduce_scatter")
-
-
-def constant_when_traced(function: _Function) -> _Function:
-    """`torch.compiler.assume_constant_result`, without the seconds it takes to import Dynamo."""
-    vars(function)["_dynamo_marked_constant"] = True
-    return function
 
 
 def apply() -> None:

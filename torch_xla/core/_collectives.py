@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from torch_xla import runtime
+from torch_xla._dynamo import constant_when_traced
 from torch_xla._job import membership
-from torch_xla._torch_patches.tracing import constant_when_traced
 
 REDUCE_SUM = "sum"
 REDUCE_MUL = "mul"

@@ -66,16 +66,12 @@ def mark_step(wait: bool = False, reset_scope: bool = True) -> None:
 
 def wait_device_ops(devices: Sequence[str] = ()) -> None:
     """Waits for the programs that are already queued, by default on all devices of this rank."""
-    if not devices and membership.replica_count() > 1:
+    if devices:
+        core.wait_for_devices([_devices.index_of(each) for each in devices])
+    elif membership.replica_count() > 1:
         core.wait_until_idle()
-        return
-    own = core.current_index()
-    try:
-        for index in map(_devices.index_of, devices) if devices else core.running_indices():
-            core.set_current_index(index)
-            core.wait_until_idle()
-    finally:
-        core.set_current_index(own)
+    else:
+        core.wait_for_devices(core.running_indices())
 
 
 def get_ordinal(defval: int = 0) -> int:
