@@ -8,6 +8,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.autograd import forward_ad
 
 import torch_xla
 from models import assert_as_eager, compiles, loss_of, mlp, randn
@@ -124,6 +125,88 @@ def test_rows_with_infinities_and_nan():
     x[4, 0] = 200
     functions = F.softmax, F.log_softmax, torch._safe_softmax
     assert_as_eager(lambda device: [function(x.to(device), -1) for function in functions])
+
+
+def linear_cases():
+    for shape in [(9,), (5, 9), (2, 3, 9), (2, 1, 3, 9)]:
+        yield F.linear, randn(*shape), randn(7, 9, seed=1), randn(7)
+        yield F.linear, randn(*reversed(shape)).permute(*reversed(range(len(shape)))), randn(9, 6).T
+
+
+def test_linear():
+    assert_differentiates(list(linear_cases()))
+
+
+def test_a_large_linear_in_bfloat16():
+    inputs = randn(3, 70, 200) / 16, randn(130, 200, seed=1), randn(130)
+    narrow = [x.bfloat16() for x in inputs]
+    assert_differentiates([(F.linear, *narrow), (F.linear, *narrow[:2])], 1e-2)
+
+
+def test_group_norm():
+    image = 3 * randn(2, 12, 5, 7) + 5
+    cases = [(with_options(F.group_norm, 3), x) for x in (image, randn(4, 6, 9), randn(3, 24))]
+    for x in (image, image.contiguous(memory_format=torch.channels_last)):
+        cases.append((lambda x, w, b: F.group_norm(x, 4, w, b), x, randn(12), randn(12, seed=1)))
+    assert_differentiates(cases)
+
+
+def recurrent_case(kind, steps, batch, width, scale=1, **options):
+    torch.manual_seed(0)
+    layer = kind(5, width, **options)
+    names = [name for name, _ in layer.named_parameters()]
+    count = 2 if kind is torch.nn.LSTM else 1
+    depth = layer.num_layers * (1 + layer.bidirectional)
+
+    def run(x, *rest):
+        parameters = dict(zip(names, rest[count:], strict=True))
+        states = rest[:count] if count == 2 else rest[0]
+        output, last = torch.func.functional_call(layer, parameters, (x, states))
+        return torch.cat([each.flatten() for each in (output, *last)])
+
+    x = scale * randn(*((batch, steps) if layer.batch_first else (steps, batch)), 5)
+    states = [randn(depth, batch, width, seed=i) for i in range(count)]
+    return run, x, *states, *(each.detach() for each in layer.parameters())
+
+
+@pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU])
+def test_recurrent_layers(kind):
+    assert_differentiates(
+        [
+            recurrent_case(kind, 1, 1, 3, bias=False),
+            recurrent_case(kind, 3, 2, 21, num_layers=2, bidirectional=True, batch_first=True),
+            recurrent_case(kind, 4, 37, 130),
+            recurrent_case(kind, 2, 3, 16, scale=1000),
+        ]
+    )
+
+
+@pytest.mark.parametrize("name", ["linear", "LSTM", "GRU"])
+def test_second_forward_and_batched_gradients(name):
+    function, *inputs = (
+        list(linear_cases())[4]
+        if name == "linear"
+        else recurrent_case(getattr(torch.nn, name), 2, 2, 3)
+    )
+
+    def program(device):
+        leaves = [x.to(device, copy=True).requires_grad_() for x in inputs]
+        output = function(*leaves)
+        slopes = randn(2, *output.shape).to(device)
+        batched = torch.autograd.grad(output, leaves, slopes, True, is_grads_batched=True)
+        first = torch.autograd.grad(output.square().sum(), leaves, create_graph=True)
+        second = torch.autograd.grad(sum(each.square().sum() for each in first), leaves)
+        with forward_ad.dual_level():
+            dual = function(forward_ad.make_dual(leaves[0], leaves[0] + 1), *leaves[1:])
+            tangent = forward_ad.unpack_dual(dual).tangent
+        with torch.inference_mode():
+            inferred = function(*(x.to(device, copy=True) for x in inputs))
+        torch_xla.sync()
+        return batched, second, tangent, inferred
+
+    # oneDNN's LSTM has no forward-mode gradient.
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        assert_as_eager(program, 2e-4)
 
 
 def test_pooling():

@@ -32,6 +32,7 @@ at::ScalarType scalar_type(PJRT_Buffer_Type type) {
 at::Tensor borrow(const pjrt::HostArray& array, Layout layout) {
   const at::Tensor tensor =
       at::from_blob(array.data, {array.dims.data(), array.dims.size()}, scalar_type(array.type));
+  if (layout == Layout::kTransposed) return tensor.t();
   return layout == Layout::kChannelsLast ? tensor.movedim(-1, 1) : tensor;
 }
 

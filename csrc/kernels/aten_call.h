@@ -18,6 +18,7 @@ enum class Layout : uint8_t {
   kAbsent,
   kRowMajor,
   kChannelsLast,  // PyTorch's dim 1 comes last.
+  kTransposed,    // For a matrix.
 };
 
 // The kernel's parameters. Tensors among `arguments` stand for its operands, in order, with their

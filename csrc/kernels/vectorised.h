@@ -44,6 +44,20 @@ inline constexpr const char* kSoftmax = "lockstep.softmax";
 //   grad, output -> the input's gradient
 inline constexpr const char* kSoftmaxBackward = "lockstep.softmax_backward";
 
+// Sequences are [step, sample, feature], and a row of gates has a block of features for each gate,
+// in PyTorch's order. These two take the input's share of the gates, and activate them in place.
+//   gates, the hidden weight transposed, first hidden, first cell -> gates, hiddens, cells
+inline constexpr const char* kLstm = "lockstep.lstm";
+//   gates, the hidden weight transposed, first hidden, the hidden bias -> gates, hiddens, and the
+//   hidden's share of the last gate
+inline constexpr const char* kGru = "lockstep.gru";
+//   grad, the hidden weight, gates, cells, first cell, the last cell's gradient -> the gradients of
+//   the gates before activation, of the first hidden and of the first cell
+inline constexpr const char* kLstmBackward = "lockstep.lstm_backward";
+//   grad, the hidden weight, gates, kGru's last result, the hidden before each step -> the
+//   gradients of the input's share of the gates, of the first hidden, and of the hidden's share
+inline constexpr const char* kGruBackward = "lockstep.gru_backward";
+
 // These update all parameters and then each list of state in place. Their other operands are the
 // gradients, and numbers that start with the gradients' sign and the weight decay added to them.
 //   The state is means and powers. Then the share of a parameter that is kept, 1 - beta1, beta2,

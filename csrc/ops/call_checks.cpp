@@ -1,5 +1,7 @@
 #include "ops/call_checks.h"
 
+#include <ATen/TensorSubclassLikeUtils.h>
+
 #include "tensor/values.h"
 
 namespace lockstep::ops {
@@ -12,6 +14,11 @@ bool may_stay_on_cpu(const c10::Argument& parameter, const c10::IValue& argument
 }
 
 }  // namespace
+
+bool is_plain(const at::Tensor& x) {
+  return x.defined() && x.is_xla() && !x.is_nested() && !at::isTensorSubclassLike(x) &&
+         !x._fw_grad(0).defined() && x.numel() > 0;
+}
 
 bool is_written(const c10::Argument& argument) {
   return argument.alias_info() != nullptr && argument.alias_info()->isWrite();

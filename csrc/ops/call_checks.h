@@ -24,6 +24,10 @@ void for_each_tensor(std::span<const c10::IValue> arguments, const Visit& visit)
   }
 }
 
+// Whether `x` is an ordinary xla tensor with elements. Subclasses, modes, functorch and
+// forward-mode gradients have rules only for the ops that PyTorch decomposes a composite into.
+bool is_plain(const at::Tensor& x);
+
 bool is_written(const c10::Argument& argument);
 
 // As on a GPU, only a CPU tensor that is a single number or an index may join xla tensors.

@@ -1,6 +1,7 @@
 // Ops that overwrite a tensor with a constant or a range. ATen's factories are built from them.
 
 #include <ATen/native/RangeUtils.h>
+#include <ATen/ops/zeros.h>
 
 #include "ops/lowering.h"
 
@@ -65,12 +66,20 @@ Value eye(Outputs& out, int64_t rows, int64_t columns) {
   return convert(iota(grid, 0) == iota(grid, 1), out.dtype());
 }
 
+// Forward-mode gradients stand for an absent tangent with this. Zeros cost nothing here anyway.
+Tensor efficient_zeros(at::IntArrayRef sizes, optional<at::ScalarType> dtype,
+                       optional<at::Layout> layout, optional<at::Device> device,
+                       optional<bool> pinned) {
+  return at::zeros(sizes, dtype, layout, device, pinned);
+}
+
 }  // namespace
 
 TORCH_LIBRARY_IMPL(aten, XLA, m) {
   lower(m, "fill_.Scalar", fill);
   lower(m, "fill_.Tensor", fill_from);
   lower(m, "zero_", zero);
+  m.impl("_efficientzerotensor", TORCH_FN(efficient_zeros));
   lower(m, "arange.start_out", arange);
   lower(m, "linspace.out", linspace);
   lower(m, "logspace.out", logspace);

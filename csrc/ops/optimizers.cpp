@@ -16,6 +16,12 @@ namespace {
 using std::pow;
 using std::sqrt;
 
+// `item` goes through the dispatcher twice.
+double number_in(const Tensor& on_cpu) {
+  const bool is_usual = on_cpu.scalar_type() == at::kFloat && on_cpu.dim() == 0;
+  return is_usual ? *on_cpu.const_data_ptr<float>() : on_cpu.item<double>();
+}
+
 // One call's arguments by name, as they apply to one parameter at a time.
 class Step {
  public:
@@ -54,7 +60,7 @@ class Step {
       const auto take = [&](const char* list) {
         for (const size_t index : batch) {
           index_ = index;
-          operands.push_back(transpose(read(list), memory_order()));
+          operands.push_back(is_row_major() ? read(list) : transpose(read(list), memory_order()));
         }
       };
       std::ranges::for_each(lists, take);
@@ -68,7 +74,10 @@ class Step {
       for (const char* list : lists) {
         for (const size_t index : batch) {
           index_ = index;
-          write(list, transpose(*result++, graph::inverse_permutation(memory_order())));
+          const Value& updated = *result++;
+          write(list, is_row_major()
+                          ? updated
+                          : transpose(updated, graph::inverse_permutation(memory_order())));
         }
       }
     }
@@ -150,13 +159,14 @@ class Step {
       double steps = 0;
       if (counts_steps) {
         const Tensor& count = tensor_in("state_steps");
-        steps = count.is_cpu() ? count.item<double>() : -1 - static_cast<double>(index_);
+        steps = count.is_cpu() ? number_in(count) : -1 - static_cast<double>(index_);
       }
       batches[steps].push_back(index_);
     }
     return batches;
   }
 
+  bool is_row_major() const { return tensor_in("self").is_contiguous(); }
   // That of the parameter's dims, in which it can be updated where it lies.
   Ints memory_order() const { return tensor::view_of(tensor_in("self")).memory_order(); }
 
@@ -164,15 +174,22 @@ class Step {
     return name == std::string_view("step") ? tensor_in("state_steps") : (*this)[name];
   }
   const c10::IValue& operator[](const char* name) const {
-    return arguments_[schema_.argumentIndexWithName(name).value_or(0)];
+    // Names are literals, and a step asks for the same few for each parameter.
+    auto known = std::ranges::find(positions_, name, &Position::first);
+    if (known == positions_.end())
+      known = positions_.insert(known, {name, schema_.argumentIndexWithName(name).value_or(0)});
+    return arguments_[known->second];
   }
   const Tensor& tensor_in(const char* list) const {
     return (*this)[list].toListRef().at(index_).toTensor();
   }
 
+  using Position = std::pair<const char*, size_t>;
+
   const c10::FunctionSchema& schema_;
   Arguments arguments_;
   mutable std::map<std::pair<std::string_view, DType>, Value> shared_;
+  mutable std::vector<Position> positions_;
   Value skips_;
   size_t index_ = 0;
   DType dtype_ = DType::kF32;

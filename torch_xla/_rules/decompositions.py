@@ -13,7 +13,7 @@ _OPS = """
     channel_shuffle col2im count_nonzero.dim_IntList glu glu_backward huber_loss
     huber_loss_backward im2col isin.Tensor_Tensor linalg_cross max_unpool2d max_unpool3d
     multi_margin_loss multilabel_margin_loss_forward nan_to_num nansum native_dropout_backward
-    native_group_norm_backward nll_loss2d_backward nll_loss2d_forward pixel_shuffle
+    nll_loss2d_backward nll_loss2d_forward pixel_shuffle
     pixel_unshuffle renorm smooth_l1_loss smooth_l1_loss_backward trace unfold_backward
 """
 

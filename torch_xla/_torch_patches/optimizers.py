@@ -38,7 +38,7 @@ def _fusing(by_lists: Callable[..., None], fused: Callable[..., None]) -> Callab
             and not (options.get("capturable") or options.get("differentiable"))
             and not torch.is_grad_enabled()
             and not any(torch.is_tensor(value) for value in options.values())
-            and all(map(_is_plain_float32, params))
+            and core.are_float32_on_one_device(list(params))
             # Fused SGD starts all of its velocities or none.
             and len({each is None for each in state}) < 2
         )
@@ -47,16 +47,28 @@ def _fusing(by_lists: Callable[..., None], fused: Callable[..., None]) -> Callab
     return step
 
 
-def _is_plain_float32(tensor: Any) -> bool:
-    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
-    return bool(is_plain and tensor.is_xla and tensor.dtype == torch.float32)
+def _fused_adam(
+    *lists: list[torch.Tensor],
+    has_complex: bool,
+    capturable: bool,
+    differentiable: bool,
+    decoupled_weight_decay: bool,
+    **options: Any,
+) -> None:
+    """PyTorch's sorts the tensors by device again, and counts each one's step with an op."""
+    if not core.count_step(list(lists[-1])):
+        torch._foreach_add_(lists[-1], 1)
+    (torch._fused_adamw_ if decoupled_weight_decay else torch._fused_adam_)(*lists, **options)
 
 
 def apply() -> None:
-    for name in ("adam", "sgd"):
+    for name, fused in (
+        ("adam", _fused_adam),
+        ("sgd", import_module("torch.optim.sgd")._fused_sgd),
+    ):
         steps = vars(import_module(f"torch.optim.{name}"))
         by_lists = f"_multi_tensor_{name}"
-        steps[by_lists] = _fusing(steps[by_lists], steps[f"_fused_{name}"])
+        steps[by_lists] = _fusing(steps[by_lists], fused)
     register_optimizer_step_post_hook(_end_step)
     for name in _DEVICE_LISTS:
         extended = _with_xla(getattr(_foreach_utils, name))

@@ -24,6 +24,10 @@ void register_kernels(const pjrt::Plugin& plugin) {
   register_kernel<run<layer_norm_backward>>(plugin, kLayerNormBackward);
   register_kernel<run<softmax>>(plugin, kSoftmax);
   register_kernel<run<softmax_backward>>(plugin, kSoftmaxBackward);
+  register_kernel<run<lstm>>(plugin, kLstm);
+  register_kernel<run<lstm_backward>>(plugin, kLstmBackward);
+  register_kernel<run<gru>>(plugin, kGru);
+  register_kernel<run<gru_backward>>(plugin, kGruBackward);
   register_kernel<run<adam>>(plugin, kAdam);
   register_kernel<run<sgd>>(plugin, kSgd);
 }

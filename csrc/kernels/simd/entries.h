@@ -52,6 +52,10 @@ void layer_norm(const Call& call);
 void layer_norm_backward(const Call& call);
 void softmax(const Call& call);
 void softmax_backward(const Call& call);
+void lstm(const Call& call);
+void lstm_backward(const Call& call);
+void gru(const Call& call);
+void gru_backward(const Call& call);
 void adam(const Call& call);
 void sgd(const Call& call);
 

@@ -40,6 +40,22 @@ class Scratch {
   std::vector<Line> lines_;
 };
 
+// Swaps the off-diagonal blocks of size `kWidth`, and then those of each smaller size.
+template <int64_t kWidth = kLanes / 2>
+[[gnu::always_inline]] inline void transpose_square(std::array<Vector, kLanes>& rows) {
+#pragma GCC unroll 16
+  for (int64_t row = 0; row < kLanes; ++row) {
+    if ((row & kWidth) != 0) continue;
+    const Vector a = rows[row];
+    const Vector b = rows[row + kWidth];
+    rows[row] =
+        shuffle(a, b, [](int64_t i) { return (i & kWidth) == 0 ? i : kLanes + i - kWidth; });
+    rows[row + kWidth] =
+        shuffle(a, b, [](int64_t i) { return (i & kWidth) == 0 ? i + kWidth : kLanes + i; });
+  }
+  if constexpr (kWidth > 1) transpose_square<kWidth / 2>(rows);
+}
+
 // Sets `to(column)[row]` to `from[row * stride + column]`.
 template <class To>
 void transpose(const float* from, int64_t stride, int64_t rows, int64_t columns, const To& to) {
@@ -53,6 +69,16 @@ void transpose(const float* from, int64_t stride, int64_t rows, int64_t columns,
   const auto high = [](Four a, Four b) { return __builtin_shufflevector(a, b, 2, 6, 3, 7); };
   const auto put = [](float* place, Four four) { std::memcpy(place, &four, sizeof(four)); };
   int64_t column = 0;
+  for (; rows % kLanes == 0 && column + kLanes <= columns; column += kLanes) {
+    for (int64_t row = 0; row < rows; row += kLanes) {
+      std::array<Vector, kLanes> square;
+#pragma GCC unroll 16
+      for (int64_t i = 0; i < kLanes; ++i) square[i] = load(from + ((row + i) * stride) + column);
+      transpose_square(square);
+#pragma GCC unroll 16
+      for (int64_t i = 0; i < kLanes; ++i) store(to(column + i) + row, square[i]);
+    }
+  }
   for (; column + 4 <= columns; column += 4) {
     const std::array targets{to(column), to(column + 1), to(column + 2), to(column + 3)};
     int64_t row = 0;

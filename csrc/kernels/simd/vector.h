@@ -6,6 +6,7 @@
 #include <bit>
 #include <cstdint>
 #include <cstring>
+#include <functional>
 #include <limits>
 #include <utility>
 
@@ -27,6 +28,14 @@ inline Vector load(const float* from) {
 }
 
 inline void store(float* to, Vector vector) { std::memcpy(to, &vector, sizeof(vector)); }
+
+// Lane i of the result is lane `source(i)` of `a` and `b` end to end.
+template <class Source>
+[[gnu::always_inline]] inline Vector shuffle(Vector a, Vector b, Source /*source*/) {
+  return [&]<size_t... I>(std::index_sequence<I...>) {
+    return __builtin_shufflevector(a, b, Source()(I)...);
+  }(std::make_index_sequence<kLanes>());
+}
 
 // A whole vector's worth of a row.
 struct Whole {
@@ -64,11 +73,15 @@ template <class Visit>
   if (offset < length) visit(Tail{offset, length - offset});
 }
 
-inline float total(Vector vector) {
-  for (int64_t width = kLanes / 2; width > 0; width /= 2) {
-    for (int64_t lane = 0; lane < width; ++lane) vector[lane] += vector[lane + width];
+// Combines the lanes by halves.
+template <int64_t kWidth = kLanes / 2, class Combine>
+[[gnu::always_inline]] inline float across(Vector vector, const Combine& combine) {
+  if constexpr (kWidth == 0) {
+    return vector[0];
+  } else {
+    const Vector other = shuffle(vector, vector, [](int64_t lane) { return lane ^ kWidth; });
+    return across<kWidth / 2>(combine(vector, other), combine);
   }
-  return vector[0];
 }
 
 // Sums in blocks, so that rounding errors do not grow with the length.
@@ -82,21 +95,17 @@ template <class Term>
       part.offset += first;
       block += part.padded(term(part), 0);
     });
-    sum += total(block);
+    sum += across(block, std::plus<>());
   }
   return static_cast<float>(sum);
 }
 
 // This passes over NaN, which callers meet again when they subtract it from the row.
 inline float greatest(const float* row, int64_t length) {
+  const auto greater = [](Vector best, Vector x) { return x > best ? x : best; };
   Vector best = splat(-kInfinity);
-  along(length, [&](auto part) {
-    const Vector x = part.padded(part.get(row), -kInfinity);
-    best = x > best ? x : best;
-  });
-  float result = best[0];
-  for (int64_t lane = 1; lane < kLanes; ++lane) result = std::max(result, best[lane]);
-  return result;
+  along(length, [&](auto part) { best = greater(best, part.padded(part.get(row), -kInfinity)); });
+  return across(best, greater);
 }
 
 // For x up to 88. It is within two units in the last place, keeps NaN, and gives 0 where the
@@ -116,6 +125,17 @@ inline Vector exp(Vector x) {
     series = (series * rest) + term;
   const auto power = std::bit_cast<Vector>((std::bit_cast<IntVector>(shifted) + 127) << 23);
   return x < -87.0F ? Vector{} : series * power;
+}
+
+inline Vector sigmoid(Vector x) { return x < -87.0F ? Vector{} : 1 / (1 + exp(-x)); }
+
+// Near zero the sigmoid would cancel, so a series serves there.
+inline Vector tanh(Vector x) {
+  const Vector square = x * x;
+  Vector series = splat(-1382.0F / 155925);
+  for (const float term : {62.0F / 2835, -17.0F / 315, 2.0F / 15, -1.0F / 3, 1.0F})
+    series = (series * square) + term;
+  return square < 0.16F ? x * series : (2 * sigmoid(2 * x)) - 1;
 }
 
 }  // namespace lockstep::kernels::LOCKSTEP_ISA
