@@ -143,6 +143,24 @@ def test_a_large_linear_in_bfloat16():
     assert_differentiates([(F.linear, *narrow), (F.linear, *narrow[:2])], 1e-2)
 
 
+def test_sums():
+    cases = [(torch.sum, randn(50_001)), (with_options(torch.mean, 1), randn(3, 131, 70) + 9)]
+    for dims in [0, 3, (0, 1), (1, 2), (2, 3), (0, 2), (0, 2, 3), (0, 1, 3)]:
+        cases.append((with_options(torch.sum, dims), randn(35, 2, 33, 37) / 8))
+    assert_differentiates(cases)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact"])
+def test_upsampling_that_repeats(mode):
+    cases = [((2, 3, 5), 8), ((2, 3, 5, 4), 2), ((1, 2, 3, 2, 4), (1, 4, 2)), ((2, 3, 5, 4), 2.1)]
+    assert_differentiates(
+        [
+            (with_options(F.interpolate, None, factor, mode), randn(*shape))
+            for shape, factor in cases
+        ]
+    )
+
+
 def test_group_norm():
     image = 3 * randn(2, 12, 5, 7) + 5
     cases = [(with_options(F.group_norm, 3), x) for x in (image, randn(4, 6, 9), randn(3, 24))]

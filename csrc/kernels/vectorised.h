@@ -14,6 +14,9 @@ namespace lockstep::kernels {
 // the right's for [batch..., depth, columns]}. One of an operand's last two strides is 1.
 inline constexpr const char* kMatmul = "lockstep.matmul";
 
+// [..., length, width] -> [..., width]; {length, width}. The dims may be split in any way.
+inline constexpr const char* kSum = "lockstep.sum";
+
 // Images are [batch, y, x, channel], and weights [output, input, y, x]. All three take
 // {stride, padding, dilation}, each for y and x.
 //   input, weight -> output

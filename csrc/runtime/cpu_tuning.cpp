@@ -48,8 +48,6 @@ std::pair<Value, Ints> as_strided(const Value& operand, const Ints& order) {
 
 graph::Values matmul_by_kernel(const graph::Node& node, graph::Values operands) {
   const graph::Shape result = node.results().front().shape;
-  if (node.op != graph::Op::kDot || result.dtype() != graph::DType::kF32)
-    return rebuild(node, std::move(operands));
   const int64_t batch_rank = node.attributes[0];
   const int64_t depth = operands[0].dim(node.attributes[1]);
   // XLA's own loops suit a product with a vector or little more.
@@ -71,6 +69,33 @@ graph::Values matmul_by_kernel(const graph::Node& node, graph::Values operands) 
                             graph::joined(Ints{depth}, graph::joined(left_strides, right_strides)));
 }
 
+// XLA splits the sum along a long dim into windows, which it does not vectorise. The kernel takes
+// the last run of adjacent dims, and leaves any others.
+graph::Values sum_by_kernel(const graph::Node& node, graph::Values operands) {
+  constexpr int64_t kWindow = 32;
+  const Value& x = operands[0];
+  Ints others = node.attributes;
+  const int64_t end = others.back() + 1;
+  int64_t begin = end;
+  for (; !others.empty() && others.back() == begin - 1; --begin) others.pop_back();
+  const Ints run = graph::range(begin, end);
+  if (node.name != std::string_view("stablehlo.add") || x.size() < kWindow * kWindow ||
+      std::ranges::max(graph::pick(x.dims(), run)) <= kWindow) {
+    return rebuild(node, std::move(operands));
+  }
+  const graph::Shape shape(x.dtype(), graph::pick(x.dims(), graph::other_dims(x.rank(), run)));
+  const Ints sizes{x.size() / shape.size(), graph::product(std::span(x.dims()).subspan(end))};
+  return {graph::sum(graph::custom_call(kernels::kSum, {x}, {&shape, 1}, sizes)[0], others)};
+}
+
+graph::Values by_kernel(const graph::Node& node, graph::Values operands) {
+  if (node.results().front().shape.dtype() == graph::DType::kF32) {
+    if (node.op == graph::Op::kDot) return matmul_by_kernel(node, std::move(operands));
+    if (node.op == graph::Op::kReduce) return sum_by_kernel(node, std::move(operands));
+  }
+  return rebuild(node, std::move(operands));
+}
+
 }  // namespace
 
 pjrt::Options cpu_compiler_options() {
@@ -82,8 +107,8 @@ graph::Function tune_for_cpu(const graph::Function& function) {
   return rewrite(function, reduce_in_lanes);
 }
 
-graph::Function call_matmul_kernel(const graph::Function& function) {
-  return rewrite(function, matmul_by_kernel);
+graph::Function call_kernels(const graph::Function& function) {
+  return rewrite(function, by_kernel);
 }
 
 }  // namespace lockstep::runtime

@@ -11,7 +11,8 @@ pjrt::Options cpu_compiler_options();
 // Rewrites the reductions that XLA's CPU compiler does not vectorise.
 graph::Function tune_for_cpu(const graph::Function& function);
 
-// Hands f32 matrix products to Lockstep's kernel, which reads transposed operands where they lie.
-graph::Function call_matmul_kernel(const graph::Function& function);
+// Hands f32 matrix products and long sums to Lockstep's kernels. A transposed factor is read where
+// it lies.
+graph::Function call_kernels(const graph::Function& function);
 
 }  // namespace lockstep::runtime

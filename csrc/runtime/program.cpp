@@ -102,7 +102,7 @@ graph::Function lower(graph::Function function, const Platform& platform) {
     function = lower_index_checks(function);
   }
   function = sink_transposes(bind_scalars(function, platform.has_kernels));
-  function = platform.has_kernels ? call_matmul_kernel(function) : narrow_products(function);
+  function = platform.has_kernels ? call_kernels(function) : narrow_products(function);
   return platform.is_host ? tune_for_cpu(function) : function;
 }
 

@@ -7,6 +7,7 @@ whose rounding of positions is thereby kept.
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -82,6 +83,38 @@ def _like(result: Tensor, model: Tensor) -> Tensor:
     return result.to(model.dtype).contiguous(memory_format=layout)
 
 
+def _whole_factors(lines: Sequence[Line]) -> list[int] | None:
+    """For nearest neighbours, if each element is simply repeated. That needs no gather."""
+    factors = []
+    for line in lines:
+        (_, new), *_, scale = line.arguments
+        factor = new // line.size
+        # With another factor, the CPU's rounding of positions may move a boundary.
+        if factor not in (1, 2, 4, 8) or new != factor * line.size or scale not in (None, factor):
+            return None
+        factors.append(factor)
+    return factors
+
+
+def _interleaved(a: Sequence[int], b: Sequence[int]) -> list[int]:
+    return [each for pair in zip(a, b, strict=True) for each in pair]
+
+
+# These two work channels-last, as the convolutions around them do.
+def _repeat(x: Tensor, factors: Sequence[int]) -> Tensor:
+    batch, channels, *sizes = x.shape
+    cells = x.movedim(1, -1).reshape(batch, *_interleaved(sizes, [1] * len(sizes)), channels)
+    cells = cells.expand(batch, *_interleaved(sizes, factors), channels)
+    grown = cells.reshape(batch, *map(operator.mul, sizes, factors), channels)
+    return _like(grown.movedim(-1, 1), x)
+
+
+def _sum_repeats(grad: Tensor, sizes: Sequence[int], factors: Sequence[int]) -> Tensor:
+    batch, channels, *space = sizes
+    cells = grad.movedim(1, -1).reshape(batch, *_interleaved(space, factors), channels)
+    return _like(cells.sum(list(range(2, cells.dim() - 1, 2))).movedim(-1, 1), grad)
+
+
 def _interpolation(name: str, kernel: str, taps: int, count: int) -> dict[str, Callable[..., Any]]:
     def lines(sizes: Sequence[int], wanted: Sequence[int], rest: Sequence[Any]) -> list[Line]:
         if len(sizes) != count + 2 or len(wanted) != count or min(sizes[1:]) == 0:
@@ -98,11 +131,16 @@ def _interpolation(name: str, kernel: str, taps: int, count: int) -> dict[str, C
         return found
 
     def forward(x: Tensor, wanted: Sequence[int], *rest: Any) -> Tensor | None:
-        takes_dtype = x.is_floating_point() or (taps == 1 and x.dtype == torch.uint8)
-        return _resample(x, lines(x.shape, wanted, rest)) if takes_dtype else None
+        if not x.is_floating_point() and (taps > 1 or x.dtype != torch.uint8):
+            return None
+        each = lines(x.shape, wanted, rest)
+        factors = _whole_factors(each) if taps == 1 else None
+        return _repeat(x, factors) if factors else _resample(x, each)
 
     def backward(grad: Tensor, wanted: Sequence[int], sizes: Sequence[int], *rest: Any) -> Tensor:
-        return _gradient(grad, lines(sizes, wanted, rest))
+        each = lines(sizes, wanted, rest)
+        factors = _whole_factors(each) if taps == 1 else None
+        return _sum_repeats(grad, sizes, factors) if factors else _gradient(grad, each)
 
     return {name: forward, f"{name}_backward": backward}
 

@@ -15,6 +15,7 @@ void run(const pjrt::HostCall& call) {
 void register_kernels(const pjrt::Plugin& plugin) {
   using pjrt::register_kernel;
   register_kernel<run<matmul>>(plugin, kMatmul);
+  register_kernel<run<sum>>(plugin, kSum);
   register_kernel<run<convolution>>(plugin, kConvolution);
   register_kernel<run<convolution_input_gradient>>(plugin, kConvolutionInputGradient);
   register_kernel<run<convolution_weight_gradient>>(plugin, kConvolutionWeightGradient);

@@ -43,6 +43,7 @@ class Call : public pjrt::HostCall {
 };
 
 void matmul(const Call& call);
+void sum(const Call& call);
 void convolution(const Call& call);
 void convolution_input_gradient(const Call& call);
 void convolution_weight_gradient(const Call& call);
