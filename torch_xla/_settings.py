@@ -60,7 +60,7 @@ def choose() -> Settings:
         }
     settings = Settings(
         plugin_path=str(plugin),
-        client_options=client | _options_in("LOCKSTEP_CLIENT_OPTIONS"),
+        client_options=client | _options_in("LOCKSTEP_CLIENT_OPTIONS", takes_lists=True),
         compiler_options=compiler | _options_in("LOCKSTEP_COMPILER_OPTIONS"),
         # libtpu's processes find each other by its variables.
         store=membership.plugin_store() if has_peers and kind not in ("CPU", "TPU") else None,
@@ -75,10 +75,10 @@ def choose() -> Settings:
     return dataclasses.replace(settings, cache_folder=_cache_folder(settings))
 
 
-def _options_in(name: str) -> Options:
+def _options_in(name: str, takes_lists: bool = False) -> Options:
     def is_option(value: object) -> bool:
         if isinstance(value, list):
-            return all(isinstance(each, int) for each in value)
+            return takes_lists and all(isinstance(each, int) for each in value)
         return isinstance(value, int | float | str)
 
     text = os.environ.get(name) or "{}"
@@ -87,10 +87,8 @@ def _options_in(name: str) -> Options:
     except ValueError:
         options = None
     if not isinstance(options, dict) or not all(map(is_option, options.values())):
-        raise ValueError(
-            f"{name} is {text!r}, but must be a JSON object of booleans, numbers, strings and "
-            "lists of whole numbers"
-        )
+        kinds = "booleans, numbers and strings" + ", or lists of whole numbers" * takes_lists
+        raise ValueError(f"{name} is {text!r}, but must be a JSON object of {kinds}")
     return options
 
 

@@ -14,7 +14,7 @@ namespace {
 
 // The first with all three key-value callbacks.
 constexpr int kOldestApiMinor = 61;
-// Programs are written in this version, the first whose all_reduce takes several operands.
+// Programs are written in this version.
 constexpr std::array<int64_t, 2> kStablehloVersion{1, 5};
 
 std::string version_text(int64_t major, int64_t minor) {

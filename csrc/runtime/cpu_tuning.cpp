@@ -13,13 +13,15 @@ using graph::Value;
 
 constexpr int64_t kLanes = 16;
 
+bool folds_into_lanes(int64_t length) { return length >= 2 * kLanes && length % kLanes == 0; }
+
 // XLA vectorises a reduction only across the last dim, not along it. So the last dim is folded
 // into lanes that are reduced side by side, and a barrier keeps the two stages from being merged.
 graph::Values reduce_in_lanes(const graph::Node& node, graph::Values operands) {
   if (node.op != graph::Op::kReduce) return rebuild(node, std::move(operands));
   const Value x = operands[0];
   const int64_t last = x.rank() - 1;
-  if (node.attributes.back() != last || x.dim(last) < 2 * kLanes || x.dim(last) % kLanes != 0) {
+  if (node.attributes.back() != last || !folds_into_lanes(x.dim(last))) {
     return rebuild(node, std::move(operands));
   }
   const auto reduce_to = [&](const Value& input, graph::Shape shape, Ints dims) {
@@ -69,8 +71,8 @@ graph::Values matmul_by_kernel(const graph::Node& node, graph::Values operands) 
                             graph::joined(Ints{depth}, graph::joined(left_strides, right_strides)));
 }
 
-// XLA splits the sum along a long dim into windows, which it does not vectorise. The kernel takes
-// the last run of adjacent dims, and leaves any others.
+// XLA splits the sum along a long dim into windows, which it neither vectorises nor fuses. The
+// kernel takes the last run of adjacent dims, and leaves any others.
 graph::Values sum_by_kernel(const graph::Node& node, graph::Values operands) {
   constexpr int64_t kWindow = 32;
   const Value& x = operands[0];
@@ -79,8 +81,10 @@ graph::Values sum_by_kernel(const graph::Node& node, graph::Values operands) {
   int64_t begin = end;
   for (; !others.empty() && others.back() == begin - 1; --begin) others.pop_back();
   const Ints run = graph::range(begin, end);
+  Ints lengths = graph::pick(x.dims(), run);
+  if (end == x.rank() && folds_into_lanes(lengths.back())) lengths.back() /= kLanes;
   if (node.name != std::string_view("stablehlo.add") || x.size() < kWindow * kWindow ||
-      std::ranges::max(graph::pick(x.dims(), run)) <= kWindow) {
+      std::ranges::max(lengths) <= kWindow) {
     return rebuild(node, std::move(operands));
   }
   const graph::Shape shape(x.dtype(), graph::pick(x.dims(), graph::other_dims(x.rank(), run)));

@@ -1,12 +1,12 @@
 #include "transport/link.h"
 
-#include <regex>
-
 namespace lockstep::transport {
+
+constexpr const char* kHasFailed = " has failed: ";
 
 std::string explain_loss(int peer, State state, const std::string& failure) {
   const std::string who = name_ranks({peer});
-  if (state == State::kFailed) return who + " has failed: " + failure;
+  if (state == State::kFailed) return who + kHasFailed + failure;
   if (state == State::kLeft) {
     return who +
            " has exited without making this call. Every rank must make the same collective calls; "
@@ -17,7 +17,10 @@ std::string explain_loss(int peer, State state, const std::string& failure) {
 }
 
 bool passes_on_failure(const std::string& error) {
-  return std::regex_search(error, std::regex(R"(: rank \d+ has failed: )"));
+  const size_t found = error.find(kHasFailed);
+  const std::string before = error.substr(0, found);
+  return found != std::string::npos &&
+         before.substr(0, before.find_last_not_of("0123456789") + 1).ends_with(": rank ");
 }
 
 std::string explain_stop(const std::string& reason) {
