@@ -1,4 +1,4 @@
-"""Time and peak memory of loops that never call `sync`, at their usual length and at ten times it."""
+"""Time and peak memory of loops that never call `sync`, at a usual length and at ten times it."""
 
 from __future__ import annotations
 

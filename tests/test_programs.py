@@ -5,7 +5,9 @@ import threading
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
+import scripts
 import torch_xla
 import torch_xla.core.xla_model as xm
 from models import assert_as_eager, assert_close, compiles, executions, loss_of, mlp, randn
@@ -81,6 +83,48 @@ def test_a_long_chain_is_cut_into_repeating_programs():
         x = x + 1
     assert x.tolist() == [20_000] * 3
     assert compiles() - before <= 4
+
+
+ACCUMULATION = """
+import torch, torch_xla, torch_xla.core.xla_model as xm
+from torch_xla.debug import metrics
+
+layers = [torch.nn.Linear(1024, 1024, bias=False) for _ in range(4)]
+model, x = torch.nn.Sequential(*layers).to("xla"), torch.randn(8, 1024).to("xla")
+for passes in (6, 64):
+    model.zero_grad()
+    for index in range(passes):
+        model(x + index).square().mean().backward()
+    torch_xla.sync(wait=True)
+    print(xm.get_memory_info()["peak_bytes_used"] >> 20, metrics.counter_value("UncachedCompile"))
+"""
+
+
+def test_accumulating_gradients_needs_no_more_memory_or_programs_for_more_passes():
+    status, output = scripts.run("-c", ACCUMULATION)
+    assert status == 0
+    peak, programs, later_peak, later_programs = map(int, output.split()[-4:])
+    assert later_programs == programs
+    assert later_peak - peak < 100  # Each pass makes 16 MB of gradients.
+
+
+def test_accumulated_gradients_are_eagers():
+    def accumulate(device):
+        model = mlp().to(device)
+        for step in range(7):
+            loss_of(model, step).backward()
+        return [each.grad for each in model.parameters()]
+
+    assert_as_eager(accumulate)
+
+
+def test_passes_within_a_pass_do_not_cut():
+    model, x = mlp().to("xla"), randn(8, 6).to("xla").requires_grad_()
+    torch_xla.sync()
+    with torch_xla.explain(quiet=True) as report:
+        losses = [checkpoint(model, x * i, use_reentrant=True).sum() for i in range(3)]
+        sum(losses).backward()
+    assert not report.cuts
 
 
 def test_threads_may_record_at_once():

@@ -11,9 +11,9 @@ class Groups {
  public:
   Groups(const Value& input, int64_t samples, int64_t channels, int64_t area, int64_t groups)
       : x(to_math(input)), space_(graph::range(2, input.rank())) {
-    require(is_float(input.dtype()) && input.rank() >= 2 && input.size() > 0 && groups > 0 &&
-            input.dim(0) == samples && input.dim(1) == channels && channels % groups == 0 &&
-            input.size() == samples * channels * area);
+    require(is_float(input.dtype()) && input.rank() >= 2 && groups > 0 && channels > 0 &&
+            area > 0 && input.dim(0) == samples && input.dim(1) == channels &&
+            channels % groups == 0 && input.size() == samples * channels * area);
     grouped_ = {samples, groups, channels / groups};
     count_ = static_cast<double>(area * grouped_[2]);
   }

@@ -90,6 +90,7 @@ void bind_runtime(py::module_& module) {
   module.def("start", [] { runtime::device(); }, WithoutGil());
   module.def("is_started", runtime::is_started);
   module.def("sync", sync, WithoutGil());
+  module.def("end_backward", if_running<&Device::end_backward>, WithoutGil());
   module.def("end_step", if_running<&Device::end_step>, WithoutGil());
   module.def(
       "submit_effects",

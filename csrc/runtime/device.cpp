@@ -128,6 +128,12 @@ void Device::end_step() {
   cut_all(std::move(lock), "an optimizer step with no sync()");
 }
 
+void Device::end_backward() {
+  Lock lock(mutex_);
+  if (++backward_passes_ >= 2 && mode() != Mode::kWholeGraph)
+    cut_all(std::move(lock), "a second backward pass with no sync()");
+}
+
 void Device::release_memory() {
   if (mode() != Mode::kWholeGraph) cut_all(Lock(mutex_), "a storage being freed");
 }
@@ -214,6 +220,7 @@ int64_t Device::cut_all(Lock lock, const char* cause, graph::Values roots) {
   written_.clear();
   writes_ = 0;
   upload_bytes_ = 0;
+  backward_passes_ = 0;
   return cut(std::move(lock), cause, std::move(roots));
 }
 

@@ -95,6 +95,9 @@ class Device {
   // Marks the end of a training step, and cuts if the program has not synced since the last one.
   void end_step();
 
+  // Marks the end of a backward pass that adds to gradients, and cuts at every second one. XLA
+  // fuses a chain of sums, and would hold each pass's gradients until the last.
+  void end_backward();
   // Cuts, if the mode allows, so that what only pending nodes refer to can be freed.
   void release_memory();
 
@@ -147,6 +150,7 @@ class Device {
   std::shared_ptr<Peers> peers_;
   int64_t writes_ = 0;
   int64_t upload_bytes_ = 0;
+  int64_t backward_passes_ = 0;
   bool synced_in_step_ = true;
   int64_t steps_ = 0;
   // Of the first write since the last cut, while spans are kept.

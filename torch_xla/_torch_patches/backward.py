@@ -1,4 +1,4 @@
-"""Runs backward passes on the calling thread once the device is in use.
+"""Runs backward passes on the calling thread once the device is in use, and marks their ends.
 
 Autograd starts a thread for each device at its first backward pass, and then refuses to work in a
 forked child. So that importing torch_xla does not cause that, the device is not counted until the
@@ -7,6 +7,7 @@ backward pass that waits for a peer.
 """
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,15 +15,24 @@ import torch
 from torch_xla._extension import core
 
 
+def _is_whole_pass_on_device(roots: Sequence[Any]) -> bool:
+    """Reentrant checkpointing runs passes within a pass."""
+    is_outermost = torch._C._current_graph_task_id() == -1
+    return is_outermost and any(getattr(root, "is_xla", False) for root in roots)
+
+
 def apply() -> None:
     run_backward = torch.autograd.graph._engine_run_backward
 
     @functools.wraps(run_backward)
-    def on_calling_thread(*args: Any, **kwargs: Any) -> Any:
+    def on_calling_thread(roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
         if not core.is_started():
-            return run_backward(*args, **kwargs)
+            return run_backward(roots, *args, **kwargs)
         with torch.autograd.set_multithreading_enabled(False):
-            return run_backward(*args, **kwargs)
+            gradients = run_backward(roots, *args, **kwargs)
+        if kwargs.get("accumulate_grad") and _is_whole_pass_on_device(roots):
+            core.end_backward()
+        return gradients
 
     for module in (torch.autograd, torch.autograd.graph):
         vars(module)["_engine_run_backward"] = on_calling_thread
