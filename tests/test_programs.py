@@ -108,6 +108,28 @@ def test_accumulating_gradients_needs_no_more_memory_or_programs_for_more_passes
     assert later_peak - peak < 100  # Each pass makes 16 MB of gradients.
 
 
+EVALUATION = """
+import sys, torch, torch_xla.core.xla_model as xm
+
+x, weight = torch.ones(1024, 8).to("xla"), torch.ones(8, 4096).to("xla")
+for passes in (4, 100):
+    total = 0
+    for index in range(passes):
+        scores = (x + index) @ weight
+        total = total + ((scores.relu() @ weight.T).amax() if sys.argv[1] == "number" else scores)
+    print(total.amax().item(), xm.get_memory_info()["peak_bytes_used"] >> 20)
+"""
+
+
+@pytest.mark.parametrize(("kind", "terms"), [("number", 8 * 4096), ("tensor", 8)])
+def test_a_running_total_does_not_hold_every_pass(kind, terms):
+    status, output = scripts.run("-c", EVALUATION, kind)
+    assert status == 0
+    _, peak, total, later_peak = map(float, output.split()[-4:])
+    assert total == terms * sum(range(1, 101))
+    assert later_peak - peak < 400  # Each pass makes 16 MB of scores.
+
+
 def test_accumulated_gradients_are_eagers():
     def accumulate(device):
         model = mlp().to(device)

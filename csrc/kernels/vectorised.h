@@ -10,6 +10,9 @@
 
 namespace lockstep::kernels {
 
+// Returns an array of any dtype in place, and does nothing.
+inline constexpr const char* kIdentity = "lockstep.identity";
+
 // left, right -> [batch..., rows, columns]; {depth, the left's strides for [batch..., rows, depth],
 // the right's for [batch..., depth, columns]}. One of an operand's last two strides is 1.
 inline constexpr const char* kMatmul = "lockstep.matmul";

@@ -1,6 +1,8 @@
 #include "runtime/cpu_tuning.h"
 
 #include <algorithm>
+#include <set>
+#include <unordered_map>
 
 #include "graph/builder.h"
 #include "kernels/vectorised.h"
@@ -36,6 +38,44 @@ graph::Values reduce_in_lanes(const graph::Node& node, graph::Values operands) {
       reshape(x, folded), {x.dtype(), graph::joined(result.dims(), Ints{kLanes})}, node.attributes);
   return {reduce_to(barrier(lanes), result, {result.rank()})};
 }
+
+// XLA fuses a chain of elementwise ops, such as a running total, and so holds everything that feeds
+// it until the end. A call ends a chain that would hold many large values; a barrier is dropped
+// too early to do that.
+class ChainBreaker {
+ public:
+  graph::Values operator()(const graph::Node& node, graph::Values operands) {
+    constexpr int64_t kLarge = int64_t{1} << 20;
+    constexpr int64_t kMostBytes = int64_t{64} << 20;
+    constexpr size_t kMostValues = 8;
+    graph::Values results = rebuild(node, std::move(operands));
+    if (!fuses(node)) return results;
+    std::set<const graph::Result*> held;
+    for (const Value& operand : node.operands) {
+      if (const auto found = held_by_.find(&operand.node()); found != held_by_.end()) {
+        held.insert(found->second.begin(), found->second.end());
+      } else if (operand.node().op != graph::Op::kParameter && operand.shape().bytes() >= kLarge) {
+        held.insert(&operand.result());
+      }
+    }
+    int64_t bytes = 0;
+    for (const graph::Result* each : held) bytes += each->shape.bytes();
+    if (held.size() > kMostValues && bytes > kMostBytes)
+      return custom_call(kernels::kIdentity, results, std::array{results[0].shape()}, {}, 1);
+    held_by_.emplace(&node, std::move(held));
+    return results;
+  }
+
+ private:
+  static bool fuses(const graph::Node& node) {
+    using enum graph::Op;
+    return std::ranges::count(
+               std::array{kElementwise, kCompare, kReshape, kTranspose, kBroadcast, kIota},
+               node.op) > 0;
+  }
+
+  std::unordered_map<const graph::Node*, std::set<const graph::Result*>> held_by_;
+};
 
 // A matrix or a batch of them, as memory and the strides of the dims in `order`.
 std::pair<Value, Ints> as_strided(const Value& operand, const Ints& order) {
@@ -107,12 +147,16 @@ pjrt::Options cpu_compiler_options() {
   return {{"xla_cpu_enable_fast_min_max", false}};
 }
 
+pjrt::Options lean_cpu_compiler_options() {
+  return {{"xla_cpu_enable_concurrency_optimized_scheduler", false}};
+}
+
 graph::Function tune_for_cpu(const graph::Function& function) {
   return rewrite(function, reduce_in_lanes);
 }
 
 graph::Function call_kernels(const graph::Function& function) {
-  return rewrite(function, by_kernel);
+  return rewrite(rewrite(function, by_kernel), ChainBreaker());
 }
 
 }  // namespace lockstep::runtime

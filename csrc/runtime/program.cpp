@@ -49,6 +49,19 @@ std::exception_ptr cause_of(const std::exception& error, const std::string& prog
   return std::make_exception_ptr(std::runtime_error(message));
 }
 
+// A program that needs much memory is compiled a second time, in case another order halves that.
+pjrt::Executable compile_text(const Platform& platform, const std::string& text,
+                              std::span<const int> replicas) {
+  constexpr int64_t kMuch = int64_t{256} << 20;
+  const metrics::Timer timer("CompileTime");
+  pjrt::Options options = compiler_options(platform);
+  pjrt::Executable usual = platform.client->compile(text, replicas, options);
+  if (!platform.is_host || usual.needed_bytes() < kMuch) return usual;
+  options.merge(lean_cpu_compiler_options());
+  pjrt::Executable lean = platform.client->compile(text, replicas, options);
+  return std::move(2 * lean.needed_bytes() < usual.needed_bytes() ? lean : usual);
+}
+
 pjrt::Executable load_or_compile(const Platform& platform, const std::string& text,
                                  std::span<const int> replicas) {
   const DiskCache& cache = platform.disk_cache;
@@ -64,9 +77,7 @@ pjrt::Executable load_or_compile(const Platform& platform, const std::string& te
     }
     metrics::count("PersistentCacheMiss");
   }
-  const metrics::Timer timer("CompileTime");
-  pjrt::Executable executable =
-      platform.client->compile(text, replicas, compiler_options(platform));
+  pjrt::Executable executable = compile_text(platform, text, replicas);
   try {
     if (!cache.folder.empty() && !cache.is_read_only) cache.insert(text, executable.serialize());
   } catch (const pjrt::Error& error) {
