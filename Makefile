@@ -90,7 +90,7 @@ test-gpu:
 		-DPython_EXECUTABLE=$$(command -v $(PYTHON))
 	cmake --build build/gpu --parallel $(JOBS)
 	cmake --install build/gpu --prefix .
-	$(PYTHON) benchmarks/on_gpu.py --reference $(REFERENCE)
+	$(PYTHON) benchmarks/on_gpu.py --reference $(REFERENCE) $(BENCH_OPTIONS)
 	cd tests && $(PYTHON) -m opinfo --reference $(REFERENCE) $(OPINFO_OPTIONS)
 
 lint: build/extension/build.ninja build/cpp/build.ninja
