@@ -1,5 +1,5 @@
-// `linear` as one op with one gradient op. PyTorch's decomposition into views and `addmm` takes
-// three times as long to record, and still serves every unusual case.
+// `linear` as one op with one gradient op. PyTorch's decomposition into views and `addmm` is
+// slower to record, and still serves every unusual case.
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/linear_native.h>
 
