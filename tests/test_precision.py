@@ -32,6 +32,24 @@ def test_python_scalars_round_as_in_eager(combine, dtype):
     assert_as_eager(run, 0)
 
 
+@pytest.mark.parametrize("steps", [1, 5])
+def test_logspace_rounds_its_ends_as_eager_does(steps):
+    def ends(device):
+        return torch.logspace(4.3, 1.1, steps, dtype=torch.bfloat16, device=device)[[0, -1]]
+
+    assert_as_eager(ends, 0)
+
+
+def test_a_chunked_loss_accumulates_in_float32():
+    def run(device):
+        x, weight = (randn(rows, 64, seed=rows).to(device, torch.bfloat16) for rows in (16, 32))
+        target = torch.arange(16, device=device)
+        options = torch.nn.LinearCrossEntropyOptions(batch_chunk_size=4)
+        return F.linear_cross_entropy(x, weight, target, reduction="none", options=options)
+
+    assert_as_eager(run)
+
+
 def test_nan_is_never_dropped():
     def run(device):
         x = randn(4, 64).index_fill(1, torch.tensor([17]), torch.nan).to(device)

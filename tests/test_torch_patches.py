@@ -21,6 +21,8 @@ from torch.utils import _foreach_utils as lists
 print(json.dumps({
     "backward": "_engine_run_backward(" in inspect.getsource(torch.autograd.backward),
     "batch_norm": "xla" not in inspect.getsource(torch.nn.SyncBatchNorm.forward),
+    "chunked_loss": torch.nn.LinearCrossEntropyOptions._resolve_auto_acc_dtype(
+        torch.bfloat16, torch.device("xla")) is None,
     "generator": not hasattr(torch, "xla") and "xla" not in inspect.getsource(torch.random),
     "groups": "_new_process_group_helper(" in inspect.getsource(c10d._new_group_with_tag),
     "optimizers": "xla" not in lists._get_fused_kernels_supported_devices()

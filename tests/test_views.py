@@ -167,3 +167,12 @@ def test_a_clone_outlives_the_donation_of_its_source():
 def test_moves_keep_permuted_strides(move):
     images = randn(2, 3, 4, 5).to(memory_format=torch.channels_last)
     assert move(images).stride() == images.stride()
+
+
+def test_losses_per_pixel_are_contiguous_whatever_the_target():
+    def run(device):
+        target = (torch.arange(40) % 3).view(5, 4, 2).to(device).permute(2, 1, 0)
+        scores = randn(2, 3, 4, 5).to(device)
+        return torch.nn.functional.nll_loss(scores, target, reduction="none").view(2, -1)
+
+    assert_as_eager(run)

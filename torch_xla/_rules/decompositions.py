@@ -13,8 +13,8 @@ _OPS = """
     channel_shuffle col2im count_nonzero.dim_IntList glu glu_backward huber_loss
     huber_loss_backward im2col isin.Tensor_Tensor linalg_cross max_unpool2d max_unpool3d
     multi_margin_loss multilabel_margin_loss_forward nan_to_num nansum native_dropout_backward
-    nll_loss2d_backward nll_loss2d_forward pixel_shuffle
-    pixel_unshuffle renorm smooth_l1_loss smooth_l1_loss_backward trace unfold_backward
+    nll_loss2d_backward pixel_shuffle pixel_unshuffle renorm smooth_l1_loss smooth_l1_loss_backward
+    trace unfold_backward
 """
 
 
@@ -26,3 +26,9 @@ def _decomposed(name: str, *args: Any, **kwargs: Any) -> Any:
 
 for _name in _OPS.split():
     rule(_name)(functools.partial(_decomposed, _name))
+
+
+@rule("nll_loss2d_forward")
+def nll_loss2d(*args: Any) -> list[torch.Tensor]:
+    """Eager's losses are contiguous however the target lies, and callers `view` them."""
+    return [each.contiguous() for each in _decomposed("nll_loss2d_forward", *args)]

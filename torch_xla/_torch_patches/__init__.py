@@ -6,6 +6,7 @@ tests/test_torch_patches.py fails when one no longer applies or is no longer nee
 from torch_xla._torch_patches import (
     backward,
     batch_norm,
+    chunked_loss,
     generator,
     groups,
     optimizers,
@@ -20,6 +21,7 @@ def apply() -> None:
     for patch in (
         backward,
         batch_norm,
+        chunked_loss,
         generator,
         groups,
         optimizers,
