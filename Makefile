@@ -83,6 +83,7 @@ test-install: wheel
 
 # This installs nothing. $(PYTHON) needs torch, expecttest, torchvision and CUDA's plugin.
 REFERENCE ?= cuda
+OPINFO_OPTIONS ?= --samples 4
 test-gpu: export PJRT_DEVICE = CUDA
 test-gpu: export PYTHONPATH := $(CURDIR):$(PYTHONPATH)
 test-gpu:

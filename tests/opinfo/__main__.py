@@ -29,7 +29,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ops", default="", help="a regular expression for the ops' names")
     parser.add_argument("--checks", nargs="+", choices=checks.CHECKS, default=list(checks.CHECKS))
-    parser.add_argument("--samples", type=int, default=4, help="the most for each op and check")
+    parser.add_argument("--samples", type=int, default=sys.maxsize, help="the most for each check")
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--verbose", action="store_true", help="also list the fallbacks")
     parser.add_argument("--reference", default="cpu", help="eager's device")
@@ -53,8 +53,9 @@ def main():
     is_usual = (
         torch_xla.runtime.device_type() == "CPU" and os.environ.get("LOCKSTEP_HOST_KERNELS") != "0"
     )
-    if is_usual and names == comparable and args.checks == list(checks.CHECKS):
-        report.rewrite(Path(__file__).parents[2] / "docs" / "ops.md", results, args.samples)
+    is_whole = (names, args.checks, args.samples) == (comparable, list(checks.CHECKS), sys.maxsize)
+    if is_usual and is_whole:
+        report.rewrite(Path(__file__).parents[2] / "docs" / "ops.md", results)
     return 1 if surprises else 0
 
 

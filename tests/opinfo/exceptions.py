@@ -39,6 +39,7 @@ OTHER_STRIDES = {
     "linalg.lstsq.grad_oriented",
     "native_dropout_backward",
     "polar",
+    "stft",
     "torch.ops.aten._scaled_dot_product_flash_attention_for_cpu",
 }
 
@@ -53,10 +54,10 @@ KNOWN_FAILURES = {
     ("kthvalue", "bfloat16 int64"): _TIES,
     ("mode", "bfloat16 int64 bool"): _TIES,
     ("topk", "bfloat16 int64"): _TIES,
+    ("sort", "bfloat16 bool"): _TIES,
+    ("argsort", "bfloat16 bool"): _TIES,
     ("kthvalue", "errors"): "An `out` that overlaps the input is accepted.",
-    ("nn.functional.linear_cross_entropy.chunked_none", "bfloat16"): (
-        "One element differs from eager's by 0.022, where 0.02 is allowed. In float32 it is right."
-    ),
+    ("addbmm", "in-place"): "Eager grows a tensor that is smaller than the product; this raises.",
     ("torch.ops.aten._scaled_dot_product_flash_attention_for_cpu", "strided"): (
         "This private CPU kernel misreads a last dim with gaps. The device gives what it gives for "
         "contiguous inputs."

@@ -42,12 +42,12 @@ def differences(results):
     return by_reason((f"`{name}` ({', '.join(its)})", why) for (name, why), its in failed.items())
 
 
-def rewrite(page, results, samples):
+def rewrite(page, results):
     slow = [name for name, each in results.items() if each.get("float32", [""])[0] == "fallback"]
     skipped = [(f"`{name}`", reason) for name, reason in exceptions.NOT_COMPARABLE.items()]
     version = torch.__version__.partition("+")[0]
     sections = [
-        f"With torch {version} and up to {samples} samples for each op and check:",
+        f"With torch {version} and every sample of every op:",
         summary(results),
         "### Right, but through the CPU fallback for some float32 sample",
         textwrap.fill(listed(slow), 100, break_on_hyphens=False),
