@@ -5,6 +5,7 @@ import contextlib
 import multiprocessing
 import os
 import re
+import signal
 import threading
 import time
 from pathlib import Path
@@ -32,7 +33,12 @@ def in_process(fn, *args, devices, **variables):
     context = multiprocessing.get_context("forkserver")
     variables = {"CPU_NUM_DEVICES": str(devices), "LOCKSTEP_TIMEOUT": "120"} | variables
     with concurrent.futures.ProcessPoolExecutor(1, context, _set, (variables,)) as pool:
-        return pool.submit(fn, *args).result()
+        child = pool.submit(os.getpid).result()
+        try:
+            return pool.submit(fn, *args).result()
+        except pytest.fail.Exception:  # The test's time is up, and the pool would wait for ever.
+            os.kill(child, signal.SIGKILL)
+            raise
 
 
 def _set(variables):
