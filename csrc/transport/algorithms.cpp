@@ -53,11 +53,23 @@ const std::vector<Bytes>& deal(Rounds& rounds, const Stream& input, const RangeF
 }
 
 void reduce_into(const Reduction& how, const std::vector<Bytes>& parts, const Stream& output,
-                 size_t offset) {
+                 Range range) {
   std::vector<const std::byte*> sources(parts.size());
-  output.for_each_run(offset, parts.front().size(), [&](std::span<std::byte> run, size_t done) {
+  output.for_each_run(range.offset, range.length, [&](std::span<std::byte> run, size_t done) {
     for (size_t i = 0; i < parts.size(); ++i) sources[i] = parts[i].data() + done;
     reduce(how, sources, run);
+  });
+}
+
+// Shows the others a chunk, and reduces all of it. This rank's own part is taken from `input`,
+// which is faster than from an outbox that others are reading.
+void reduce_whole_chunk(Rounds& rounds, const Reduction& how, const Stream& input,
+                        const Stream& output, Range range) {
+  std::vector<Bytes> parts = share_chunk(rounds, input, range.offset, range.length);
+  input.for_each_run(range.offset, range.length, [&](Bytes own, size_t done) {
+    parts[rounds.position()] = own;
+    reduce_into(how, parts, output, {range.offset + done, own.size()});
+    for (Bytes& part : parts) part = part.subspan(own.size());
   });
 }
 
@@ -97,7 +109,7 @@ void all_reduce(Rounds& rounds, const Reduction& how, const Stream& input, const
   const size_t total = input.size();
   if (rounds.size() <= 2 || total <= kSmallBytes) {
     for_each_chunk(total, kSlotBytes, [&](size_t offset, size_t length) {
-      reduce_into(how, share_chunk(rounds, input, offset, length), output, offset);
+      reduce_whole_chunk(rounds, how, input, output, {offset, length});
     });
     return;
   }
@@ -111,7 +123,7 @@ void all_reduce(Rounds& rounds, const Reduction& how, const Stream& input, const
     };
     const std::vector<Bytes>& parts = deal(rounds, input, range_for);
     const std::span<std::byte> reduced = rounds.begin().first(parts.front().size());
-    reduce_into(how, parts, Stream(reduced), 0);
+    reduce_into(how, parts, Stream(reduced), {0, reduced.size()});
     const std::vector<Bytes>& results = rounds.share(reduced);
     for (size_t i = 0; i < results.size(); ++i) output.write(range_for(i).offset, results[i]);
   });
@@ -137,7 +149,7 @@ void reduce_scatter(Rounds& rounds, const Reduction& how, const Stream& input,
     const auto range_for = [&](size_t member) {
       return Range{(member * output.size()) + offset, length};
     };
-    reduce_into(how, deal(rounds, input, range_for), output, offset);
+    reduce_into(how, deal(rounds, input, range_for), output, {offset, length});
   });
 }
 

@@ -5,6 +5,8 @@
 #include <complex>
 #include <functional>
 
+#include "transport/prefetch.h"
+
 namespace lockstep::transport {
 namespace {
 
@@ -23,7 +25,8 @@ constexpr bool kIsComplex =
 // `Wide` is the type in which elements of type `T` are combined.
 template <class T, class Wide, class Combine, class Finish = std::identity>
 void fold(const Job& job, Combine combine, Finish finish = {}) {
-  constexpr size_t kBlock = 4096 / sizeof(Wide);
+  constexpr size_t kBlockBytes = 4 * kCacheLine;
+  constexpr size_t kBlock = kBlockBytes / sizeof(T);
   const size_t count = job.result.size() / sizeof(T);
   const size_t last = job.sources.size() - 1;
   std::array<Wide, kBlock> partial;
@@ -32,6 +35,10 @@ void fold(const Job& job, Combine combine, Finish finish = {}) {
     const auto source = [&](size_t i) {
       return reinterpret_cast<const T*>(job.sources[i]) + start;
     };
+    for (size_t i = 0; i <= last; ++i) {
+      for (size_t at = 0; at < kBlock; at += kCacheLine / sizeof(T))
+        prefetch_ahead_of(source(i) + at);
+    }
     const T* first = source(0);
     T* out = reinterpret_cast<T*>(job.result.data()) + start;
     if (last == 1) {

@@ -9,13 +9,13 @@
 #include <string>
 
 #include "transport/descriptor.h"
+#include "transport/prefetch.h"
 
 namespace lockstep::transport {
 
 // A rank fills one slot while its peers read the other. A slot fits in a core's L2 cache.
 inline constexpr size_t kSlots = 2;
 inline constexpr size_t kSlotBytes = size_t{256} << 10;
-inline constexpr size_t kCacheLine = 64;
 
 // Text of bounded length.
 template <size_t kCapacity>

@@ -8,6 +8,8 @@
 #include <span>
 #include <vector>
 
+#include "transport/prefetch.h"
+
 namespace lockstep::transport {
 
 class Stream {
@@ -37,14 +39,13 @@ class Stream {
   }
 
   void read(size_t offset, std::span<std::byte> to) const {
-    for_each_run(offset, to.size(), [&](std::span<std::byte> run, size_t done) {
-      std::memcpy(to.data() + done, run.data(), run.size());
-    });
+    for_each_run(offset, to.size(),
+                 [&](std::span<std::byte> run, size_t done) { copy(run, to.data() + done); });
   }
 
   void write(size_t offset, std::span<const std::byte> from) const {
     for_each_run(offset, from.size(), [&](std::span<std::byte> run, size_t done) {
-      if (run.data() != from.data() + done) std::memcpy(run.data(), from.data() + done, run.size());
+      if (run.data() != from.data() + done) copy(from.subspan(done, run.size()), run.data());
     });
   }
 
@@ -53,6 +54,15 @@ class Stream {
     size_t offset;
     std::span<std::byte> bytes;
   };
+
+  static void copy(std::span<const std::byte> from, std::byte* to) {
+    size_t done = 0;
+    for (; done + kCacheLine <= from.size(); done += kCacheLine) {
+      prefetch_ahead_of(from.data() + done);
+      std::memcpy(to + done, from.data() + done, kCacheLine);
+    }
+    std::memcpy(to + done, from.data() + done, from.size() - done);
+  }
 
   std::vector<Piece> pieces_;
   size_t size_ = 0;

@@ -26,6 +26,15 @@ Numbers sum_of(const Ranks& members, size_t size, size_t first = 0) {
 
 void append(Numbers& all, const Numbers& more) { all.insert(all.end(), more.begin(), more.end()); }
 
+Stream in_pieces(Numbers& numbers, size_t length) {
+  Stream stream;
+  for (size_t start = 0; start < numbers.size(); start += length) {
+    const auto piece = std::span(numbers).subspan(start, std::min(length, numbers.size() - start));
+    stream.append(std::as_writable_bytes(piece));
+  }
+  return stream;
+}
+
 class Collectives : public ::testing::TestWithParam<Hosts> {
  protected:
   static void for_each_size(const std::function<void(const Rank&, size_t)>& check) {
@@ -43,6 +52,18 @@ TEST_P(Collectives, AllReduce) {
     call.op = ReduceOp::kAverage;
     for (int32_t& total : expected) total /= rank.size;
     EXPECT_EQ(rank.run(call, input_of(rank.index, size), size), expected);
+  });
+}
+
+TEST_P(Collectives, AllReduceOfBuffersThatEachRankSplitsItsOwnWay) {
+  for_each_size([](const Rank& rank, size_t size) {
+    const Call call = rank.call(Kind::kAllReduce);
+    Numbers input = input_of(rank.index, size);
+    Numbers output(size);
+    for (Numbers* result : {&output, &input}) {
+      rank.transport.run(call, in_pieces(input, 333 + rank.index), in_pieces(*result, 1001));
+      EXPECT_EQ(*result, sum_of(call.members, size));
+    }
   });
 }
 
