@@ -53,23 +53,68 @@ const std::vector<Bytes>& deal(Rounds& rounds, const Stream& input, const RangeF
 }
 
 void reduce_into(const Reduction& how, const std::vector<Bytes>& parts, const Stream& output,
-                 Range range) {
+                 size_t offset) {
   std::vector<const std::byte*> sources(parts.size());
-  output.for_each_run(range.offset, range.length, [&](std::span<std::byte> run, size_t done) {
+  output.for_each_run(offset, parts.front().size(), [&](std::span<std::byte> run, size_t done) {
     for (size_t i = 0; i < parts.size(); ++i) sources[i] = parts[i].data() + done;
     reduce(how, sources, run);
   });
 }
 
-// Shows the others a chunk, and reduces all of it. This rank's own part is taken from `input`,
-// which is faster than from an outbox that others are reading.
-void reduce_whole_chunk(Rounds& rounds, const Reduction& how, const Stream& input,
-                        const Stream& output, Range range) {
-  std::vector<Bytes> parts = share_chunk(rounds, input, range.offset, range.length);
-  input.for_each_run(range.offset, range.length, [&](Bytes own, size_t done) {
-    parts[rounds.position()] = own;
-    reduce_into(how, parts, output, {range.offset + done, own.size()});
-    for (Bytes& part : parts) part = part.subspan(own.size());
+// Cuts `total` bytes into chunks of one share for each member. A share holds whole elements.
+// Calls step(range_for) for each chunk, where range_for(i) is member i's share of it.
+template <class Step>
+void for_each_split_chunk(size_t total, size_t members, size_t limit, const Step& step) {
+  const size_t share = std::min(limit, ((total / members / kCacheLine) + 1) * kCacheLine);
+  for_each_chunk(total, share * members, [&](size_t offset, size_t /*length*/) {
+    step([&](size_t member) {
+      const size_t start = offset + (member * share);
+      return Range{start, chunk(total, start, share)};
+    });
+  });
+}
+
+// Each member reduces a share of a chunk and then shows it to the others.
+void all_reduce_by_shares(Rounds& rounds, const Reduction& how, const Stream& input,
+                          const Stream& output) {
+  const size_t limit = share_of_outbox(rounds);
+  for_each_split_chunk(input.size(), rounds.size(), limit, [&](const auto& range_for) {
+    const std::vector<Bytes>& parts = deal(rounds, input, range_for);
+    const std::span<std::byte> reduced = rounds.begin().first(parts.front().size());
+    reduce_into(how, parts, Stream(reduced), 0);
+    const std::vector<Bytes>& results = rounds.share(reduced);
+    for (size_t i = 0; i < results.size(); ++i) output.write(range_for(i).offset, results[i]);
+  });
+}
+
+// Leaves the result both in `borrowed`, the other member's part, and in `output` from `offset` on.
+void reduce_borrowed(const Reduction& how, size_t position, std::span<std::byte> borrowed,
+                     const Stream& input, const Stream& output, size_t offset) {
+  constexpr size_t kFitsInL1 = size_t{8} << 10;
+  for_each_chunk(borrowed.size(), kFitsInL1, [&](size_t start, size_t length) {
+    const std::span<std::byte> block = borrowed.subspan(start, length);
+    input.for_each_run(offset + start, length, [&](Bytes own, size_t done) {
+      const std::span<std::byte> other = block.subspan(done, own.size());
+      std::array<const std::byte*, 2> sources{other.data(), other.data()};
+      sources[position] = own.data();
+      reduce(how, sources, other);
+    });
+    output.write(offset + start, block);
+  });
+}
+
+// Each of two members lends the other a share in its outbox, and finds it reduced there. Only half
+// of the bytes then pass through an outbox, and no core must take a line back from a reader.
+void all_reduce_by_lending(Rounds& rounds, const Reduction& how, const Stream& input,
+                           const Stream& output) {
+  const size_t self = rounds.position();
+  const size_t other = 1 - self;
+  for_each_split_chunk(input.size(), 2, kSlotBytes, [&](const auto& range_for) {
+    const Range range = range_for(other);
+    const Bytes lent = share_chunk(rounds, input, range.offset, range.length)[self];
+    reduce_borrowed(how, self, rounds.borrow(other), input, output, range_for(self).offset);
+    rounds.share(rounds.begin().first(0));
+    output.write(range.offset, lent);
   });
 }
 
@@ -106,27 +151,16 @@ size_t agree_on_blocks(Rounds& rounds, const Call& call) {
 }  // namespace
 
 void all_reduce(Rounds& rounds, const Reduction& how, const Stream& input, const Stream& output) {
-  const size_t total = input.size();
-  if (rounds.size() <= 2 || total <= kSmallBytes) {
-    for_each_chunk(total, kSlotBytes, [&](size_t offset, size_t length) {
-      reduce_whole_chunk(rounds, how, input, output, {offset, length});
+  const bool is_large = input.size() > kSmallBytes;
+  if (is_large && rounds.size() > 2) {
+    all_reduce_by_shares(rounds, how, input, output);
+  } else if (is_large && rounds.size() == 2 && rounds.can_borrow()) {
+    all_reduce_by_lending(rounds, how, input, output);
+  } else {
+    for_each_chunk(input.size(), kSlotBytes, [&](size_t offset, size_t length) {
+      reduce_into(how, share_chunk(rounds, input, offset, length), output, offset);
     });
-    return;
   }
-  // Each member reduces a share of the chunk and then shows it to the others.
-  const size_t even_share = ((total / rounds.size() / kCacheLine) + 1) * kCacheLine;
-  const size_t share = std::min(share_of_outbox(rounds), even_share);
-  for_each_chunk(total, share * rounds.size(), [&](size_t offset, size_t /*length*/) {
-    const auto range_for = [&](size_t member) {
-      const size_t start = offset + (member * share);
-      return Range{start, chunk(total, start, share)};
-    };
-    const std::vector<Bytes>& parts = deal(rounds, input, range_for);
-    const std::span<std::byte> reduced = rounds.begin().first(parts.front().size());
-    reduce_into(how, parts, Stream(reduced), {0, reduced.size()});
-    const std::vector<Bytes>& results = rounds.share(reduced);
-    for (size_t i = 0; i < results.size(); ++i) output.write(range_for(i).offset, results[i]);
-  });
 }
 
 void broadcast(Rounds& rounds, size_t root, const Stream& input, const Stream& output) {
@@ -149,7 +183,7 @@ void reduce_scatter(Rounds& rounds, const Reduction& how, const Stream& input,
     const auto range_for = [&](size_t member) {
       return Range{(member * output.size()) + offset, length};
     };
-    reduce_into(how, deal(rounds, input, range_for), output, {offset, length});
+    reduce_into(how, deal(rounds, input, range_for), output, offset);
   });
 }
 

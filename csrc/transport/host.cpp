@@ -107,11 +107,14 @@ void Host::await_posts(const Ranks& peers, Patience& patience) {
   await(peers, has_posted, patience);
 }
 
+std::span<std::byte> Host::posted_by(int peer) const {
+  const Channel::Message& message = next_message(peer);
+  Slot& slot = area_of(peer).slots[message.slot];
+  return std::span(slot.payload).subspan(message.offset, message.length);
+}
+
 Parcel Host::peek(int peer) {
-  const Channel& from_peer = channel(peer, place_.rank);
-  const Channel::Message& message = from_peer.messages[from_peer.released % kSlots];
-  const Slot& slot = area_of(peer).slots[message.slot];
-  return {&slot.signature, std::span(slot.payload).subspan(message.offset, message.length)};
+  return {&area_of(peer).slots[next_message(peer).slot].signature, posted_by(peer)};
 }
 
 void Host::release(int peer) {

@@ -13,6 +13,9 @@ class Host final : public Link {
   // Waits until the peers have released the slot that is next in turn, and returns it.
   Slot& claim_slot(Patience& patience);
 
+  // The bytes that `peek` shows, where they lie in the peer's slot.
+  std::span<std::byte> posted_by(int peer) const;
+
   void post(int peer, const Parcel& parcel) override;
   void await_posts(const Ranks& peers, Patience& patience) override;
   Parcel peek(int peer) override;
@@ -31,6 +34,10 @@ class Host final : public Link {
   RankArea& area_of(int rank) const { return area_.rank(rank - place_.first_local_rank); }
   Channel& channel(int from, int to) const {
     return area_.channel(from - place_.first_local_rank, to - place_.first_local_rank);
+  }
+  const Channel::Message& next_message(int peer) const {
+    const Channel& from_peer = channel(peer, place_.rank);
+    return from_peer.messages[from_peer.released % kSlots];
   }
 
   template <class Arrived>

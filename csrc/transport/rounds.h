@@ -40,6 +40,12 @@ class Rounds {
   const std::vector<Bytes>& trade(const std::function<Bytes(size_t)>& part_for);
   const std::vector<Bytes>& share(Bytes part);
 
+  // Whether all members share this host's memory.
+  bool can_borrow() const { return far_peers_.empty(); }
+  // The part that another member offered to this one alone, for writing. Its owner may read it
+  // after the next round, until it begins the one after that.
+  std::span<std::byte> borrow(size_t member) { return links_.host.posted_by(members_[member]); }
+
   [[noreturn]] void give_up(const std::string& cause) const { patience().give_up(cause); }
 
  private:
