@@ -120,6 +120,16 @@ def test_a_parent_may_train_on_the_cpu_fork_use_the_device_and_launch_again(tmp_
     assert "child 0 False" in output
 
 
+def test_a_python_built_for_an_old_glibc(tmp_path):
+    lacks = """
+    for name in ("memfd_create", "pidfd_open", "copy_file_range"):
+        vars(os).pop(name, None)
+    """
+    status, output = scripts.run(scripts.write(tmp_path, lacks + SUMS), 3, CPU_NUM_DEVICES=2)
+    assert status == 0
+    assert_sums(output, 3)
+
+
 def test_a_missing_main_guard_is_an_error(tmp_path):
     status, output = scripts.run(scripts.write(tmp_path, "torch_xla.launch(say, ('ran',))"))
     assert status == 1

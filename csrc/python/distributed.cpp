@@ -9,6 +9,7 @@
 #include "collectives/job.h"
 #include "collectives/request.h"
 #include "python/bindings.h"
+#include "transport/descriptor.h"
 
 namespace lockstep::python {
 namespace {
@@ -63,6 +64,8 @@ void bind_distributed(py::module_& module) {
   module.def("default_timeout", collectives::default_timeout);
   module.def("set_default_timeout", collectives::set_default_timeout);
   module.def("shared_file", [] { return collectives::job_transport().shared_file(); });
+  module.def("create_memory",
+             [](size_t bytes) { return transport::create_memory(bytes).release(); });
   module.def("rendezvous", rendezvous);
   module.def("name_ranks", transport::name_ranks);
   module.def("passes_on_failure", transport::passes_on_failure);

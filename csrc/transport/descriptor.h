@@ -24,6 +24,8 @@ class Descriptor {
 
   explicit operator bool() const { return number_ >= 0; }
   int get() const { return number_; }
+  // The caller now closes it.
+  int release() { return std::exchange(number_, -1); }
 
  private:
   int number_ = -1;

@@ -12,9 +12,8 @@ _BYTES = 1024
 
 class Board:
     def __init__(self) -> None:
-        self._descriptor = os.memfd_create("lockstep-board")
-        os.fchmod(self._descriptor, 0o600)
-        os.ftruncate(self._descriptor, _BYTES)
+        # Pythons built for an old glibc, as conda's are, have no os.memfd_create.
+        self._descriptor = core.create_memory(_BYTES)
         self.address = Path(f"/proc/{os.getpid()}/fd/{self._descriptor}")
 
     def read(self) -> str:
