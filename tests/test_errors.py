@@ -1,7 +1,10 @@
 """Bad input raises an exception that names the op and the values, and the device stays usable."""
 
+import os
 import re
 import resource
+import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -125,6 +128,25 @@ def test_a_build_for_another_torch_says_how_to_mend_it():
     assert re.search(
         r"ImportError: .* built for torch 2\.\d+, but torch 2.99.1 .*pip install", output
     )
+
+
+@pytest.mark.parametrize(
+    ("present", "absent", "remedy"),
+    [
+        ("GLIBCXX_3.4.21", "GLIBCXX_9.9.99", "conda update"),
+        ("GLIBC_2.17", "GLIBC_9.99", "Rebuild it"),
+        ("_ZN3c10", "_ZN3c99", "Rebuild it"),
+    ],
+)
+def test_a_core_that_cannot_be_linked_says_how_to_mend_it(tmp_path, present, absent, remedy):
+    copy = shutil.copytree(Path(torch_xla.__file__).parent, tmp_path / "torch_xla")
+    for binary in copy.glob("_lockstep.*.so"):
+        binary.write_bytes(binary.read_bytes().replace(present.encode(), absent.encode()))
+    # -S keeps an editable install from leading the import back to the original.
+    path = os.pathsep.join([str(tmp_path), *sys.path])
+    status, output = scripts.run("-SP", "-c", "import torch_xla", PYTHONPATH=path)
+    assert status == 1
+    assert re.search(f"ImportError: .*{absent}.*{remedy}", output.splitlines()[-1])
 
 
 def test_an_error_that_nothing_read_fails_the_process(tmp_path):
