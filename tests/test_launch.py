@@ -23,8 +23,10 @@ SUMS = """
         before = xm.all_reduce("sum", torch.tensor(number, device="xla")).item()
         dist.init_process_group("xla", init_method="xla://")
         dist.all_reduce(x := torch.tensor(index + 1, device=torch_xla.device()))
-        say("rank", index, dist.get_rank(), os.environ["RANK"], "sums", before, x.item())
-        if index == 1 and os.environ.get("TORCHELASTIC_RESTART_COUNT") == "0":
+        total = x.item()
+        if os.environ.get("TORCHELASTIC_RESTART_COUNT") != "0":
+            say("rank", index, dist.get_rank(), os.environ["RANK"], "sums", before, total)
+        elif index == 1:
             raise ValueError("the first attempt")
         dist.barrier(dist.new_group(backend="gloo"))
         dist.destroy_process_group()
@@ -52,7 +54,8 @@ def test_torchrun_with_a_restart(tmp_path):
     options = "--nproc-per-node=2", "--max-restarts=1", f"--master-port={scripts.free_port()}"
     status, output = scripts.run(*scripts.torchrun(*options), scripts.write(tmp_path, SUMS), 5)
     assert status == 0
-    assert_sums(output.rpartition("ValueError: the first attempt")[2], 5)
+    assert "ValueError: the first attempt" in output
+    assert_sums(output, 5)
 
 
 def test_ranks_started_by_hand(tmp_path):
