@@ -80,20 +80,18 @@ void hand_spans_to_profiler() {
   }
 }
 
-py::dict metrics() {
-  py::dict all;
-  for (const auto& [name, metric] : runtime::metrics::metrics()) {
-    all[name.c_str()] =
-        py::make_tuple(metric.count, metric.total, py::tuple(py::cast(metric.samples)));
-  }
-  return all;
+py::object metric_data(std::string_view name) {
+  const std::optional<runtime::metrics::Metric> metric = runtime::metrics::metric(name);
+  if (!metric) return py::none();
+  return py::make_tuple(metric->count, metric->total, py::tuple(py::cast(metric->samples)));
 }
 
 }  // namespace
 
 void bind_diagnostics(py::module_& module) {
   module.def("counters", runtime::metrics::counters);
-  module.def("metrics", metrics);
+  module.def("metric_names", runtime::metrics::metric_names);
+  module.def("metric_data", metric_data);
   module.def("clear_counters", runtime::metrics::clear_counters);
   module.def("clear_metrics", runtime::metrics::clear_metrics);
 

@@ -1,6 +1,7 @@
 #include "runtime/metrics.h"
 
 #include <mutex>
+#include <ranges>
 
 namespace lockstep::runtime::metrics {
 namespace {
@@ -47,9 +48,17 @@ std::map<std::string, int64_t, std::less<>> counters() {
   return registry().counters;
 }
 
-std::map<std::string, Metric, std::less<>> metrics() {
+std::vector<std::string> metric_names() {
   const std::scoped_lock lock(registry().mutex);
-  return registry().metrics;
+  const auto names = std::views::keys(registry().metrics);
+  return {names.begin(), names.end()};
+}
+
+std::optional<Metric> metric(std::string_view name) {
+  const std::scoped_lock lock(registry().mutex);
+  const auto found = registry().metrics.find(name);
+  if (found == registry().metrics.end()) return std::nullopt;
+  return found->second;
 }
 
 void clear_counters() {

@@ -5,9 +5,11 @@
 #include <cstdint>
 #include <deque>
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 namespace lockstep::runtime::metrics {
 
@@ -22,7 +24,8 @@ void count(std::string_view counter);
 void sample(std::string_view metric, double value);
 
 std::map<std::string, int64_t, std::less<>> counters();
-std::map<std::string, Metric, std::less<>> metrics();
+std::vector<std::string> metric_names();
+std::optional<Metric> metric(std::string_view name);
 void clear_counters();
 void clear_metrics();
 

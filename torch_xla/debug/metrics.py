@@ -17,12 +17,12 @@ def counter_value(name: str) -> int | None:
 
 
 def metric_names() -> list[str]:
-    return list(core.metrics())
+    return core.metric_names()
 
 
 def metric_data(name: str) -> tuple[int, float, tuple[tuple[float, float], ...]] | None:
     """The number of samples, their sum, and the latest ones as (time, value)."""
-    return core.metrics().get(name)
+    return core.metric_data(name)
 
 
 def executed_fallback_ops() -> list[str]:
