@@ -233,7 +233,8 @@ int64_t Device::cut(Lock lock, const char* cause, graph::Values roots) {
   const std::shared_ptr<const Program> program = compiler_.find(std::move(trace.key), &is_new);
   const auto work = std::make_shared<Launch>(Launch::of(trace));
   // Pushing under the mutex keeps programs, and so collectives, in the order they were recorded.
-  const JobQueue::Ticket ticket = launcher_.push([this, program, work] { launch(program, *work); });
+  const JobQueue::Ticket ticket =
+      launcher_.push_quietly([this, program, work] { launch(program, *work); });
   for (const auto& output : work->outputs) array(output).ticket = ticket;
   commit(trace, work->outputs);
   trace.outputs.clear();
@@ -241,6 +242,7 @@ int64_t Device::cut(Lock lock, const char* cause, graph::Values roots) {
   const int64_t step = steps_;
   const auto since = std::exchange(recording_since_, std::nullopt);
   lock.unlock();
+  launcher_.wake();
 
   if (since)
     spans::add(

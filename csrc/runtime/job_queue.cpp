@@ -20,14 +20,15 @@ JobQueue::~JobQueue() {
 }
 
 JobQueue::Ticket JobQueue::push(std::function<void()> job) {
-  Ticket ticket = 0;
-  {
-    const std::scoped_lock lock(mutex_);
-    jobs_.push_back(std::move(job));
-    ticket = ++last_pushed_;
-  }
-  pushed_.notify_one();
+  const Ticket ticket = push_quietly(std::move(job));
+  wake();
   return ticket;
+}
+
+JobQueue::Ticket JobQueue::push_quietly(std::function<void()> job) {
+  const std::scoped_lock lock(mutex_);
+  jobs_.push_back(std::move(job));
+  return ++last_pushed_;
 }
 
 bool JobQueue::run_here_if_idle(const std::function<void()>& job) {

@@ -27,6 +27,10 @@ class JobQueue {
 
   // Never blocks. The job must not throw.
   Ticket push(std::function<void()> job);
+  // The same in two halves, for a caller that holds a lock which the job needs. On a shared core
+  // the woken thread would take over, only to block and hand the core back.
+  Ticket push_quietly(std::function<void()> job);
+  void wake() { pushed_.notify_one(); }
 
   // Later jobs wait for this one, which may throw.
   bool run_here_if_idle(const std::function<void()>& job);
