@@ -71,6 +71,18 @@ def one_value_in_two_tensors(rank):
     assert torch.stack([first, second, kept])[:, 0].tolist() == [3, 3, rank]
 
 
+def denormals_are_summed_whichever_thread_serves(rank):
+    """A long call goes to another thread only on the ranks that have something else to do."""
+    for size in (2, 100_000):
+        tiny = torch.full((size,), 2.0**-140)
+        x, other = tiny.to("xla"), torch.ones(8).to("xla")
+        dist.all_reduce(x)
+        if rank == 1:
+            other += 1
+        torch_xla.sync()
+        assert torch.equal(x.cpu(), 3 * tiny)
+
+
 def broadcast_and_reduce_leave_others_alone(rank):
     x = torch.full((2,), 5.0 if rank == 1 else float("nan"), device="xla")
     dist.broadcast(x, 1)
@@ -176,6 +188,7 @@ def can_be_made_again(rank):
         coalesced_gather_is_indexed_by_rank,
         outputs_that_overlap_inputs,
         one_value_in_two_tensors,
+        denormals_are_summed_whichever_thread_serves,
         broadcast_and_reduce_leave_others_alone,
         asynchronous_calls,
         receives_match_in_posting_order,

@@ -1,6 +1,7 @@
 #include "collectives/host_lowering.h"
 
 #include <ATen/Context.h>
+#include <pmmintrin.h>
 
 #include "collectives/job.h"
 #include "graph/builder.h"
@@ -14,7 +15,9 @@ constexpr const char* kCollective = "lockstep.collective";
 
 struct Threads {
   // The plugin's own threads flush denormals, and results must not depend on which one computes.
+  // A new thread inherits the mode of the one that starts it.
   Threads() {
+    communication.push([] { at::Context::setFlushDenormal(false); });
     completion.push([] { at::Context::setFlushDenormal(true); });
   }
 
@@ -28,6 +31,18 @@ Threads& threads() {
   return instance;
 }
 
+// A collective's result must not depend on which thread serves it, since ranks may differ in that.
+class KeepingDenormals {
+ public:
+  KeepingDenormals() { _mm_setcsr(before_ & ~(_MM_FLUSH_ZERO_MASK | _MM_DENORMALS_ZERO_MASK)); }
+  KeepingDenormals(const KeepingDenormals&) = delete;
+  KeepingDenormals& operator=(const KeepingDenormals&) = delete;
+  ~KeepingDenormals() { _mm_setcsr(before_); }
+
+ private:
+  unsigned before_ = _mm_getcsr();
+};
+
 void collective_kernel(const pjrt::HostCall& frame) {
   // The last operand and the last result are tokens.
   transport::Stream input;
@@ -37,7 +52,10 @@ void collective_kernel(const pjrt::HostCall& frame) {
   transport::Call call = transport::Call::decode(frame.parameters());
   // Handing a short message to another thread takes longer than moving it.
   constexpr size_t kShortBytes = size_t{16} << 10;
-  if (input.size() + output.size() <= kShortBytes) {
+  // See graph/overlap.h.
+  const bool has_other_work = frame.parameters().back() != 0;
+  if (!has_other_work || input.size() + output.size() <= kShortBytes) {
+    const KeepingDenormals mode;
     run_on_transport(call, input, output);
     return;
   }

@@ -9,6 +9,7 @@
 
 #include "graph/donation.h"
 #include "graph/layout.h"
+#include "graph/overlap.h"
 #include "graph/precision.h"
 #include "graph/stablehlo.h"
 #include "runtime/cpu_tuning.h"
@@ -110,7 +111,7 @@ graph::Function lower(graph::Function function, const Platform& platform) {
   if (const auto calls = find_collectives(function); !calls.empty()) {
     function = order_by_data(lower_index_checks(function, graph::Collective::of(*calls.front())));
   } else {
-    function = lower_index_checks(function);
+    function = lower_index_checks(mark_overlaps(function));
   }
   function = sink_transposes(bind_scalars(function, platform.has_kernels));
   function = platform.has_kernels ? call_kernels(function) : narrow_products(function);

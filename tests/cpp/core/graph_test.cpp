@@ -5,6 +5,7 @@
 #include "graph/arithmetic.h"
 #include "graph/donation.h"
 #include "graph/layout.h"
+#include "graph/overlap.h"
 #include "graph/stablehlo.h"
 #include "graph/trace.h"
 
@@ -65,6 +66,53 @@ TEST(Trace, OutputsAnIntermediateThatIsStillInUse) {
   ASSERT_EQ(traced.outputs.size(), 2);
   commit(traced, std::vector{std::make_shared<Data>(), std::make_shared<Data>()});
   EXPECT_FALSE(shared.is_pending());
+}
+
+// Records a chain of host calls, and reads back what mark_overlaps says of each.
+class Overlap : public testing::Test {
+ protected:
+  Value call(const Value& operand) {
+    const Values results =
+        custom_call("call", {operand, token_}, std::array{operand.shape(), token_.shape()});
+    token_ = results.back();
+    return results.front();
+  }
+
+  Ints marks(Values outputs) const {
+    const Function marked = mark_overlaps({.outputs = std::move(outputs), .effects = {token_}});
+    Ints found;
+    for (const Node* node : marked.nodes()) {
+      if (node->op == Op::kCustomCall) found.push_back(node->attributes.back());
+    }
+    return found;
+  }
+
+ private:
+  Value token_ = token();
+};
+
+TEST_F(Overlap, IsNotFoundInWorkBeforeOrAfterACall) {
+  EXPECT_THAT(marks({exp(call(exp(call(exp(input())))))}), ElementsAre(0, 0));
+}
+
+TEST_F(Overlap, IsNotFoundInOtherCallsOrInReshapes) {
+  const Value first = call(input());
+  EXPECT_THAT(marks({reshape(first, Ints{2, 2}), call(input())}), ElementsAre(0, 0));
+}
+
+TEST_F(Overlap, IsFoundForEveryBucketButTheLast) {
+  Value gradient = input();
+  Values buckets;
+  for (int layer = 0; layer < 3; ++layer) {
+    gradient = exp(gradient);
+    buckets.push_back(call(gradient));
+  }
+  EXPECT_THAT(marks({concatenate(buckets, 0)}), ElementsAre(1, 1, 0));
+}
+
+TEST_F(Overlap, IsFoundInTheUseOfAnEarlierResult) {
+  const Value used = exp(call(input()));
+  EXPECT_THAT(marks({used, call(input())}), ElementsAre(0, 1));
 }
 
 TEST(Node, LongChainsAreWalkedAndFreedWithoutRecursion) {
