@@ -1,7 +1,7 @@
-"""Runs the engines back to back, several times over, and prints Lockstep's ratios to its peers.
+"""Runs the engines side by side, several times over, and prints Lockstep's ratios to its peers.
 
-Each ratio is the median over the rounds of the ratio within a round, so that a machine whose speed
-drifts favours no engine.
+Each ratio is the median over the rounds of the ratio within a round, where the engines take turns
+at their training steps.
 """
 
 from __future__ import annotations
@@ -17,9 +17,10 @@ from pathlib import Path
 
 import report
 from harness import Result
+from turns import TURNS, Program, run_in_turns
 
 HERE = Path(__file__).parent
-STEPS = {"mlp": 60, "gpt": 8, "resnet": 8, "moco": 8}
+STEPS = {"mlp": 10 * TURNS, "gpt": TURNS, "resnet": TURNS, "moco": TURNS}
 TWO_CORES = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "PJRT_NPROC"), "2")
 # What Lockstep asks of malloc.
 KEPT_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
@@ -39,8 +40,16 @@ def run(*command: object, **variables: str) -> Result:
 
 
 def step_time(name: str, engine: str, *options: str, **variables: str) -> Result:
-    common = ("--workload", name, "--engine", engine, "--steps", STEPS[name])
-    return run(sys.executable, "step_time.py", *common, *options, **variables)
+    command = ("step_time.py", "--workload", name, "--engine", engine, *options)
+    return run(sys.executable, *command, **variables)
+
+
+def trainer(name: str, engine: str, *options: str, ranks: int = 1, **variables: str) -> Program:
+    script = [str(HERE / "step_time.py"), f"--engine={engine}"]
+    if engine == "jax":
+        script, variables = [str(HERE / "peers/jax_step_time.py")], {"PYTHONPATH": str(HERE)}
+    common = (f"--workload={name}", f"--steps={STEPS[name]}", f"--ranks={ranks}")
+    return Program([sys.executable, *script, *common, *options], ranks, variables)
 
 
 def check_agreement(name: str, ours: Result, eager: Result) -> None:
@@ -51,24 +60,29 @@ def check_agreement(name: str, ours: Result, eager: Result) -> None:
         raise SystemExit(f"{name} went wrong:\n{ours}\nagainst\n{eager}")
 
 
-def against_eager(name: str, label: str, *options: str, **variables: str) -> Runs:
-    eager, ours = (step_time(name, each, *options, **variables) for each in ("eager", "xla"))
-    check_agreement(name, ours, eager)
-    yield from ((f"eager{label}", eager), (f"xla{label}", ours))
+def side_by_side(name: str, label: str, engines: dict[str, Program]) -> Runs:
+    print(f"{name}{label}:", *engines, file=sys.stderr)
+    outputs = zip(engines, run_in_turns(list(engines.values())), strict=True)
+    results = {engine: json.loads(output.splitlines()[-1]) for engine, output in outputs}
+    check_agreement(name, results["xla"], results["eager"])
+    yield from ((engine + label, result) for engine, result in results.items())
 
 
 def workload(name: str) -> Runs:
-    tuned = ("--fused-optimizer", "--channels-last")
-    yield "tuned", step_time(name, "eager", *tuned, **KEPT_MEMORY)
-    yield from against_eager(name, "")
+    def pair(ranks: int = 1, **variables: str) -> dict[str, Program]:
+        return {each: trainer(name, each, ranks=ranks, **variables) for each in ("eager", "xla")}
+
+    def tuned(ranks: int) -> dict[str, Program]:
+        options = ("--fused-optimizer", "--channels-last")
+        return {"tuned": trainer(name, "eager", *options, ranks=ranks, **KEPT_MEMORY)}
+
     # Inductor takes minutes to compile an optimizer step on that many tensors.
-    yield "inductor", step_time(name, "inductor", *["--fused-optimizer"] * (name == "mlp"))
+    compilers = {"inductor": trainer(name, "inductor", *["--fused-optimizer"] * (name == "mlp"))}
     if name != "moco":
-        jax = ("-m", "peers.jax_step_time", "--workload", name, "--steps", STEPS[name])
-        yield "jax", run(sys.executable, *jax)
-    yield from against_eager(name, ", two ranks", "--ranks=2")
-    yield "tuned, two ranks", step_time(name, "eager", "--ranks=2", *tuned, **KEPT_MEMORY)
-    yield from against_eager(name, ", two cores", **TWO_CORES)
+        compilers["jax"] = trainer(name, "jax")
+    yield from side_by_side(name, "", tuned(1) | pair() | compilers)
+    yield from side_by_side(name, ", two ranks", pair(2) | tuned(2))
+    yield from side_by_side(name, ", two cores", pair(1, **TWO_CORES))
 
 
 def bf16() -> Runs:

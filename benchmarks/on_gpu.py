@@ -19,10 +19,12 @@ def main() -> None:
     cores = {"OMP_NUM_THREADS": str(len(os.sched_getaffinity(0)))}
     print("| Workload | eager, ms | Lockstep, ms | Ratio |\n|---|---|---|---|")
     for name in args.only:
-        pairs = []
+        pairs, options = [], (f"--device={args.reference}", f"--steps={compare.STEPS[name]}")
         for _ in range(args.rounds):
-            runs = dict(compare.against_eager(name, "", f"--device={args.reference}", **cores))
-            eager, ours = runs["eager"]["step_ms"], runs["xla"]["step_ms"]
+            # Not in turns: a GPU may admit only one process.
+            runs = [compare.step_time(name, each, *options, **cores) for each in ("xla", "eager")]
+            compare.check_agreement(name, *runs)
+            ours, eager = (run["step_ms"] for run in runs)
             pairs.append((eager, ours, ours / eager))
         medians = (f"{statistics.median(column):.2f}" for column in zip(*pairs, strict=True))
         print(f"| {name} | {' | '.join(medians)} |", flush=True)

@@ -15,22 +15,32 @@ Figure = Callable[[Round], float]
 WORKLOADS = ("mlp", "gpt", "resnet", "moco")
 
 
-def ratio(ours: str, peer: str, field: str = "step_ms") -> Figure:
+def ratio(ours: str, peer: str, field: str) -> Figure:
     return lambda runs: runs[ours][field] / runs[peer][field]
 
 
+def by_turn(ours: str, peer: str) -> Figure:
+    """The median ratio of step times within a turn."""
+
+    def figure(runs: Round) -> float:
+        turns = zip(runs[ours]["turn_step_ms"], runs[peer]["turn_step_ms"], strict=True)
+        return statistics.median(a / b for a, b in turns)
+
+    return figure
+
+
 def against_compilers(runs: Round) -> float:
-    return max(ratio("xla", peer)(runs) for peer in ("inductor", "jax") if peer in runs)
+    return max(by_turn("xla", peer)(runs) for peer in ("inductor", "jax") if peer in runs)
 
 
 # A title, the most that the figure should be, and the figure.
 RATIOS: list[tuple[str, float | None, Figure]] = [
-    ("Two ranks, against eager DDP on gloo", 0.75, ratio("xla, two ranks", "eager, two ranks")),
-    ("Two ranks, against tuned DDP", None, ratio("xla, two ranks", "tuned, two ranks")),
-    ("One rank, against eager", 0.9, ratio("xla", "eager")),
-    ("One rank, against tuned eager", None, ratio("xla", "tuned")),
+    ("Two ranks, against eager DDP on gloo", 0.75, by_turn("xla, two ranks", "eager, two ranks")),
+    ("Two ranks, against tuned DDP", None, by_turn("xla, two ranks", "tuned, two ranks")),
+    ("One rank, against eager", 0.9, by_turn("xla", "eager")),
+    ("One rank, against tuned eager", None, by_turn("xla", "tuned")),
     ("One rank, against the faster of Inductor and JAX", 1, against_compilers),
-    ("One rank on two cores, against eager", 1, ratio("xla, two cores", "eager, two cores")),
+    ("One rank on two cores, against eager", 1, by_turn("xla, two cores", "eager, two cores")),
     (
         "Recording, against eager's whole step",
         0.4,
@@ -105,7 +115,7 @@ def others_table(groups: Groups) -> str:
 
     figures: list[tuple[str, str, Figure, int]] = [
         ("bf16", "gpt under bf16 autocast, ms", field_of("xla", "step_ms"), 0),
-        ("bf16", "The same, against eager", ratio("xla", "eager"), 2),
+        ("bf16", "The same, against eager", ratio("xla", "eager", "step_ms"), 2),
         ("start-up", "`import torch_xla`, against `import torch`", import_share, 2),
         ("start-up", "mlp's first three steps, cold cache, s", field_of("cold", "warmup_s"), 1),
         ("start-up", "The same with a warm disk cache, s", field_of("warm", "warmup_s"), 1),
@@ -142,7 +152,7 @@ def chart(groups: Groups) -> str:
             y = 38 + 100 * index
             text(left - 140, y + 11, name, 'font-weight="bold"')
             for engine, label in engines.items():
-                share = median(groups[name], ratio(engine + suffix, f"eager{suffix}"))
+                share = median(groups[name], by_turn(engine + suffix, f"eager{suffix}"))
                 if share is None:
                     continue
                 width = unit * min(share, longest)
