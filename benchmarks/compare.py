@@ -39,17 +39,16 @@ def run(*command: object, **variables: str) -> Result:
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def step_time(name: str, engine: str, *options: str, **variables: str) -> Result:
-    command = ("step_time.py", "--workload", name, "--engine", engine, *options)
-    return run(sys.executable, *command, **variables)
-
-
 def trainer(name: str, engine: str, *options: str, ranks: int = 1, **variables: str) -> Program:
     script = [str(HERE / "step_time.py"), f"--engine={engine}"]
     if engine == "jax":
         script, variables = [str(HERE / "peers/jax_step_time.py")], {"PYTHONPATH": str(HERE)}
     common = (f"--workload={name}", f"--steps={STEPS[name]}", f"--ranks={ranks}")
     return Program([sys.executable, *script, *common, *options], ranks, variables)
+
+
+def run_alone(program: Program) -> Result:
+    return run(*program.command, **program.variables)
 
 
 def check_agreement(name: str, ours: Result, eager: Result) -> None:
@@ -87,7 +86,7 @@ def workload(name: str) -> Runs:
 
 def bf16() -> Runs:
     for engine in ("eager", "xla"):
-        yield engine, step_time("gpt", engine, "--bf16", "--steps=2")
+        yield engine, run_alone(trainer("gpt", engine, "--bf16", "--steps=2"))
 
 
 def collectives() -> Runs:
@@ -106,8 +105,9 @@ def collectives() -> Runs:
 def start_up() -> Runs:
     yield "xla", run(sys.executable, "startup.py", "--engine=xla", "--ranks=2")
     with tempfile.TemporaryDirectory() as folder:
+        program = trainer("mlp", "xla", "--steps=1", XLA_PERSISTENT_CACHE_PATH=folder)
         for cache in ("cold", "warm"):
-            yield cache, step_time("mlp", "xla", "--steps=1", XLA_PERSISTENT_CACHE_PATH=folder)
+            yield cache, run_alone(program)
 
 
 def main() -> None:

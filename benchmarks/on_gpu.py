@@ -19,10 +19,14 @@ def main() -> None:
     cores = {"OMP_NUM_THREADS": str(len(os.sched_getaffinity(0)))}
     print("| Workload | eager, ms | Lockstep, ms | Ratio |\n|---|---|---|---|")
     for name in args.only:
-        pairs, options = [], (f"--device={args.reference}", f"--steps={compare.STEPS[name]}")
+        programs = [
+            compare.trainer(name, engine, f"--device={args.reference}", ranks=1, **cores)
+            for engine in ("xla", "eager")
+        ]
+        pairs = []
         for _ in range(args.rounds):
             # Not in turns: a GPU may admit only one process.
-            runs = [compare.step_time(name, each, *options, **cores) for each in ("xla", "eager")]
+            runs = [compare.run_alone(program) for program in programs]
             compare.check_agreement(name, *runs)
             ours, eager = (run["step_ms"] for run in runs)
             pairs.append((eager, ours, ours / eager))
