@@ -8,7 +8,6 @@ endif()
 
 option(LOCKSTEP_TESTS "Build the C++ tests instead of the Python extension" OFF)
 option(LOCKSTEP_WERROR "Treat warnings as errors" OFF)
-set(LOCKSTEP_SANITIZE "" CACHE STRING "Sanitizers to build with, as for -fsanitize=")
 set(PJRT_INCLUDE "" CACHE PATH "A folder with pjrt_c_api.h, if xla-cpu-pjrt is not installed")
 
 set(CMAKE_CXX_STANDARD 20)
@@ -29,10 +28,6 @@ endif()
 
 # Designated initializers leave the other fields of PJRT's argument structs zero on purpose.
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
-if(LOCKSTEP_SANITIZE)
-  add_compile_options(-fsanitize=${LOCKSTEP_SANITIZE} -fno-sanitize-recover=all -g1)
-  add_link_options(-fsanitize=${LOCKSTEP_SANITIZE})
-endif()
 
 find_package(Threads REQUIRED)
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
@@ -51,38 +46,52 @@ if(NOT PJRT_INCLUDE)
   set(PJRT_INCLUDE ${PLUGIN_DIR}/include)
 endif()
 
-# The layers that need nothing from libtorch. They compile in a second or two each.
-file(GLOB core_sources CONFIGURE_DEPENDS csrc/pjrt/*.cpp csrc/graph/*.cpp csrc/runtime/*.cpp)
-list(APPEND core_sources ${PROJECT_SOURCE_DIR}/csrc/tensor/storage.cpp
-                         ${PROJECT_SOURCE_DIR}/csrc/tensor/view.cpp
-                         ${PROJECT_SOURCE_DIR}/csrc/kernels/vectorised.cpp)
-add_library(lockstep_core STATIC ${core_sources})
-target_include_directories(lockstep_core PUBLIC csrc)
-target_include_directories(lockstep_core SYSTEM PUBLIC ${PJRT_INCLUDE})
-target_link_libraries(lockstep_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+include_directories(csrc)
+include_directories(SYSTEM ${PJRT_INCLUDE} ${TORCH_DIR}/include)
 
-# One build of the vectorised kernels for each instruction set. The linker keeps the first copy of
-# a library template that it meets, so these come last, and in order of what they demand.
-file(GLOB simd_sources CONFIGURE_DEPENDS csrc/kernels/simd/*.cpp)
-function(add_simd_kernels isa lanes)
-  add_library(lockstep_${isa} STATIC ${simd_sources})
-  target_include_directories(lockstep_${isa} PRIVATE csrc)
-  target_include_directories(lockstep_${isa} SYSTEM PRIVATE ${PJRT_INCLUDE})
-  target_compile_definitions(lockstep_${isa} PRIVATE LOCKSTEP_ISA=${isa} LOCKSTEP_LANES=${lanes})
-  target_compile_options(lockstep_${isa} PRIVATE -O3 -ffp-contract=fast -fno-math-errno
-                                                 -fno-trapping-math ${ARGN})
-  target_link_libraries(lockstep_core PUBLIC lockstep_${isa})
+# The sources of a folder of csrc/ and, with RECURSE, of the folders in it.
+function(list_sources variable folder)
+  cmake_parse_arguments(PARSE_ARGV 2 "" RECURSE "" "")
+  set(glob GLOB)
+  if(_RECURSE)
+    set(glob GLOB_RECURSE)
+  endif()
+  file(${glob} sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/csrc/${folder}/*.cpp)
+  set(${variable} ${sources} PARENT_SCOPE)
 endfunction()
-add_simd_kernels(baseline 4)
-add_simd_kernels(avx2 8 -mavx2 -mfma)
-add_simd_kernels(avx512 16 -march=skylake-avx512 -mprefer-vector-width=512)
 
+# A library for a folder that needs nothing from libtorch. Its files compile in a second or two each.
+function(add_layer name folder)
+  cmake_parse_arguments(PARSE_ARGV 2 "" "" "" USES)
+  list_sources(sources ${folder} ${_UNPARSED_ARGUMENTS})
+  add_library(${name} STATIC ${sources})
+  target_link_libraries(${name} PUBLIC ${_USES})
+endfunction()
+
+# The kernels, with a build of simd/ for each instruction set. The linker keeps the first copy of a
+# library template that it meets, so those come last, and in order of what they demand.
+function(add_kernels name)
+  add_layer(${name} cpu/kernels USES graph)
+  foreach(build "baseline;4" "avx2;8;-mavx2;-mfma"
+                "avx512;16;-march=skylake-avx512;-mprefer-vector-width=512")
+    list(POP_FRONT build isa lanes)
+    add_layer(${name}_${isa} cpu/kernels/simd)
+    target_compile_definitions(${name}_${isa} PRIVATE LOCKSTEP_ISA=${isa} LOCKSTEP_LANES=${lanes})
+    target_compile_options(${name}_${isa} PRIVATE -ffp-contract=fast -fno-math-errno
+                                                  -fno-trapping-math ${build} ${ARGN})
+    target_link_libraries(${name} PUBLIC ${name}_${isa})
+  endforeach()
+endfunction()
+
+add_layer(graph graph RECURSE)
+add_layer(stablehlo stablehlo USES graph)
+add_layer(pjrt pjrt USES ${CMAKE_DL_LIBS})
+add_layer(runtime runtime RECURSE USES stablehlo pjrt Threads::Threads)
+add_kernels(cpu_kernels -O3)
+add_layer(cpu_xla cpu/xla USES runtime cpu_kernels)
+add_layer(cpu cpu USES cpu_xla)
 # This takes only torch's header-only number types.
-file(GLOB transport_sources CONFIGURE_DEPENDS csrc/transport/*.cpp)
-add_library(lockstep_transport STATIC ${transport_sources})
-target_include_directories(lockstep_transport PUBLIC csrc)
-target_include_directories(lockstep_transport SYSTEM PUBLIC ${TORCH_DIR}/include)
-target_link_libraries(lockstep_transport PUBLIC Threads::Threads)
+add_layer(transport transport USES Threads::Threads)
 # -O2 does not vectorise loops of unknown length.
 set_source_files_properties(csrc/transport/reduction.cpp PROPERTIES COMPILE_OPTIONS -O3)
 
@@ -92,16 +101,22 @@ if(LOCKSTEP_TESTS)
   return()
 endif()
 
-file(GLOB extension_sources CONFIGURE_DEPENDS csrc/tensor/*.cpp csrc/ops/*.cpp csrc/kernels/*.cpp
-     csrc/collectives/*.cpp csrc/python/*.cpp)
-list(REMOVE_ITEM extension_sources ${core_sources})
-Python_add_library(_lockstep MODULE WITH_SOABI ${extension_sources})
-target_compile_definitions(_lockstep PRIVATE AT_PER_OPERATOR_HEADERS USE_DISTRIBUTED)
-target_include_directories(_lockstep SYSTEM PRIVATE ${TORCH_DIR}/include/torch/csrc/api/include)
+# The folders that use libtorch register their ops as they load, so all of their objects are linked.
+Python_add_library(_C MODULE WITH_SOABI)
+foreach(folder tensor ops collectives cpu/ops python)
+  list_sources(sources ${folder} RECURSE)
+  target_sources(_C PRIVATE ${sources})
+endforeach()
+# This halves the time to compile an op. With a header of Lockstep's in it, an edit there would
+# compile everything again.
+target_precompile_headers(_C PRIVATE <ATen/ExpandUtils.h> <ATen/TensorIterator.h>
+                          <ATen/core/dispatch/Dispatcher.h> <torch/library.h>)
+target_compile_definitions(_C PRIVATE AT_PER_OPERATOR_HEADERS USE_DISTRIBUTED)
+target_include_directories(_C SYSTEM PRIVATE ${TORCH_DIR}/include/torch/csrc/api/include)
 # No RPATH: importing torch first has loaded these, from wherever the user's torch is.
-target_link_directories(_lockstep PRIVATE ${TORCH_DIR}/lib)
-target_link_libraries(_lockstep PRIVATE lockstep_transport lockstep_core c10 torch_cpu torch_python)
-set_target_properties(_lockstep PROPERTIES SKIP_BUILD_RPATH ON)
+target_link_directories(_C PRIVATE ${TORCH_DIR}/lib)
+target_link_libraries(_C PRIVATE transport cpu c10 torch_cpu torch_python)
+set_target_properties(_C PROPERTIES SKIP_BUILD_RPATH ON)
 
 # torch_xla reads this before it loads a binary that may not link against another torch.
 set(torch_version_header ${TORCH_DIR}/include/torch/headeronly/version.h)
@@ -110,5 +125,5 @@ file(READ ${torch_version_header} torch_version)
 string(REGEX MATCH "define TORCH_VERSION_MAJOR ([0-9]+).*define TORCH_VERSION_MINOR ([0-9]+)" _ "${torch_version}")
 file(CONFIGURE OUTPUT _built_for.py CONTENT "TORCH = \"${CMAKE_MATCH_1}.${CMAKE_MATCH_2}\"\n")
 
-install(TARGETS _lockstep DESTINATION torch_xla)
-install(FILES ${PROJECT_BINARY_DIR}/_built_for.py DESTINATION torch_xla)
+install(TARGETS _C DESTINATION torch_xla/_extension)
+install(FILES ${PROJECT_BINARY_DIR}/_built_for.py DESTINATION torch_xla/_extension)

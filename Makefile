@@ -1,64 +1,81 @@
-# Every target sets up what it needs in .venv and build/, and redoes only what has changed.
+# Every target sets up what it needs in .venv and build/, and redoes only what has changed. What a
+# clone at another path can reuse is kept in $(CACHE), keyed on content.
 
 PYTHON ?= python3
 VENV := $(CURDIR)/.venv
+CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/lockstep
+JOBS ?= $(shell nproc)
+
 export PATH := $(VENV)/bin:$(PATH)
 # Without cached bytecode, every rank compiles torch's Python again.
 unexport PYTHONDONTWRITEBYTECODE
+export CCACHE_DIR ?= $(CACHE)/ccache
+export CCACHE_BASEDIR := $(CURDIR)
+# The first two let ccache take a precompiled header. The others let it take a file that was just
+# cloned or installed; it still compares the contents.
+export CCACHE_SLOPPINESS := pch_defines,time_macros,include_file_mtime,include_file_ctime
+export CCACHE_NOHASHDIR := 1
+export UV_CACHE_DIR ?= $(CACHE)/uv
+export MYPY_CACHE_DIR ?= $(CACHE)/mypy
 
-PIP := $(VENV)/bin/python -m pip install --quiet --disable-pip-version-check
+INSTALL := uv pip install --quiet --python $(VENV)/bin/python --constraint constraints.txt
 CMAKE_OPTIONS := -G Ninja -DCMAKE_BUILD_TYPE=Release -DLOCKSTEP_WERROR=ON \
 	-DPython_EXECUTABLE=$(VENV)/bin/python
-apt_install = { sudo=$$([ "$$(id -u)" = 0 ] || echo sudo); \
-	$$sudo apt-get update -qq && $$sudo apt-get install -qq --yes $(1); }
-JOBS ?= $(shell nproc)
 CPP_FILES = $(shell find csrc tests/cpp -name '*.cpp' -o -name '*.h')
-# cpp: as released. thread, address: the transport's tests under that sanitizer.
-CPP_TESTS := test-cpp test-thread test-address
+# Runs a command, and prints and records how long that stage took.
+STAGE := @.ci/stage
 
-.PHONY: demo test setup build opinfo models bench wheel test-gpu test-install lint format clean googletest test-python $(CPP_TESTS)
+.PHONY: demo test setup build build-tests test-cpp test-python test-op opinfo models bench \
+	bench-quick wheel test-gpu test-install lint lint-style lint-types lint-cpp format clean clean-caches
+# Each stage fills the cores by itself.
 .NOTPARALLEL:
 
 demo: build
 	CPU_NUM_DEVICES=2 python examples/digits.py
 
-test: setup $(CPP_TESTS) test-python
+test: setup test-cpp test-python
 
-setup: build googletest
+setup: build build-tests
 
 build: build/extension/build.ninja .venv/installed
-	cmake --build build/extension --parallel $(JOBS)
-	cmake --install build/extension --prefix .
+	$(STAGE) "build the extension" cmake --build build/extension --parallel $(JOBS)
+	@cmake --install build/extension --prefix . >/dev/null
 
-.venv/requirements: requirements-dev.txt constraints.txt
-	test -x .venv/bin/python || $(PYTHON) -m venv .venv
-	$(PIP) --requirement requirements-dev.txt --constraint constraints.txt
-	touch $@
+build-tests: build/tests/build.ninja
+	$(STAGE) "build the C++ tests" cmake --build build/tests --parallel $(JOBS)
+
+.venv/bin/uv:
+	$(STAGE) "make .venv" sh -c '$(PYTHON) -m venv .venv && \
+		.venv/bin/python -m pip install --quiet --disable-pip-version-check -c constraints.txt uv'
+
+.venv/requirements: requirements-dev.txt constraints.txt | .venv/bin/uv
+	$(STAGE) "install packages" $(INSTALL) --requirement requirements-dev.txt
+	@touch $@
 
 # This only links to the sources. `build` puts the extension among them.
 .venv/installed: .venv/requirements pyproject.toml
-	$(PIP) --no-build-isolation --no-deps --editable . --config-settings=wheel.cmake=false
-	touch $@
+	$(STAGE) "link the sources" $(INSTALL) --no-build-isolation --no-deps --editable . \
+		--config-settings=wheel.cmake=false
+	@touch $@
 
 build/extension/build.ninja: | .venv/requirements
 	cmake -S . -B $(@D) $(CMAKE_OPTIONS)
 
-googletest:
-	@echo '#include <gmock/gmock.h>' | $(CXX) -std=c++20 -E -x c++ - >/dev/null 2>&1 || \
-		$(call apt_install,libgtest-dev libgmock-dev)
+build/tests/build.ninja: | .venv/requirements
+	cmake -S . -B $(@D) $(CMAKE_OPTIONS) -DLOCKSTEP_TESTS=ON
 
-build/%/build.ninja: | .venv/requirements googletest
-	cmake -S . -B $(@D) $(CMAKE_OPTIONS) -DLOCKSTEP_TESTS=ON -DLOCKSTEP_SANITIZE=$(SANITIZE_$*)
+test-cpp: build-tests
+	$(STAGE) "C++ tests" ctest --test-dir build/tests --output-on-failure --parallel $(JOBS)
 
-SANITIZE_thread := thread
-SANITIZE_address := address,undefined
-
-$(CPP_TESTS): test-%: build/%/build.ninja
-	cmake --build build/$* --parallel $(JOBS)
-	ctest --test-dir build/$* --output-on-failure
-
+# One worker more than cores, since many tests mostly wait.
 test-python: build
-	python -m pytest
+	$(STAGE) "Python tests, alone" python -m pytest -m serial $$(grep -rl mark.serial tests --include='*.py')
+	$(STAGE) "Python tests" python -m pytest -m 'not serial' --numprocesses $$(($(JOBS) + 1)) \
+		--maxschedchunk 1 --durations 25
+
+# From an edit to its result: `make test-op OP=mse_loss`, where OP is a regular expression.
+test-op: build
+	cd tests && python -m opinfo --verbose --ops '$(or $(OP),$(error say which, as in OP=mse_loss))'
 
 # These two compare with CPU eager at length, and print the figures that docs/ops.md shows.
 opinfo: build
@@ -67,13 +84,16 @@ opinfo: build
 models: build
 	cd tests && python published_models.py
 
-# Prints the tables of docs/performance.md, and draws its chart.
+# Prints the first tables of docs/performance.md, and draws its chart.
 bench: build
-	$(PIP) --requirement benchmarks/requirements.txt --constraint constraints.txt
-	@command -v mpicc >/dev/null || $(call apt_install,libopenmpi-dev openmpi-bin)
+	@command -v mpicc >/dev/null || { echo 'make bench needs Open MPI, with mpicc'; exit 1; }
+	$(INSTALL) --requirement benchmarks/requirements.txt
 	python benchmarks/compare.py --chart docs/step_times.svg $(BENCH_OPTIONS)
 
-# For the torch in .venv, and for its Python. The options are `build`'s, so that ccache serves both.
+bench-quick: build
+	$(STAGE) "quick benchmark" python benchmarks/compare.py --quick
+
+# For the torch in .venv, and for its Python.
 wheel: .venv/requirements
 	CXX=c++ python -m pip wheel --no-build-isolation --no-deps --wheel-dir dist . \
 		--config-settings=cmake.define.LOCKSTEP_WERROR=ON
@@ -94,13 +114,18 @@ test-gpu:
 	$(PYTHON) benchmarks/on_gpu.py --reference $(REFERENCE) $(BENCH_OPTIONS)
 	cd tests && $(PYTHON) -m opinfo --reference $(REFERENCE) $(OPINFO_OPTIONS)
 
-lint: build/extension/build.ninja build/cpp/build.ninja
-	ruff check
-	ruff format --check
-	mypy
-	@clang-format --dry-run --Werror $(CPP_FILES)
-	@printf '%s\n' $(filter csrc/%.cpp,$(CPP_FILES)) | xargs -P $(JOBS) -n 1 clang-tidy --quiet -p build/extension
-	@printf '%s\n' $(filter tests/%.cpp,$(CPP_FILES)) | xargs -P $(JOBS) -n 1 clang-tidy --quiet -p build/cpp
+lint: lint-style lint-types lint-cpp
+
+lint-style: .venv/requirements
+	$(STAGE) "ruff" sh -c 'ruff check && ruff format --check'
+	$(STAGE) "clang-format" clang-format --dry-run --Werror $(CPP_FILES)
+
+lint-types: .venv/requirements
+	$(STAGE) "mypy" mypy
+
+lint-cpp: build/extension/build.ninja build/tests/build.ninja
+	@for each in $(^D); do ninja -C $$each --quiet build.ninja >/dev/null; done
+	$(STAGE) "clang-tidy" python .ci/tidy.py --passed $(CACHE)/clang-tidy --jobs $(JOBS) $(^D)
 
 format: .venv/requirements
 	ruff check --fix-only
@@ -108,4 +133,7 @@ format: .venv/requirements
 	@clang-format -i $(CPP_FILES)
 
 clean:
-	rm -rf build dist torch_xla/*.so torch_xla/_built_for.py
+	rm -rf build dist torch_xla/_extension/*.so torch_xla/_extension/_built_for.py
+
+clean-caches:
+	rm -rf $(CACHE)

@@ -7,6 +7,7 @@ at their training steps.
 from __future__ import annotations
 
 import argparse
+import functools
 import json
 import os
 import subprocess
@@ -67,7 +68,7 @@ def side_by_side(name: str, label: str, engines: dict[str, Program]) -> Runs:
     yield from ((engine + label, result) for engine, result in results.items())
 
 
-def workload(name: str) -> Runs:
+def workload(name: str, quick: bool) -> Runs:
     def pair(ranks: int = 1, **variables: str) -> dict[str, Program]:
         return {each: trainer(name, each, ranks=ranks, **variables) for each in ("eager", "xla")}
 
@@ -79,22 +80,30 @@ def workload(name: str) -> Runs:
     compilers = {"inductor": trainer(name, "inductor", *["--fused-optimizer"] * (name == "mlp"))}
     if name != "moco":
         compilers["jax"] = trainer(name, "jax")
-    yield from side_by_side(name, "", tuned(1) | pair() | compilers)
-    yield from side_by_side(name, ", two ranks", pair(2) | tuned(2))
+    yield from side_by_side(name, "", tuned(1) | pair() | ({} if quick else compilers))
+    yield from side_by_side(name, ", two ranks", pair(2) | ({} if quick else tuned(2)))
     yield from side_by_side(name, ", two cores", pair(1, **TWO_CORES))
 
 
-def bf16() -> Runs:
+def bf16(quick: bool) -> Runs:
     for engine in ("eager", "xla"):
-        yield engine, run_alone(trainer("gpt", engine, "--bf16", "--steps=2"))
+        yield (
+            engine,
+            run_alone(trainer("gpt", engine, "--bf16", "--steps=2", *["--batch=1"] * quick)),
+        )
 
 
-def collectives() -> Runs:
+def open_mpi() -> Result:
     with tempfile.TemporaryDirectory() as folder:
         binary = Path(folder, "mpi_collectives")
         subprocess.run(["mpicc", "-O2", HERE / "peers/mpi_collectives.c", "-o", binary], check=True)
         options = "--allow-run-as-root -n 2 --bind-to core --mca pml ob1 --mca btl self,vader"
-        yield "mpi", run("mpirun", *options.split(), binary)["us"]
+        return run("mpirun", *options.split(), binary)["us"]
+
+
+def collectives(quick: bool) -> Runs:
+    if not quick:
+        yield "mpi", open_mpi()
     for engine in ("xla", "gloo"):
         result = run(sys.executable, "collectives.py", "--engine", engine)
         if result["wrong"]:
@@ -102,7 +111,7 @@ def collectives() -> Runs:
         yield engine, result["us"]
 
 
-def start_up() -> Runs:
+def start_up(quick: bool) -> Runs:
     yield "xla", run(sys.executable, "startup.py", "--engine=xla", "--ranks=2")
     with tempfile.TemporaryDirectory() as folder:
         program = trainer("mlp", "xla", "--steps=1", XLA_PERSISTENT_CACHE_PATH=folder)
@@ -117,13 +126,19 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--keep", type=Path, help="a JSON file whose other groups are reused")
     parser.add_argument("--chart", type=Path, help="an SVG file to write")
+    parser.add_argument(
+        "--quick",
+        action="store_true",
+        help="one round of mlp and of each other group, against PyTorch alone",
+    )
     args = parser.parse_args()
+    if args.quick:
+        args.only, args.rounds = ["mlp", *others], 1
 
     groups = json.loads(args.keep.read_text()) if args.keep and args.keep.exists() else {}
     for name in args.only:
-        groups[name] = [
-            dict(workload(name) if name in STEPS else others[name]()) for _ in range(args.rounds)
-        ]
+        measure = others.get(name) or functools.partial(workload, name)
+        groups[name] = [dict(measure(args.quick)) for _ in range(args.rounds)]
         if args.keep:
             args.keep.write_text(json.dumps(groups))
     print(report.tables(groups))

@@ -22,7 +22,7 @@ import torch.distributed as dist
 
 import torch_xla
 import torch_xla.core.xla_model as xm
-from torch_xla._extension import core
+from torch_xla._extension import _C
 from torch_xla._job import stores
 
 
@@ -70,7 +70,7 @@ def measure(size: int, folder: str) -> None:
                 part()
     seconds = time.perf_counter() - start
     sizes = [path.stat().st_size for path in Path(folder).iterdir()]
-    figures = {"replicas": size, "rank": core.rank_of_device(0), "programs": len(sizes)}
+    figures = {"replicas": size, "rank": _C.rank_of_device(0), "programs": len(sizes)}
     figures |= {"bytes": sum(sizes), "ms": round(1e3 * seconds, 1), "store_calls": store.calls}
     print(json.dumps(figures), flush=True)
 

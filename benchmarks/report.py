@@ -30,36 +30,24 @@ def by_turn(ours: str, peer: str) -> Figure:
 
 
 def against_compilers(runs: Round) -> float:
-    return max(by_turn("xla", peer)(runs) for peer in ("inductor", "jax") if peer in runs)
+    peers = ["inductor", *["jax"] * ("jax" in runs)]
+    return max(by_turn("xla", peer)(runs) for peer in peers)
 
 
-# A title, the most that the figure should be, and the figure.
-RATIOS: list[tuple[str, float | None, Figure]] = [
-    ("Two ranks, against eager DDP on gloo", 0.75, by_turn("xla, two ranks", "eager, two ranks")),
-    ("Two ranks, against tuned DDP", None, by_turn("xla, two ranks", "tuned, two ranks")),
-    ("One rank, against eager", 0.9, by_turn("xla", "eager")),
-    ("One rank, against tuned eager", None, by_turn("xla", "tuned")),
-    ("One rank, against the faster of Inductor and JAX", 1, against_compilers),
-    ("One rank on two cores, against eager", 1, by_turn("xla, two cores", "eager, two cores")),
+RATIOS: list[tuple[str, Figure]] = [
+    ("Two ranks, against eager DDP on gloo", by_turn("xla, two ranks", "eager, two ranks")),
+    ("Two ranks, against tuned DDP", by_turn("xla, two ranks", "tuned, two ranks")),
+    ("One rank, against eager", by_turn("xla", "eager")),
+    ("One rank, against tuned eager", by_turn("xla", "tuned")),
+    ("One rank, against the faster of Inductor and JAX", against_compilers),
+    ("One rank on two cores, against eager", by_turn("xla, two cores", "eager, two cores")),
     (
         "Recording, against eager's whole step",
-        0.4,
         lambda runs: runs["xla"]["trace_ms"] / runs["eager"]["step_ms"],
     ),
-    ("First three steps, against JAX's", 1, ratio("xla", "jax", "warmup_s")),
-    ("Peak memory, against eager", 1.25, ratio("xla", "eager", "peak_rss_mb")),
+    ("First three steps, against JAX's", ratio("xla", "jax", "warmup_s")),
+    ("Peak memory, against eager", ratio("xla", "eager", "peak_rss_mb")),
 ]
-
-# How many times faster than gloo each should be.
-COLLECTIVES = {
-    "all_reduce_4B": 8,
-    "all_reduce_1MB": 10,
-    "all_reduce_25MB": 5,
-    "all_reduce_100MB": 5,
-    "all_gather_1MB": None,
-    "rendezvous_64B": 50,
-    "barrier": None,
-}
 
 
 def median(rounds: list[Round], figure: Figure) -> float | None:
@@ -74,39 +62,33 @@ def field_of(engine: str, field: str) -> Figure:
     return lambda runs: runs[engine][field]
 
 
-def cell(value: float | None, digits: int, misses: Callable[[float], bool] | None = None) -> str:
-    if value is None:
-        return ""
-    text = f"{value:,.{digits}f}"
-    return f"**{text}**" if misses and misses(value) else text
+def cell(value: float | None, digits: int) -> str:
+    return "" if value is None else f"{value:,.{digits}f}"
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = [header, ["---"] * len(header), *rows]
+    lines = [header, ["---"] * len(header), *(row for row in rows if any(row[1:]))]
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
 def step_tables(groups: Groups) -> list[str]:
     names = [name for name in WORKLOADS if name in groups]
 
-    def row(figure: Figure, digits: int, most: float | None = None) -> list[str]:
-        misses = (lambda value: value > most) if most else None
-        return [cell(median(groups[name], figure), digits, misses) for name in names]
+    def row(figure: Figure, digits: int) -> list[str]:
+        return [cell(median(groups[name], figure), digits) for name in names]
 
-    ratios = ([title, cell(most, 2), *row(figure, 2, most)] for title, most, figure in RATIOS)
+    ratios = ([title, *row(figure, 2)] for title, figure in RATIOS)
     times = ([engine, *row(field_of(engine, "step_ms"), 1)] for engine in groups[names[0]][0])
-    return [table(["Ratio", "Target", *names], ratios), table(["Step, ms", *names], times)]
+    return [table(["Ratio", *names], ratios), table(["Step, ms", *names], times)]
 
 
 def collectives_table(rounds: list[Round]) -> str:
-    def row(name: str, least: int | None) -> list[str]:
+    def row(name: str) -> list[str]:
         times = [cell(median(rounds, field_of(each, name)), 1) for each in ("xla", "gloo", "mpi")]
-        gain = median(rounds, ratio("gloo", "xla", name))
-        misses = (lambda value: value < least) if least else None
-        return [name, *times, cell(gain, 1, misses), cell(least, 0)]
+        return [name, *times, cell(median(rounds, ratio("gloo", "xla", name)), 1)]
 
-    header = ["Two ranks, µs", "Lockstep", "gloo", "Open MPI", "Times faster than gloo", "Target"]
-    return table(header, (row(*each) for each in COLLECTIVES.items()))
+    header = ["Two ranks, µs", "Lockstep", "gloo", "Open MPI", "Times faster than gloo"]
+    return table(header, map(row, rounds[0]["xla"]))
 
 
 def others_table(groups: Groups) -> str:

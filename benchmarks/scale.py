@@ -13,11 +13,11 @@ import harness
 harness.limit_threads()
 
 import torch  # noqa: E402
-from collectives import median_us  # noqa: E402
 
 import torch_xla  # noqa: E402
 import torch_xla.core.xla_model as xm  # noqa: E402
 import torch_xla.runtime as xr  # noqa: E402
+from collectives import median_us  # noqa: E402
 
 COUNTS = {"thread": (2, 4, 8, 16, 32, 64), "fork": (2, 4, 8, 16)}
 

@@ -127,22 +127,22 @@ class Moco(nn.Module):
         self.pointer[0] = (start + len(keys)) % self.queue.shape[1]
 
 
-def _mlp_batch(rng: torch.Generator, ranks: int) -> Batch:
-    return torch.randn(64, 128, generator=rng), torch.randn(64, 128, generator=rng)
+def _mlp_batch(rng: torch.Generator, ranks: int, size: int) -> Batch:
+    return torch.randn(size, 128, generator=rng), torch.randn(size, 128, generator=rng)
 
 
-def _gpt_batch(rng: torch.Generator, ranks: int) -> Batch:
-    text = torch.randint(Gpt.VOCAB, (8, Gpt.LENGTH + 1), generator=rng)
+def _gpt_batch(rng: torch.Generator, ranks: int, size: int) -> Batch:
+    text = torch.randint(Gpt.VOCAB, (size, Gpt.LENGTH + 1), generator=rng)
     return text[:, :-1].contiguous(), text[:, 1:].contiguous()
 
 
-def _resnet_batch(rng: torch.Generator, ranks: int) -> Batch:
-    return torch.randn(16, 3, 64, 64, generator=rng), torch.randint(1000, (16,), generator=rng)
+def _resnet_batch(rng: torch.Generator, ranks: int, size: int) -> Batch:
+    return torch.randn(size, 3, 64, 64, generator=rng), torch.randint(1000, (size,), generator=rng)
 
 
-def _moco_batch(rng: torch.Generator, ranks: int) -> Batch:
-    query, key = (torch.randn(16, 3, 64, 64, generator=rng) for _ in range(2))
-    return query, key, torch.randperm(16 * ranks, generator=rng)
+def _moco_batch(rng: torch.Generator, ranks: int, size: int) -> Batch:
+    query, key = (torch.randn(size, 3, 64, 64, generator=rng) for _ in range(2))
+    return query, key, torch.randperm(size * ranks, generator=rng)
 
 
 ADAMW = {"lr": 1e-3, "weight_decay": 1e-2}
@@ -152,7 +152,8 @@ SGD = {"lr": 0.003, "momentum": 0.9, "weight_decay": 1e-4}
 @dataclass(frozen=True)
 class Workload:
     make_model: Callable[[], nn.Module]
-    make_batch: Callable[[torch.Generator, int], Batch]
+    make_batch: Callable[[torch.Generator, int, int], Batch]
+    batch_size: int
     adamw: bool
     max_grad_norm: float | None = None
 
@@ -161,10 +162,10 @@ class Workload:
         torch.manual_seed(0)
         return self.make_model()
 
-    def batches(self, rank: int = 0, ranks: int = 1) -> list[Batch]:
+    def batches(self, rank: int = 0, ranks: int = 1, size: int | None = None) -> list[Batch]:
         """Four CPU batches to cycle through; they differ between ranks."""
         rng = torch.Generator().manual_seed(1 + rank)
-        return [self.make_batch(rng, ranks) for _ in range(4)]
+        return [self.make_batch(rng, ranks, size or self.batch_size) for _ in range(4)]
 
     def updater(self, model: nn.Module, fused: bool = False) -> Callable[[], None]:
         """A function that applies the model's gradients. The caller clears them."""
@@ -181,8 +182,8 @@ class Workload:
 
 
 WORKLOADS = {
-    "mlp": Workload(Mlp, _mlp_batch, adamw=True),
-    "gpt": Workload(Gpt, _gpt_batch, adamw=True, max_grad_norm=1.0),
-    "resnet": Workload(Resnet, _resnet_batch, adamw=False),
-    "moco": Workload(Moco, _moco_batch, adamw=False),
+    "mlp": Workload(Mlp, _mlp_batch, 64, adamw=True),
+    "gpt": Workload(Gpt, _gpt_batch, 8, adamw=True, max_grad_norm=1.0),
+    "resnet": Workload(Resnet, _resnet_batch, 16, adamw=False),
+    "moco": Workload(Moco, _moco_batch, 16, adamw=False),
 }

@@ -44,7 +44,8 @@ def assert_as_eager(program, tolerance=1e-5):
 
 
 def compiles():
-    return (metrics.metric_data("CompileTime") or [0])[0]
+    """Counts new programs, whether or not the disk had them."""
+    return metrics.counter_value("UncachedCompile") or 0
 
 
 def executions():

@@ -1,7 +1,9 @@
 """Runs a program as a user would, and watches it from outside."""
 
 import contextlib
+import multiprocessing
 import os
+import runpy
 import secrets
 import signal
 import socket
@@ -97,7 +99,58 @@ class Script:
         return status
 
 
-def run(*argv, **variables):
-    """Returns the exit status and the output."""
+def run_fresh(*argv, **variables):
+    """Returns the exit status and the output. For a test of start-up, exit or the loader."""
     with Script(*argv, **variables) as script:
         return script.finish(), script.output
+
+
+def run(*argv, seconds=PATIENCE_SECONDS, **variables):
+    """The same in a fork of the warm server, whose ranks are forks too. That spares each process
+    seconds of imports. `argv` starts with a script, or with `-m` and a module."""
+    with tempfile.NamedTemporaryFile("r", errors="replace") as log:
+        environment = os.environ | {name: str(value) for name, value in variables.items()}
+        process = multiprocessing.get_context("forkserver").Process(
+            target=_run_as_main, args=([*map(str, argv)], environment, log.name)
+        )
+        process.start()
+        try:
+            process.join(seconds)
+            assert process.exitcode is not None, "the script did not end"
+            assert wait_until(lambda: not _group_of(process), 10), "processes outlived the job"
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            print(output := log.read())
+        return process.exitcode, output
+
+
+def _group_of(leader):
+    """Its living members. An orphan may stay a zombie, where process 1 reaps none."""
+    found = []
+    for path in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):
+            state, _, group, *_ = path.read_text().rpartition(")")[2].split()
+            found += [path] * (state != "Z" and int(group) == leader.pid)
+    return found
+
+
+def _run_as_main(argv, environment, log):
+    import torch_xla
+
+    os.setpgrp()
+    os.environ.clear()
+    os.environ.update(environment)
+    for descriptor in (1, 2):
+        os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), descriptor)
+    args, _, debug = torch_xla.launch.__defaults__
+    torch_xla.launch.__defaults__ = args, "fork", debug
+    # A script's own children start as they would from a fresh interpreter.
+    multiprocessing.set_start_method(None, force=True)
+    if argv[0] == "-m":
+        sys.argv = argv[1:]
+        runpy.run_module(argv[1], run_name="__main__", alter_sys=True)
+    else:
+        sys.argv = argv
+        sys.path.insert(0, str(Path(argv[0]).parent))
+        runpy.run_path(argv[0], run_name="__main__")

@@ -8,7 +8,7 @@ import torch_xla._plugins
 
 def build(folder):
     """Returns the variables under which a process takes it for CUDA's plugin and driver."""
-    inner = torch_xla._plugins.find_plugin()
+    inner = torch_xla._plugins.current().find_plugin()
     library = Path(folder, "jax_plugins/xla_cuda13/xla_cuda_plugin.so")
     library.parent.mkdir(parents=True)
     source = Path(__file__).parent / "cpp/plugin/wrapper.cpp"
@@ -22,4 +22,5 @@ def build(folder):
         "PYTHONPATH": folder,
         "LD_LIBRARY_PATH": folder,
         "PJRT_DEVICE": "CUDA",
+        "XLA_PERSISTENT_CACHE_PATH": "",  # Tests make its compiler fail.
     }

@@ -2,12 +2,12 @@
 
 import torch
 
-from torch_xla import _devices
-from torch_xla._extension import core
+from torch_xla._device import devices
+from torch_xla._extension import _C
 
 
 def _xla_get_default_device() -> str:
-    return str(_devices.device())
+    return str(devices.device())
 
 
 def _xla_get_tensor_id(tensor: torch.Tensor) -> int:
@@ -16,8 +16,8 @@ def _xla_get_tensor_id(tensor: torch.Tensor) -> int:
 
 
 def _init_computation_client() -> None:
-    core.start()
+    _C.start()
 
 
 def _xla_runtime_is_initialized() -> bool:
-    return core.is_started()
+    return _C.is_started()

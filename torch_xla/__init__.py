@@ -4,22 +4,17 @@ Importing this registers the `xla` device, the `xla` process-group backend and t
 method. It does not start the runtime, so a process may import it and then fork.
 """
 
-from torch_xla import (
-    _XLAC,
-    _diagnosis,
-    _exit,
-    _rules,
-    _settings,
-    _torch_patches,
-    experimental,
-    runtime,
-)
-from torch_xla._devices import device, device_count, devices, manual_seed, real_devices
+from torch_xla import _XLAC, _rules, _torch_patches, experimental, runtime
+from torch_xla._compatibility import pickled_names as _pickled_names
+from torch_xla._device.devices import device, device_count, devices, manual_seed, real_devices
+from torch_xla._device.start import start as _start
 from torch_xla._diagnosis import PerformanceWarning
-from torch_xla._explain import explain
-from torch_xla._extension import core as _core
+from torch_xla._diagnosis import listener as _listener
+from torch_xla._diagnosis.explain import explain
+from torch_xla._execution import ending as _ending
+from torch_xla._execution.steps import compile, step, sync
+from torch_xla._extension import _C
 from torch_xla._job.launch import launch
-from torch_xla._steps import compile, step, sync
 from torch_xla.distributed import xla_backend
 
 __version__ = "2.16.0+lockstep"
@@ -41,9 +36,10 @@ __all__ = [
     "sync",
 ]
 
-_core.configure(_settings.choose)
-_diagnosis.register()
+_C.configure(_start)
+_listener.register()
 _rules.register()
 _torch_patches.apply()
 xla_backend.register()
-_exit.register()
+_ending.register()
+_pickled_names.keep()

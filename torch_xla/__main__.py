@@ -2,7 +2,7 @@
 
 import sys
 
-from torch_xla import _doctor
+from torch_xla._diagnosis import doctor
 
 if __name__ == "__main__":
-    sys.exit(_doctor.main())
+    sys.exit(doctor.main())

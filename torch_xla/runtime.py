@@ -2,39 +2,37 @@
 
 import os
 
-from torch_xla import _devices, _plugins
-from torch_xla._dynamo import constant_when_traced
-from torch_xla._extension import core
+from torch_xla import _plugins
+from torch_xla._device import devices, ranks
+from torch_xla._extension import _C
 from torch_xla._job import membership
+from torch_xla._settings import choices
 
 
 def device_type() -> str | None:
     """The kind of hardware, such as 'CPU'."""
-    return _plugins.device_type()
+    return _plugins.current().name
 
 
 def set_device_type(pjrt_device: str) -> None:
-    if core.is_started() and _plugins.kind_named(pjrt_device) != device_type():
+    if _C.is_started() and _plugins.named(pjrt_device) != _plugins.current():
         raise RuntimeError(
             f"cannot change the device type to {pjrt_device!r}: the runtime has already started "
             f"on {device_type()!r}"
         )
-    os.environ["PJRT_DEVICE"] = pjrt_device
+    choices.choose_device(pjrt_device)
 
 
-@constant_when_traced
 def world_size() -> int:
-    return membership.place().world_size
+    return ranks.world_size()
 
 
-@constant_when_traced
 def global_ordinal() -> int:
-    return membership.place().rank
+    return ranks.rank()
 
 
-@constant_when_traced
 def local_ordinal() -> int:
-    return membership.place().local_rank
+    return ranks.local_rank()
 
 
 def process_index() -> int:
@@ -54,17 +52,21 @@ def host_index() -> int:
 
 
 def addressable_device_count() -> int:
-    return _devices.device_count()
+    return devices.device_count()
 
 
 def local_device_count() -> int:
     """The ranks on this host or, outside a job, how many `launch` would start."""
-    return membership.place().local_size if _devices.is_rank() else _plugins.host_device_count()
+    return (
+        membership.place().local_size
+        if devices.is_rank()
+        else _plugins.current().host_device_count()
+    )
 
 
 def global_device_count() -> int:
     """The ranks in the job or, outside one, how many `launch` would start."""
-    return world_size() if _devices.is_rank() else _plugins.host_device_count()
+    return world_size() if devices.is_rank() else _plugins.current().host_device_count()
 
 
 def global_runtime_device_count() -> int:
@@ -73,10 +75,9 @@ def global_runtime_device_count() -> int:
 
 def initialize_cache(path: str | os.PathLike[str], readonly: bool = False) -> None:
     """Keeps compiled programs in the folder `path`, for later runs and for other ranks."""
-    if core.is_started():
+    if _C.is_started():
         raise AssertionError("initialize_cache must be called before the device is first used")
-    os.environ["XLA_PERSISTENT_CACHE_PATH"] = os.fspath(path)
-    os.environ["XLA_PERSISTENT_CACHE_READ_ONLY"] = str(int(readonly))
+    choices.choose_cache(path, readonly)
 
 
 def using_pjrt() -> bool:

@@ -4,11 +4,10 @@
 #include <ATen/ops/empty.h>
 #include <c10/core/InferenceMode.h>
 
-#include "collectives/host_lowering.h"
 #include "collectives/job.h"
 #include "collectives/journal.h"
-#include "collectives/native_calls.h"
-#include "runtime/events.h"
+#include "collectives/native/calls.h"
+#include "runtime/diagnosis/events.h"
 #include "runtime/process.h"
 #include "tensor/copies.h"
 #include "tensor/values.h"
@@ -20,28 +19,28 @@ using at::Tensor;
 using at::TensorList;
 using transport::Call;
 
-class QueuedJob final : public Pending {
+class QueuedTask final : public Pending {
  public:
-  QueuedJob(std::string description, std::function<int()> job)
+  QueuedTask(std::string description, std::function<int()> task)
       : description_(std::move(description)),
-        job_(runtime::device().submit_host_job(
-            [peer = peer_, job = std::move(job)] { *peer = job(); })) {}
+        task_(runtime::device().submit_host_task(
+            [peer = peer_, task = std::move(task)] { *peer = task(); })) {}
 
   bool is_done() override {
-    return job_.outcome.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+    return task_.outcome.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
   }
 
   int wait(Timeout timeout) override {
-    TORCH_CHECK(!timeout || job_.outcome.wait_for(*timeout) == std::future_status::ready,
+    TORCH_CHECK(!timeout || task_.outcome.wait_for(*timeout) == std::future_status::ready,
                 "the wait for ", description_, " timed out after ", timeout->count(), " ms");
-    runtime::device().wait(job_);
+    runtime::device().wait(task_);
     return *peer_;
   }
 
  private:
   std::string description_;
   std::shared_ptr<int> peer_ = std::make_shared<int>();
-  runtime::Device::HostJob job_;
+  runtime::Device::HostTask task_;
 };
 
 class Finished final : public Pending {
@@ -54,34 +53,6 @@ class Finished final : public Pending {
  private:
   int peer_;
 };
-
-void record(const Call& call, TensorList inputs, TensorList outputs) {
-  graph::Values operands;
-  std::vector<size_t> piece_counts;
-  for (const Tensor& input : inputs) {
-    const graph::Values pieces = tensor::read_pieces(input);
-    operands.insert(operands.end(), pieces.begin(), pieces.end());
-    piece_counts.push_back(pieces.size());
-  }
-  std::vector<graph::Shape> shapes;
-  if (is_in_place(call)) {
-    for (const graph::Value& piece : operands) shapes.push_back(piece.shape());
-  } else {
-    for (const Tensor& output : outputs) shapes.push_back(tensor::shape_of(output));
-  }
-  const graph::Values results = record_host_call(call, std::move(operands), std::move(shapes));
-  std::span<const graph::Value> rest = results;
-  for (size_t i = 0; i < outputs.size(); ++i) {
-    if (is_in_place(call)) {
-      tensor::write_pieces(outputs[i], rest.first(piece_counts[i]));
-      rest = rest.subspan(piece_counts[i]);
-    } else {
-      tensor::write(outputs[i], results[i]);
-    }
-  }
-  // A receiver must not have to wait until this rank happens to sync.
-  if (call.kind == transport::Kind::kSend) runtime::device().submit_effects();
-}
 
 transport::Stream bytes_of(const std::vector<Tensor>& contiguous) {
   transport::Stream stream;
@@ -100,7 +71,7 @@ std::shared_ptr<Pending> queue(const Call& call, TensorList inputs, TensorList o
   for (const Tensor& input : inputs) {
     // Writing one part of an output must not change a part of the input that is yet to be sent.
     const bool is_overwritten =
-        !is_in_place(call) && std::ranges::any_of(outputs, [&](const Tensor& output) {
+        !call.is_in_place() && std::ranges::any_of(outputs, [&](const Tensor& output) {
           return output.is_alias_of(input);
         });
     sent.push_back(is_plain(input) && !is_overwritten
@@ -111,7 +82,7 @@ std::shared_ptr<Pending> queue(const Call& call, TensorList inputs, TensorList o
   std::vector<Tensor> received;
   for (size_t i = 0; i < outputs.size(); ++i) {
     const Tensor& target = targets.emplace_back(outputs[i].tensor_data());
-    if (is_in_place(call)) {
+    if (call.is_in_place()) {
       received.push_back(sent[i]);
     } else {
       received.push_back(is_plain(target) ? target
@@ -134,8 +105,8 @@ std::shared_ptr<Pending> stage(const Call& call, TensorList inputs, TensorList o
   const std::vector<Tensor> sent = tensor::to_cpu(inputs);
   std::vector<Tensor> received;
   for (const Tensor& output : outputs) {
-    received.push_back(is_in_place(call) ? sent[received.size()]
-                                         : at::empty(output.sizes(), output.scalar_type()));
+    received.push_back(call.is_in_place() ? sent[received.size()]
+                                          : at::empty(output.sizes(), output.scalar_type()));
   }
   const int peer = queue(call, sent, received)->wait({});
   const c10::InferenceMode no_autograd;
@@ -163,7 +134,7 @@ void check_tensors(const Call& call, TensorList inputs, TensorList outputs) {
 
 std::shared_ptr<Pending> communicate(const Call& call, TensorList inputs, TensorList outputs) {
   check_tensors(call, inputs, outputs);
-  if (is_in_place(call) && call.members.size() == 1) return nullptr;
+  if (call.is_in_place() && call.members.size() == 1) return nullptr;
   const bool is_on_host = (inputs.empty() ? outputs : inputs).front().is_cpu();
   journal::note_call(call.description, !is_on_host);
   if (is_native_replica()) {
@@ -171,14 +142,12 @@ std::shared_ptr<Pending> communicate(const Call& call, TensorList inputs, Tensor
     return nullptr;
   }
   if (is_on_host) return queue(call, inputs, outputs);
-  if (!runtime::device().target().has_kernels || call.peer == transport::kAnyRank)
-    return stage(call, inputs, outputs);
-  record(call, inputs, outputs);
-  return nullptr;
+  if (call.peer != transport::kAnyRank && transport_hook(call, inputs, outputs)) return nullptr;
+  return stage(call, inputs, outputs);
 }
 
-std::shared_ptr<Pending> run_in_order(const Call& call, std::function<int()> job) {
-  return std::make_shared<QueuedJob>(call.description, std::move(job));
+std::shared_ptr<Pending> run_in_order(const Call& call, std::function<int()> task) {
+  return std::make_shared<QueuedTask>(call.description, std::move(task));
 }
 
 }  // namespace lockstep::collectives

@@ -6,6 +6,7 @@
 
 #include <optional>
 
+#include "runtime/hook.h"
 #include "transport/call.h"
 
 namespace lockstep::collectives {
@@ -33,7 +34,13 @@ void check_tensors(const transport::Call& call, at::TensorList inputs, at::Tenso
 std::shared_ptr<Pending> communicate(const transport::Call& call, at::TensorList inputs,
                                      at::TensorList outputs);
 
-// Runs `job` on the launch thread, after every earlier call. It returns the peer.
-std::shared_ptr<Pending> run_in_order(const transport::Call& call, std::function<int()> job);
+// Lets a platform whose programs can reach the transport record such a call on xla tensors. Other
+// platforms' tensors are staged through the host.
+inline constexpr runtime::Hook<bool(const transport::Call&, at::TensorList inputs,
+                                    at::TensorList outputs)>
+    transport_hook;
+
+// Runs `task` on the launch thread, after every earlier call. It returns the peer.
+std::shared_ptr<Pending> run_in_order(const transport::Call& call, std::function<int()> task);
 
 }  // namespace lockstep::collectives

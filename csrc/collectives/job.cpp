@@ -2,9 +2,9 @@
 
 #include <pthread.h>
 
-#include "collectives/device_peers.h"
 #include "collectives/journal.h"
-#include "collectives/thread_peers.h"
+#include "collectives/native/device_peers.h"
+#include "collectives/native/thread_peers.h"
 #include "runtime/process.h"
 
 namespace lockstep::collectives {
@@ -49,7 +49,7 @@ Standing standing() {
   if (!is_native_replica())
     return {job_transport().placement().rank, job_transport().placement().world_size};
   const runtime::Target& target = runtime::device().target();
-  return {target.rank, static_cast<int>(target.device_ids.size())};
+  return {target.rank, static_cast<int>(target.platform.device_ids().size())};
 }
 
 void join(transport::Placement place, std::unique_ptr<transport::Wire> wire,
@@ -61,8 +61,8 @@ void join(transport::Placement place, std::unique_ptr<transport::Wire> wire,
     device->wait_until_idle();
   }
   const std::string activity = "the start of the job";
-  const transport::Patience patience(place.rank, activity, default_timeout(), interrupt);
-  current = new transport::Transport(std::move(place), std::move(wire), patience);
+  const transport::Deadline deadline(place.rank, activity, default_timeout(), interrupt);
+  current = new transport::Transport(std::move(place), std::move(wire), deadline);
 }
 
 void fail_job(const std::string& reason) {

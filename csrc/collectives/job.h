@@ -27,7 +27,7 @@ void part_devices();
 // Whether the current device is such a replica.
 bool is_native_replica();
 
-// The calling thread's.
+// The rank and the job of the calling thread.
 struct Standing {
   int rank;
   int world_size;

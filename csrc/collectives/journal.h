@@ -4,7 +4,7 @@
 #include <functional>
 #include <span>
 
-#include "runtime/spans.h"
+#include "runtime/diagnosis/spans.h"
 
 namespace lockstep::collectives::journal {
 

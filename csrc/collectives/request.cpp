@@ -5,7 +5,7 @@
 
 #include "collectives/job.h"
 #include "collectives/journal.h"
-#include "collectives/native_calls.h"
+#include "collectives/native/calls.h"
 #include "collectives/receives.h"
 #include "runtime/process.h"
 #include "tensor/values.h"
@@ -131,9 +131,9 @@ void Request::broadcast(Tensors tensors, int64_t root) {
 void Request::all_gather(Tensors outputs, const Tensor& input) {
   check_blocks("all_gather", outputs, input);
   if (differ_in_shape(outputs)) {
-    trade("all_gather of " + describe(outputs), outputs, std::vector(size(), input),
-          bytes_of_each(outputs), Counts(size(), bytes_of(input)),
-          std::ranges::max(bytes_of_each(outputs)));
+    exchange("all_gather of " + describe(outputs), outputs, std::vector(size(), input),
+             bytes_of_each(outputs), Counts(size(), bytes_of(input)),
+             std::ranges::max(bytes_of_each(outputs)));
   } else {
     keep(communicate(call(Kind::kAllGather, "all_gather of " + describe(input)), input, outputs));
   }
@@ -161,8 +161,8 @@ void Request::gather(Tensors outputs, const Tensor& input, int64_t root) {
   if (is_root) check_blocks("gather", outputs, input);
   TORCH_CHECK_VALUE(!is_root || !differ_in_shape(outputs),
                     "gather: the outputs must have one shape, but got ", describe(outputs));
-  trade(description, is_root ? outputs : Tensors(), input,
-        Counts(size(), is_root ? bytes_of(input) : 0), only_at(root, input), bytes_of(input));
+  exchange(description, is_root ? outputs : Tensors(), input,
+           Counts(size(), is_root ? bytes_of(input) : 0), only_at(root, input), bytes_of(input));
 }
 
 void Request::scatter(const Tensor& output, Tensors inputs, int64_t root) {
@@ -172,8 +172,8 @@ void Request::scatter(const Tensor& output, Tensors inputs, int64_t root) {
   if (is_root) check_blocks("scatter", inputs, output);
   TORCH_CHECK_VALUE(!is_root || !differ_in_shape(inputs),
                     "scatter: the inputs must have one shape, but got ", describe(inputs));
-  trade(description, output, is_root ? inputs : Tensors(), only_at(root, output),
-        Counts(size(), is_root ? bytes_of(output) : 0), bytes_of(output));
+  exchange(description, output, is_root ? inputs : Tensors(), only_at(root, output),
+           Counts(size(), is_root ? bytes_of(output) : 0), bytes_of(output));
 }
 
 void Request::all_to_all(Tensors outputs, Tensors inputs) {
@@ -182,8 +182,8 @@ void Request::all_to_all(Tensors outputs, Tensors inputs) {
                     " inputs and ", outputs.size(), " outputs");
   check_dtypes("all_to_all", inputs, inputs[0]);
   check_dtypes("all_to_all", outputs, inputs[0]);
-  trade("all_to_all of " + dtype_text(inputs[0]) + " tensors", outputs, inputs,
-        bytes_of_each(outputs), bytes_of_each(inputs));
+  exchange("all_to_all of " + dtype_text(inputs[0]) + " tensors", outputs, inputs,
+           bytes_of_each(outputs), bytes_of_each(inputs));
 }
 
 void Request::all_to_all(const Tensor& output, const Tensor& input, at::IntArrayRef output_rows,
@@ -192,9 +192,9 @@ void Request::all_to_all(const Tensor& output, const Tensor& input, at::IntArray
   Counts sent = split_bytes(input, input_rows, size());
   const bool is_even = input_rows.empty() && output_rows.empty() && input.numel() == output.numel();
   const std::optional<int64_t> longest = is_even ? std::optional(sent.front()) : std::nullopt;
-  trade(c10::str("all_to_all of rows of ", dtype_text(input), "[",
-                 graph::join(input.sizes().slice(1), ","), "]"),
-        output, input, split_bytes(output, output_rows, size()), std::move(sent), longest);
+  exchange(c10::str("all_to_all of rows of ", dtype_text(input), "[",
+                    graph::join(input.sizes().slice(1), ","), "]"),
+           output, input, split_bytes(output, output_rows, size()), std::move(sent), longest);
 }
 
 void Request::permute(const Tensor& output, const Tensor& input, at::IntArrayRef pairs) {
@@ -210,9 +210,9 @@ void Request::permute(const Tensor& output, const Tensor& input, at::IntArrayRef
   }
   const bool sends = target_of.contains(position_);
   const bool receives = source_of.contains(position_);
-  trade("collective_permute of " + describe(input), receives ? Tensors(output) : Tensors(), input,
-        receives ? only_at(source_of[position_], output) : Counts(size()),
-        sends ? only_at(target_of[position_], input) : Counts(size()), bytes_of(input), pairs);
+  exchange("collective_permute of " + describe(input), receives ? Tensors(output) : Tensors(),
+           input, receives ? only_at(source_of[position_], output) : Counts(size()),
+           sends ? only_at(target_of[position_], input) : Counts(size()), bytes_of(input), pairs);
 }
 
 void Request::send(const Tensor& tensor, int64_t peer, int tag) {
@@ -301,15 +301,15 @@ void Request::check_blocks(const char* name, Tensors blocks, const Tensor& block
                     size(), " ranks, but got ", blocks.empty() ? "none" : describe(blocks));
 }
 
-void Request::trade(std::string description, Tensors outputs, Tensors inputs, Counts receive_bytes,
-                    Counts send_bytes, std::optional<int64_t> longest_block,
-                    at::IntArrayRef pairs) {
-  Call trading = call(Kind::kAllToAll, std::move(description));
-  trading.send_bytes = std::move(send_bytes);
-  trading.receive_bytes = std::move(receive_bytes);
-  trading.longest_block = longest_block;
-  trading.pairs = pairs.vec();
-  keep(communicate(trading, inputs, outputs));
+void Request::exchange(std::string description, Tensors outputs, Tensors inputs,
+                       Counts receive_bytes, Counts send_bytes,
+                       std::optional<int64_t> longest_block, at::IntArrayRef pairs) {
+  Call exchanging = call(Kind::kAllToAll, std::move(description));
+  exchanging.send_bytes = std::move(send_bytes);
+  exchanging.receive_bytes = std::move(receive_bytes);
+  exchanging.longest_block = longest_block;
+  exchanging.pairs = pairs.vec();
+  keep(communicate(exchanging, inputs, outputs));
 }
 
 Counts Request::only_at(int64_t position, const Tensor& tensor) const {

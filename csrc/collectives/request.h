@@ -53,9 +53,9 @@ class Request {
                             Tensors described) const;
   int rank_at(int64_t position, const char* name) const;
   void check_blocks(const char* name, Tensors blocks, const Tensor& block) const;
-  void trade(std::string description, Tensors outputs, Tensors inputs,
-             std::vector<int64_t> receive_bytes, std::vector<int64_t> send_bytes,
-             std::optional<int64_t> longest_block = {}, at::IntArrayRef pairs = {});
+  void exchange(std::string description, Tensors outputs, Tensors inputs,
+                std::vector<int64_t> receive_bytes, std::vector<int64_t> send_bytes,
+                std::optional<int64_t> longest_block = {}, at::IntArrayRef pairs = {});
   std::vector<int64_t> only_at(int64_t position, const Tensor& tensor) const;
   void keep(std::shared_ptr<Pending> pending);
 

@@ -18,22 +18,22 @@ Shape common_shape(std::span<const Value> operands) {
   return shape;
 }
 
-Value retyping(const char* name, DType dtype, Values operands) {
+Value retyping(Primitive primitive, DType dtype, Values operands) {
   const Shape shape = common_shape(operands).with(dtype);
-  return Node::make(Op::kElementwise, shape, std::move(operands), {}, name);
+  return Node::make(op::Elementwise{primitive}, shape, std::move(operands));
 }
 
 }  // namespace
 
-Value elementwise(const char* name, Values operands) {
+Value elementwise(Primitive primitive, Values operands) {
   const DType dtype = operands.front().dtype();
-  return retyping(name, dtype, std::move(operands));
+  return retyping(primitive, dtype, std::move(operands));
 }
 
-Value compare(const char* direction, const Value& a, const Value& b) {
+Value compare(Direction direction, const Value& a, const Value& b) {
   Values operands{a, b};
   const Shape shape = common_shape(operands).with(DType::kBool);
-  return Node::make(Op::kCompare, shape, std::move(operands), {}, direction);
+  return Node::make(op::Compare{direction}, shape, std::move(operands));
 }
 
 Value select(const Value& condition, const Value& if_true, const Value& if_false) {
@@ -43,7 +43,7 @@ Value select(const Value& condition, const Value& if_true, const Value& if_false
   expect(condition.dtype() == DType::kBool &&
              (condition.rank() == 0 || condition.dims() == shape.dims()),
          "select has a matching boolean condition", {condition.shape(), shape});
-  return Node::make(Op::kElementwise, shape, std::move(operands), {}, "stablehlo.select");
+  return Node::make(op::Elementwise{Primitive::kSelect}, shape, std::move(operands));
 }
 
 Value convert(const Value& x, DType dtype) {
@@ -52,9 +52,9 @@ Value convert(const Value& x, DType dtype) {
   Value source = is_complex(dtype) ? x : real(x);
   // XLA saturates where the processor, and so eager, wraps around: -1.0 must become 255 in u8.
   if (is_float(source.dtype()) && is_integer(dtype) && byte_size(dtype) < 4) {
-    source = retyping("stablehlo.convert", DType::kI32, {source});
+    source = retyping(Primitive::kConvert, DType::kI32, {source});
   }
-  return source.dtype() == dtype ? source : retyping("stablehlo.convert", dtype, {source});
+  return source.dtype() == dtype ? source : retyping(Primitive::kConvert, dtype, {source});
 }
 
 Value lowest(DType dtype) {
@@ -72,36 +72,46 @@ Value highest(DType dtype) {
 }
 
 Value real(const Value& x) {
-  return is_complex(x.dtype()) ? retyping("stablehlo.real", real_type(x.dtype()), {x}) : x;
+  return is_complex(x.dtype()) ? retyping(Primitive::kReal, real_type(x.dtype()), {x}) : x;
 }
 
-Value imag(const Value& x) { return retyping("stablehlo.imag", real_type(x.dtype()), {x}); }
+Value imag(const Value& x) { return retyping(Primitive::kImag, real_type(x.dtype()), {x}); }
 
 Value complex(const Value& real_part, const Value& imaginary_part) {
   const DType dtype = real_part.dtype() == DType::kF32 ? DType::kC64 : DType::kC128;
-  return retyping("stablehlo.complex", dtype, {real_part, imaginary_part});
+  return retyping(Primitive::kComplex, dtype, {real_part, imaginary_part});
 }
 
 Value operator+(const Value& a, const Value& b) {
-  return a.dtype() == DType::kBool ? a | b : elementwise("stablehlo.add", {a, b});
+  return a.dtype() == DType::kBool ? a | b : elementwise(Primitive::kAdd, {a, b});
 }
 
 Value operator*(const Value& a, const Value& b) {
-  return a.dtype() == DType::kBool ? a & b : elementwise("stablehlo.multiply", {a, b});
+  return a.dtype() == DType::kBool ? a & b : elementwise(Primitive::kMultiply, {a, b});
 }
 
 Value max(const Value& a, const Value& b) {
-  return a.dtype() == DType::kBool ? a | b : elementwise("stablehlo.maximum", {a, b});
+  return a.dtype() == DType::kBool ? a | b : elementwise(Primitive::kMax, {a, b});
 }
 
 Value min(const Value& a, const Value& b) {
-  return a.dtype() == DType::kBool ? a & b : elementwise("stablehlo.minimum", {a, b});
+  return a.dtype() == DType::kBool ? a & b : elementwise(Primitive::kMin, {a, b});
 }
 
 Value abs(const Value& x) {
   const bool never_negative =
       x.dtype() == DType::kBool || (is_integer(x.dtype()) && !is_signed(x.dtype()));
-  return never_negative ? x : retyping("stablehlo.abs", real_type(x.dtype()), {x});
+  return never_negative ? x : retyping(Primitive::kAbs, real_type(x.dtype()), {x});
+}
+
+Value combine(Combiner combiner, const Value& a, const Value& b) {
+  switch (combiner) {
+    case Combiner::kSum: return a + b;
+    case Combiner::kProduct: return a * b;
+    case Combiner::kMax: return max(a, b);
+    case Combiner::kMin: return min(a, b);
+  }
+  return {};
 }
 
 }  // namespace lockstep::graph

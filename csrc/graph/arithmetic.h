@@ -6,9 +6,8 @@
 
 namespace lockstep::graph {
 
-// `name` is the MLIR op.
-Value elementwise(const char* name, Values operands);
-Value compare(const char* direction, const Value& a, const Value& b);
+Value elementwise(Primitive primitive, Values operands);
+Value compare(Direction direction, const Value& a, const Value& b);
 Value select(const Value& condition, const Value& if_true, const Value& if_false);
 
 // As a C++ cast does; a complex number loses its imaginary part unless `dtype` is bool.
@@ -31,44 +30,45 @@ Value max(const Value& a, const Value& b);
 Value min(const Value& a, const Value& b);
 
 Value abs(const Value& x);
+Value combine(Combiner combiner, const Value& a, const Value& b);
 
 // clang-format off
-inline Value operator-(const Value& x) { return elementwise("stablehlo.negate", {x}); }
-inline Value operator~(const Value& x) { return elementwise("stablehlo.not", {x}); }
-inline Value ceil(const Value& x) { return elementwise("stablehlo.ceil", {x}); }
-inline Value cos(const Value& x) { return elementwise("stablehlo.cosine", {x}); }
-inline Value erf(const Value& x) { return elementwise("chlo.erf", {x}); }
-inline Value exp(const Value& x) { return elementwise("stablehlo.exponential", {x}); }
-inline Value expm1(const Value& x) { return elementwise("stablehlo.exponential_minus_one", {x}); }
-inline Value floor(const Value& x) { return elementwise("stablehlo.floor", {x}); }
-inline Value log(const Value& x) { return elementwise("stablehlo.log", {x}); }
-inline Value log1p(const Value& x) { return elementwise("stablehlo.log_plus_one", {x}); }
-inline Value round(const Value& x) { return elementwise("stablehlo.round_nearest_even", {x}); }
-inline Value rsqrt(const Value& x) { return elementwise("stablehlo.rsqrt", {x}); }
-inline Value sigmoid(const Value& x) { return elementwise("stablehlo.logistic", {x}); }
-inline Value sin(const Value& x) { return elementwise("stablehlo.sine", {x}); }
-inline Value sqrt(const Value& x) { return elementwise("stablehlo.sqrt", {x}); }
-inline Value tanh(const Value& x) { return elementwise("stablehlo.tanh", {x}); }
+inline Value operator-(const Value& x) { return elementwise(Primitive::kNegate, {x}); }
+inline Value operator~(const Value& x) { return elementwise(Primitive::kNot, {x}); }
+inline Value ceil(const Value& x) { return elementwise(Primitive::kCeil, {x}); }
+inline Value cos(const Value& x) { return elementwise(Primitive::kCos, {x}); }
+inline Value erf(const Value& x) { return elementwise(Primitive::kErf, {x}); }
+inline Value exp(const Value& x) { return elementwise(Primitive::kExp, {x}); }
+inline Value expm1(const Value& x) { return elementwise(Primitive::kExpm1, {x}); }
+inline Value floor(const Value& x) { return elementwise(Primitive::kFloor, {x}); }
+inline Value log(const Value& x) { return elementwise(Primitive::kLog, {x}); }
+inline Value log1p(const Value& x) { return elementwise(Primitive::kLog1p, {x}); }
+inline Value round(const Value& x) { return elementwise(Primitive::kRound, {x}); }
+inline Value rsqrt(const Value& x) { return elementwise(Primitive::kRsqrt, {x}); }
+inline Value sigmoid(const Value& x) { return elementwise(Primitive::kSigmoid, {x}); }
+inline Value sin(const Value& x) { return elementwise(Primitive::kSin, {x}); }
+inline Value sqrt(const Value& x) { return elementwise(Primitive::kSqrt, {x}); }
+inline Value tanh(const Value& x) { return elementwise(Primitive::kTanh, {x}); }
 
-inline Value operator-(const Value& a, const Value& b) { return elementwise("stablehlo.subtract", {a, b}); }
-inline Value operator/(const Value& a, const Value& b) { return elementwise("stablehlo.divide", {a, b}); }
-inline Value operator%(const Value& a, const Value& b) { return elementwise("stablehlo.remainder", {a, b}); }
-inline Value operator&(const Value& a, const Value& b) { return elementwise("stablehlo.and", {a, b}); }
-inline Value operator|(const Value& a, const Value& b) { return elementwise("stablehlo.or", {a, b}); }
-inline Value operator^(const Value& a, const Value& b) { return elementwise("stablehlo.xor", {a, b}); }
-inline Value operator>>(const Value& a, const Value& b) { return elementwise("stablehlo.shift_right_logical", {a, b}); }
-inline Value pow(const Value& a, const Value& b) { return elementwise("stablehlo.power", {a, b}); }
+inline Value operator-(const Value& a, const Value& b) { return elementwise(Primitive::kSubtract, {a, b}); }
+inline Value operator/(const Value& a, const Value& b) { return elementwise(Primitive::kDivide, {a, b}); }
+inline Value operator%(const Value& a, const Value& b) { return elementwise(Primitive::kRemainder, {a, b}); }
+inline Value operator&(const Value& a, const Value& b) { return elementwise(Primitive::kAnd, {a, b}); }
+inline Value operator|(const Value& a, const Value& b) { return elementwise(Primitive::kOr, {a, b}); }
+inline Value operator^(const Value& a, const Value& b) { return elementwise(Primitive::kXor, {a, b}); }
+inline Value operator>>(const Value& a, const Value& b) { return elementwise(Primitive::kShiftRight, {a, b}); }
+inline Value pow(const Value& a, const Value& b) { return elementwise(Primitive::kPower, {a, b}); }
 
-inline Value operator==(const Value& a, const Value& b) { return compare("EQ", a, b); }
-inline Value operator!=(const Value& a, const Value& b) { return compare("NE", a, b); }
-inline Value operator<(const Value& a, const Value& b) { return compare("LT", a, b); }
-inline Value operator<=(const Value& a, const Value& b) { return compare("LE", a, b); }
-inline Value operator>(const Value& a, const Value& b) { return compare("GT", a, b); }
-inline Value operator>=(const Value& a, const Value& b) { return compare("GE", a, b); }
+inline Value operator==(const Value& a, const Value& b) { return compare(Direction::kEqual, a, b); }
+inline Value operator!=(const Value& a, const Value& b) { return compare(Direction::kNotEqual, a, b); }
+inline Value operator<(const Value& a, const Value& b) { return compare(Direction::kLess, a, b); }
+inline Value operator<=(const Value& a, const Value& b) { return compare(Direction::kLessOrEqual, a, b); }
+inline Value operator>(const Value& a, const Value& b) { return compare(Direction::kGreater, a, b); }
+inline Value operator>=(const Value& a, const Value& b) { return compare(Direction::kGreaterOrEqual, a, b); }
 // clang-format on
 
 inline Value constant_like(const Value& x, double number) { return constant(x.dtype(), number); }
-inline Value is_nan(const Value& x) { return compare("NE", x, x); }
+inline Value is_nan(const Value& x) { return compare(Direction::kNotEqual, x, x); }
 inline Value conj(const Value& x) { return is_complex(x.dtype()) ? complex(real(x), -imag(x)) : x; }
 inline Value square(const Value& x) { return x * x; }
 

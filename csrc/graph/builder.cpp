@@ -2,14 +2,11 @@
 
 #include <algorithm>
 #include <bit>
-#include <stdexcept>
 
 #include "graph/arithmetic.h"
 
 namespace lockstep::graph {
 namespace {
-
-Ints to_ints(IntSpan numbers) { return {numbers.begin(), numbers.end()}; }
 
 // Puts equally shaped values side by side along a new last dim.
 Value stack_last(const Values& parts) {
@@ -24,47 +21,40 @@ Shape gathered_shape(const Value& x, const Values& indices, IntSpan dims) {
   return {x.dtype(), joined(indices.front().dims(), pick(x.dims(), other_dims(x.rank(), dims)))};
 }
 
-Value scatter_with(const char* op, const Value& x, const Values& indices, IntSpan dims,
-                   const Value& updates) {
+Value scatter_with(std::optional<Combiner> combiner, const Value& x, const Values& indices,
+                   IntSpan dims, const Value& updates) {
   expect(updates.shape() == gathered_shape(x, indices, dims), "updates match the indexed elements",
          {x.shape(), indices.front().shape(), updates.shape()});
   if (updates.size() == 0) return x;
-  return Node::make(Op::kScatter, x.shape(), {x, stack_last(indices), updates}, to_ints(dims), op);
+  return Node::make(op::Scatter{combiner, dims}, x.shape(), {x, stack_last(indices), updates});
 }
 
 // StableHLO's bitcast, between real types that are not bool.
 Value bitcast_vector(const Value& vector, DType dtype) {
   const int64_t from = byte_size(vector.dtype());
   const int64_t to = byte_size(dtype);
-  if (from == to) return Node::make(Op::kBitcast, vector.shape().with(dtype), {vector});
+  if (from == to) return Node::make(op::Bitcast(), vector.shape().with(dtype), {vector});
   if (from > to)
-    return flatten(Node::make(Op::kBitcast, {dtype, {vector.size(), from / to}}, {vector}));
+    return flatten(Node::make(op::Bitcast(), {dtype, {vector.size(), from / to}}, {vector}));
   const int64_t count = vector.size() * from / to;
-  return Node::make(Op::kBitcast, {dtype, {count}}, {reshape(vector, Ints{count, to / from})});
+  return Node::make(op::Bitcast(), {dtype, {count}}, {reshape(vector, Ints{count, to / from})});
 }
 
 }  // namespace
 
-void expect(bool condition, const char* rule, std::initializer_list<Shape> shapes) {
-  if (condition) return;
-  std::string message = std::string("a bug in Lockstep broke the rule \"") + rule + "\"";
-  for (const Shape& shape : shapes) message += " " + shape.text();
-  throw std::logic_error(message);
-}
-
 Value data(Shape shape, std::shared_ptr<Data> contents) {
-  Value value = Node::make(Op::kData, shape, {});
+  Value value = Node::make(op::Data(), shape, {});
   value.result().data = std::move(contents);
   return value;
 }
 
-Value parameter(Shape shape) { return Node::make(Op::kParameter, shape, {}); }
+Value parameter(Shape shape) { return Node::make(op::Parameter(), shape, {}); }
 
-Value token() { return Node::make(Op::kToken, Shape(), {}); }
+Value token() { return Node::make(op::Token(), Shape(), {}); }
 
 Value scalar(DType dtype, uint64_t bits) {
   expect(!is_complex(dtype), "scalars are real");
-  return Node::make(Op::kScalar, {dtype, {}}, {}, {std::bit_cast<int64_t>(bits)});
+  return Node::make(op::Scalar{bits}, {dtype, {}}, {});
 }
 
 Value index_scalar(int64_t number) { return scalar(DType::kI64, std::bit_cast<uint64_t>(number)); }
@@ -72,24 +62,24 @@ Value index_scalar(int64_t number) { return scalar(DType::kI64, std::bit_cast<ui
 Value constant(DType dtype, double number) {
   const DType written = math_type(real_type(dtype));
   if (!is_float(written)) return integer_constant(dtype, static_cast<int64_t>(number));
-  return convert(Node::make(Op::kConstant, {written, {}}, {}, {std::bit_cast<int64_t>(number)}),
+  return convert(Node::make(op::Constant{std::bit_cast<int64_t>(number)}, {written, {}}, {}),
                  dtype);
 }
 
 Value integer_constant(DType dtype, int64_t number) {
   expect(is_integer(dtype) || dtype == DType::kBool, "an integer constant has an integer type");
-  return Node::make(Op::kConstant, {dtype, {}}, {}, {number});
+  return Node::make(op::Constant{number}, {dtype, {}}, {});
 }
 
 Value zeros(Shape shape) { return broadcast(constant(shape.dtype(), 0), shape.dims()); }
 
-Value iota(Shape shape, int64_t dim) { return Node::make(Op::kIota, shape, {}, {dim}); }
+Value iota(Shape shape, int64_t dim) { return Node::make(op::Iota{dim}, shape, {}); }
 
 Value reshape(const Value& x, IntSpan dims) {
   if (std::ranges::equal(x.dims(), dims)) return x;
   const Shape shape(x.dtype(), dims);
   expect(shape.size() == x.size(), "reshape keeps the size", {x.shape(), shape});
-  return Node::make(Op::kReshape, shape, {x});
+  return Node::make(op::Reshape(), shape, {x});
 }
 
 Value flatten(const Value& x) { return reshape(x, Ints{x.size()}); }
@@ -97,12 +87,11 @@ Value flatten(const Value& x) { return reshape(x, Ints{x.size()}); }
 Value transpose(const Value& x, IntSpan permutation) {
   expect(std::ssize(permutation) == x.rank(), "transpose names every dim", {x.shape()});
   if (std::ranges::is_sorted(permutation)) return x;
-  return Node::make(Op::kTranspose, {x.dtype(), pick(x.dims(), permutation)}, {x},
-                    to_ints(permutation));
+  return Node::make(op::Transpose{permutation}, {x.dtype(), pick(x.dims(), permutation)}, {x});
 }
 
 Value reverse(const Value& x, IntSpan dims) {
-  return dims.empty() ? x : Node::make(Op::kReverse, x.shape(), {x}, to_ints(dims));
+  return dims.empty() ? x : Node::make(op::Reverse{dims}, x.shape(), {x});
 }
 
 Value broadcast_in_dims(const Value& x, IntSpan dims, IntSpan placement) {
@@ -113,7 +102,7 @@ Value broadcast_in_dims(const Value& x, IntSpan dims, IntSpan placement) {
   }
   expect(fits, "broadcast repeats only dims of size 1", {x.shape(), shape});
   if (shape == x.shape()) return x;
-  return Node::make(Op::kBroadcast, shape, {x}, to_ints(placement));
+  return Node::make(op::Broadcast{placement}, shape, {x});
 }
 
 Value broadcast(const Value& x, IntSpan dims) {
@@ -128,7 +117,7 @@ Value slice(const Value& x, IntSpan starts, IntSpan sizes) {
     expect(starts[i] >= 0 && starts[i] + sizes[i] <= x.dim(i), "a slice lies within its operand",
            {x.shape(), shape});
   }
-  return Node::make(Op::kSlice, shape, {x}, to_ints(starts));
+  return Node::make(op::Slice{starts}, shape, {x});
 }
 
 Value narrow(const Value& x, int64_t dim, int64_t start, int64_t size) {
@@ -144,7 +133,7 @@ Value dynamic_slice(const Value& x, const Values& starts, IntSpan sizes) {
   if (shape == x.shape()) return x;
   Values operands{x};
   operands.insert(operands.end(), starts.begin(), starts.end());
-  return Node::make(Op::kDynamicSlice, shape, std::move(operands));
+  return Node::make(op::DynamicSlice(), shape, std::move(operands));
 }
 
 Value dynamic_update_slice(const Value& x, const Value& update, const Values& starts) {
@@ -153,14 +142,14 @@ Value dynamic_update_slice(const Value& x, const Value& update, const Values& st
          {x.shape(), update.shape()});
   Values operands{x, update};
   operands.insert(operands.end(), starts.begin(), starts.end());
-  return Node::make(Op::kDynamicUpdateSlice, x.shape(), std::move(operands));
+  return Node::make(op::DynamicUpdateSlice(), x.shape(), std::move(operands));
 }
 
 Value pad(const Value& x, const Value& fill, IntSpan low, IntSpan high) {
   Ints dims = x.dims();
   for (int64_t i = 0; i < x.rank(); ++i) dims[i] += low[i] + high[i];
   if (dims == x.dims() && std::ranges::count(low, 0) == x.rank()) return x;
-  return Node::make(Op::kPad, {x.dtype(), dims}, {x, fill}, to_ints(low));
+  return Node::make(op::Pad{low}, {x.dtype(), dims}, {x, fill});
 }
 
 Value concatenate(const Values& parts, int64_t dim) {
@@ -174,7 +163,7 @@ Value concatenate(const Values& parts, int64_t dim) {
     length += part.dim(dim);
   }
   dims[dim] = length;
-  return Node::make(Op::kConcatenate, {parts.front().dtype(), dims}, parts, {dim});
+  return Node::make(op::Concatenate{dim}, {parts.front().dtype(), dims}, parts);
 }
 
 Value reinterpret(const Value& vector, DType dtype) {
@@ -192,17 +181,6 @@ Value reinterpret(const Value& vector, DType dtype) {
   return flatten(complex(narrow(pairs, 1, 0, 1), narrow(pairs, 1, 1, 1)));
 }
 
-const char* combining_op(Combiner combiner, DType dtype) {
-  const bool logical = dtype == DType::kBool;
-  switch (combiner) {
-    case Combiner::kSum: return logical ? "stablehlo.or" : "stablehlo.add";
-    case Combiner::kProduct: return logical ? "stablehlo.and" : "stablehlo.multiply";
-    case Combiner::kMax: return logical ? "stablehlo.or" : "stablehlo.maximum";
-    case Combiner::kMin: return logical ? "stablehlo.and" : "stablehlo.minimum";
-  }
-  return nullptr;
-}
-
 Value neutral_element(Combiner combiner, DType dtype) {
   switch (combiner) {
     case Combiner::kSum: return constant(dtype, 0);
@@ -215,11 +193,11 @@ Value neutral_element(Combiner combiner, DType dtype) {
 
 Value reduce(Combiner combiner, const Value& x, IntSpan dims) {
   if (dims.empty()) return x;
-  Ints sorted = to_ints(dims);
+  Ints sorted(dims.begin(), dims.end());
   std::ranges::sort(sorted);
-  return Node::make(Op::kReduce, {x.dtype(), pick(x.dims(), other_dims(x.rank(), dims))},
-                    {x, neutral_element(combiner, x.dtype())}, std::move(sorted),
-                    combining_op(combiner, x.dtype()));
+  return Node::make(op::Reduce{combiner, sorted},
+                    {x.dtype(), pick(x.dims(), other_dims(x.rank(), dims))},
+                    {x, neutral_element(combiner, x.dtype())});
 }
 
 Value unreduce(const Value& reduced, const Value& like, IntSpan dims) {
@@ -235,55 +213,53 @@ Value dot(const Value& left, const Value& right, int64_t batch_rank, int64_t lef
   const Ints dims =
       joined(pick(left.dims(), other_dims(left.rank(), Ints{left_dim})),
              pick(right.dims(), other_dims(right.rank(), joined(batch, Ints{right_dim}))));
-  return Node::make(Op::kDot, {left.dtype(), dims}, {left, right},
-                    {batch_rank, left_dim, right_dim});
+  return Node::make(op::Dot{batch_rank, left_dim, right_dim}, {left.dtype(), dims}, {left, right});
 }
 
 Value gather(const Value& x, const Values& indices, IntSpan dims) {
   const Shape shape = gathered_shape(x, indices, dims);
   if (shape.size() == 0) return zeros(shape);
   expect(x.size() > 0, "gather has elements to choose from", {x.shape()});
-  return Node::make(Op::kGather, shape, {x, stack_last(indices)}, to_ints(dims));
+  return Node::make(op::Gather{dims}, shape, {x, stack_last(indices)});
 }
 
 Value scatter(const Value& x, const Values& indices, IntSpan dims, const Value& updates) {
-  return scatter_with(nullptr, x, indices, dims, updates);
+  return scatter_with(std::nullopt, x, indices, dims, updates);
 }
 
 Value scatter_reduce(Combiner combiner, const Value& x, const Values& indices, IntSpan dims,
                      const Value& updates) {
-  return scatter_with(combining_op(combiner, x.dtype()), x, indices, dims, updates);
+  return scatter_with(combiner, x, indices, dims, updates);
 }
 
-Value check_index(const Value& indices, int64_t lowest, int64_t highest, const char* op) {
+Value check_index(const Value& indices, int64_t lowest, int64_t highest, const char* blamed) {
   expect(indices.dtype() == DType::kI64, "checked indices are i64", {indices.shape()});
   if (indices.size() == 0) return indices;
-  return Node::make(Op::kCheckIndex, indices.shape(), {indices}, {lowest, highest}, op);
+  return Node::make(op::Check{blamed, true, lowest, highest}, indices.shape(), {indices});
 }
 
-// A check with no allowed range stands for a condition: its operand is 0 if that holds.
 Value check_that(const Value& x, const Value& condition, const char* message) {
   const Value is_broken = ~reduce(Combiner::kMin, condition, range(0, condition.rank()));
-  const Value checked = Node::make(Op::kCheckIndex, {DType::kI64, {}},
-                                   {convert(is_broken, DType::kI64)}, {}, message);
+  const Value checked = Node::make(op::Check{message, false, 0, 0}, {DType::kI64, {}},
+                                   {convert(is_broken, DType::kI64)});
   return select(checked == 0, x, 0);
 }
 
 std::array<Value, 2> sort(const Value& x, int64_t dim, bool descending) {
   const std::array shapes{x.shape(), x.shape().with(DType::kI64)};
   const Values sorted =
-      Node::make_many(Op::kSort, shapes, {x, iota(shapes[1], dim)}, {dim, descending ? 1 : 0});
+      Node::make_many(op::Sort{dim, descending}, shapes, {x, iota(shapes[1], dim)});
   return {sorted[0], sorted[1]};
 }
 
-Value fft(const Value& x) { return Node::make(Op::kFft, x.shape(), {x}, {x.dims().back()}, "FFT"); }
+Value fft(const Value& x) { return Node::make(op::Fft(), x.shape(), {x}); }
 
-Value barrier(const Value& x) { return Node::make(Op::kBarrier, x.shape(), {x}); }
+Value barrier(const Value& x) { return Node::make(op::Barrier(), x.shape(), {x}); }
 
 Values custom_call(const char* target, Values operands, std::span<const Shape> results,
                    IntSpan parameters, int64_t in_place) {
-  return Node::make_many(Op::kCustomCall, results, std::move(operands),
-                         joined(Ints{in_place}, parameters), target);
+  return Node::make_many(op::CustomCall{target, in_place, parameters}, results,
+                         std::move(operands));
 }
 
 }  // namespace lockstep::graph

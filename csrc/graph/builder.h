@@ -10,8 +10,6 @@
 
 namespace lockstep::graph {
 
-void expect(bool condition, const char* rule, std::initializer_list<Shape> shapes = {});
-
 Value data(Shape shape, std::shared_ptr<Data> contents);
 Value parameter(Shape shape);
 Value token();
@@ -47,13 +45,7 @@ Value concatenate(const Values& parts, int64_t dim);
 // Reads the bytes of a vector as a vector of another type.
 Value reinterpret(const Value& vector, DType dtype);
 
-enum class Combiner : uint8_t { kSum, kProduct, kMax, kMin };
-
 Value neutral_element(Combiner combiner, DType dtype);
-// The MLIR op.
-const char* combining_op(Combiner combiner, DType dtype);
-
-// On booleans, sum and max mean "any", product and min "all".
 Value reduce(Combiner combiner, const Value& x, IntSpan dims);
 inline Value sum(const Value& x, IntSpan dims) { return reduce(Combiner::kSum, x, dims); }
 
@@ -79,8 +71,8 @@ inline Value scatter_add(const Value& x, const Values& indices, IntSpan dims,
 }
 
 // Returns `indices`. If one lies outside [lowest, highest], everything computed from the result
-// fails with an error that names `op`, which must have static storage.
-Value check_index(const Value& indices, int64_t lowest, int64_t highest, const char* op);
+// fails with an error that names the op `blamed`, which must have static storage.
+Value check_index(const Value& indices, int64_t lowest, int64_t highest, const char* blamed);
 
 // Returns `x`, which fails likewise with `message` unless `condition` holds throughout.
 Value check_that(const Value& x, const Value& condition, const char* message);
@@ -93,7 +85,7 @@ Value fft(const Value& x);
 
 Value barrier(const Value& x);
 
-// Calls a host kernel. The first `in_place` results reuse the memory of the first operands.
+// See op::CustomCall.
 Values custom_call(const char* target, Values operands, std::span<const Shape> results,
                    IntSpan parameters = {}, int64_t in_place = 0);
 

@@ -13,14 +13,8 @@ struct Window {
   int64_t groups = 1;
 };
 
-// Which of a convolution's three arrays is computed from the other two.
-enum class Unknown : uint8_t { kOutput, kInput, kWeight };
-
 // The operands are (input, weight), (output, weight) or (output, input). `dims` are the result's.
 Value convolve(Unknown unknown, const Value& first, const Value& second, const Window& window,
                IntSpan dims);
-
-// The StableHLO attributes of a kConvolution node.
-std::string convolution_attributes(const Node& node);
 
 }  // namespace lockstep::graph

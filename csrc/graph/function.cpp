@@ -11,12 +11,10 @@ std::vector<Node*> Function::nodes() const {
 }
 
 Values rebuild(const Node& node, Values operands) {
-  std::vector<Shape> shapes;
-  for (const Result& result : node.results()) shapes.push_back(result.shape);
-  return Node::make_many(node.op, shapes, std::move(operands), node.attributes, node.name);
+  return Node::restore(node.op, node.words(), node.shapes(), std::move(operands));
 }
 
-Function rewrite(const Function& function, const Rule& rule) {
+Function rewrite(const Function& function, const Rewriter& rewriter) {
   std::unordered_map<const Result*, Value> replacements;
   const auto replaced = [&](Values values) {
     for (Value& value : values) {
@@ -27,7 +25,7 @@ Function rewrite(const Function& function, const Rule& rule) {
   };
   for (const Node* node : function.nodes()) {
     if (node->op == Op::kParameter) continue;
-    const Values results = rule(*node, replaced(node->operands));
+    const Values results = rewriter(*node, replaced(node->operands));
     for (size_t i = 0; i < results.size(); ++i) replacements[&node->results()[i]] = results[i];
   }
   return {function.parameters, function.donated, replaced(function.scalars),

@@ -19,13 +19,13 @@ struct Function {
 };
 
 // Given a node and its rewritten operands, returns its new results.
-using Rule = std::function<Values(const Node&, Values)>;
+using Rewriter = std::function<Values(const Node&, Values)>;
 
-// The rule that changes nothing.
+// The rewriter that changes nothing.
 Values rebuild(const Node& node, Values operands);
 
-// Applies `rule` to every node but the parameters.
-Function rewrite(const Function& function, const Rule& rule);
+// Applies `rewriter` to every node but the parameters.
+Function rewrite(const Function& function, const Rewriter& rewriter);
 
 // For each of the outputs and then the effects, the index of a source that it depends on, or -1.
 Ints find_dependents(const Function& function, std::span<const Node* const> sources);

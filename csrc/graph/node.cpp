@@ -1,8 +1,16 @@
 #include "graph/node.h"
 
 #include <algorithm>
+#include <stdexcept>
 
 namespace lockstep::graph {
+
+void expect(bool condition, const char* rule, std::initializer_list<Shape> shapes) {
+  if (condition) return;
+  std::string message = std::string("a bug in Lockstep broke the rule \"") + rule + "\"";
+  for (const Shape& shape : shapes) message += " " + shape.text();
+  throw std::logic_error(message);
+}
 
 Value Value::lock(Result& result) {
   int32_t count = result.references.load();
@@ -28,11 +36,10 @@ void Value::release(Result& result) noexcept {
   deleting = false;
 }
 
-Node::Node(Op op, std::span<const Shape> shapes, Values operands, Ints attributes, const char* name)
+Node::Node(Op op, Words words, std::span<const Shape> shapes, Values operands)
     : op(op),
-      name(name),
       operands(std::move(operands)),
-      attributes(std::move(attributes)),
+      words_(std::move(words)),
       results_(shapes.size() > 1 ? new Result[shapes.size()] : nullptr),
       result_count_(shapes.size()),
       live_results_(shapes.size()) {
@@ -57,19 +64,24 @@ Node::Node(Op op, std::span<const Shape> shapes, Values operands, Ints attribute
   }
 }
 
-Value Node::make(Op op, Shape shape, Values operands, Ints attributes, const char* name) {
-  const Node* node = new Node(op, {&shape, 1}, std::move(operands), std::move(attributes), name);
+Value Node::make_one(Op op, Words words, Shape shape, Values operands) {
+  const Node* node = new Node(op, std::move(words), {&shape, 1}, std::move(operands));
   return Value(node->results().data());
 }
 
-Values Node::make_many(Op op, std::span<const Shape> shapes, Values operands, Ints attributes,
-                       const char* name) {
+Values Node::restore(Op op, Words words, std::span<const Shape> shapes, Values operands) {
   Values values;
   if (shapes.empty()) return values;
   values.reserve(shapes.size());
-  const Node* node = new Node(op, shapes, std::move(operands), std::move(attributes), name);
+  const Node* node = new Node(op, std::move(words), shapes, std::move(operands));
   for (Result& result : node->results()) values.push_back(Value(&result));
   return values;
+}
+
+std::vector<Shape> Node::shapes() const {
+  std::vector<Shape> all;
+  for (const Result& result : results()) all.push_back(result.shape);
+  return all;
 }
 
 std::vector<Node*> postorder(std::span<const Value> roots) {

@@ -9,43 +9,11 @@
 #include <utility>
 #include <vector>
 
+#include "encoding/words.h"
+#include "graph/operations.h"
 #include "graph/recycler.h"
-#include "graph/shape.h"
 
 namespace lockstep::graph {
-
-// The comments say what a node's `name` and `attributes` hold.
-enum class Op : uint8_t {
-  kData,         // Contents on the device. A pending node turns into this when it is cut.
-  kScalar,       // {bits}: passed to the program as an argument, so no part of its structure.
-  kParameter,    // Stands for kData in a Function.
-  kConstant,     // {the integer, or the bits of the double}
-  kIota,         // {dim}
-  kToken,        // The start of an effect chain.
-  kElementwise,  // The MLIR op. Operands of rank 0 are broadcast.
-  kCompare,      // The direction. Operands of rank 0 are broadcast.
-  kBitcast,
-  kBroadcast,  // {the result's dim for each of the operand's}
-  kReshape,
-  kTranspose,  // {the operand's dim for each of the result's}
-  kReverse,    // {dims}
-  kSlice,      // {starts}
-  kDynamicSlice,
-  kDynamicUpdateSlice,
-  kPad,          // {low padding}
-  kConcatenate,  // {dim}
-  kReduce,       // The combining op; {dims}
-  kDot,          // {batch rank, the left's contracted dim, the right's}
-  kConvolution,  // See convolution.cpp.
-  kGather,       // {indexed dims}
-  kScatter,      // The combining op, or none to overwrite; {indexed dims}
-  kSort,         // {dim, descending}
-  kFft,          // The kind of transform; {the last dim's length}
-  kBarrier,      // An identity that XLA does not fuse across.
-  kCheckIndex,   // A checked identity. The op to blame and {lowest, highest}, or a message.
-  kCustomCall,   // The target; {how many leading operands are updated in place, parameters...}
-  kCollective,   // See collectives.h.
-};
 
 class Node;
 
@@ -110,14 +78,43 @@ class Value {
 
 using Values = std::vector<Value, Recycler<Value>>;
 
+using Words = std::vector<int64_t, Recycler<int64_t>>;
+
+// Throws std::logic_error, since a broken rule is a bug in Lockstep.
+void expect(bool condition, const char* rule, std::initializer_list<Shape> shapes = {});
+
 class Node {
  public:
-  // `name` must have static storage, since its address goes into cache keys.
-  static Value make(Op op, Shape shape, Values operands, Ints attributes = {},
-                    const char* name = nullptr);
-  static Values make_many(Op op, std::span<const Shape> shapes, Values operands,
-                          Ints attributes = {}, const char* name = nullptr);
+  template <class Attributes>
+  static Value make(const Attributes& attributes, Shape shape, Values operands) {
+    return make_one(Attributes::kOp, encoding::encode<Words>(attributes), shape,
+                    std::move(operands));
+  }
+  template <class Attributes>
+  static Values make_many(const Attributes& attributes, std::span<const Shape> shapes,
+                          Values operands) {
+    return restore(Attributes::kOp, encoding::encode<Words>(attributes), shapes,
+                   std::move(operands));
+  }
+  // From another node's `op` and `words`.
+  static Values restore(Op op, Words words, std::span<const Shape> shapes, Values operands);
+  // The same op with the same attributes.
+  Value remake(Shape shape, Values others) const {
+    return make_one(op, words_, shape, std::move(others));
+  }
 
+  template <class Attributes>
+  Attributes as() const {
+    expect(op == Attributes::kOp, "a node is read as what it is");
+    return encoding::decode<Attributes>(words_);
+  }
+  // The attributes, for copying and comparing them.
+  const Words& words() const { return words_; }
+
+  // That of the first result.
+  Shape shape() const { return results().front().shape; }
+  std::vector<Shape> shapes() const;
+  bool has_effect() const { return results().back().shape.dtype() == DType::kToken; }
   std::span<Result> results() const {
     return {results_ ? results_.get() : &only_result_, result_count_};
   }
@@ -126,17 +123,17 @@ class Node {
   static void operator delete(void* block) { return_block(block, sizeof(Node)); }
 
   Op op;
-  const char* name;
   Values operands;
-  Ints attributes;
   // The last walk that reached this node.
   uint64_t visit = 0;
 
  private:
   friend class Value;
 
-  Node(Op op, std::span<const Shape> shapes, Values operands, Ints attributes, const char* name);
+  Node(Op op, Words words, std::span<const Shape> shapes, Values operands);
+  static Value make_one(Op op, Words words, Shape shape, Values operands);
 
+  Words words_;
   mutable Result only_result_;
   std::unique_ptr<Result[]> results_;  // If there are several.
   size_t result_count_;

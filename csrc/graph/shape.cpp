@@ -15,28 +15,21 @@ struct TypeFacts {
   int64_t bytes;
 };
 
-constexpr auto kTypes = std::to_array<TypeFacts>({{"bool", 1},
-                                                  {"i8", 1},
-                                                  {"i16", 2},
-                                                  {"i32", 4},
-                                                  {"i64", 8},
-                                                  {"u8", 1},
-                                                  {"u16", 2},
-                                                  {"u32", 4},
-                                                  {"u64", 8},
-                                                  {"f16", 2},
-                                                  {"bf16", 2},
-                                                  {"f32", 4},
-                                                  {"f64", 8},
-                                                  {"c64", 8},
-                                                  {"c128", 16},
-                                                  {"token", 0}});
+using enum DType;
+// clang-format off
+constexpr DTypeTable<TypeFacts> kTypes{
+    {kBool, {"bool", 1}},
+    {kI8, {"i8", 1}}, {kI16, {"i16", 2}}, {kI32, {"i32", 4}}, {kI64, {"i64", 8}},
+    {kU8, {"u8", 1}}, {kU16, {"u16", 2}}, {kU32, {"u32", 4}}, {kU64, {"u64", 8}},
+    {kF16, {"f16", 2}}, {kBF16, {"bf16", 2}}, {kF32, {"f32", 4}}, {kF64, {"f64", 8}},
+    {kC64, {"c64", 8}}, {kC128, {"c128", 16}}};
+// clang-format on
 
 }  // namespace
 
-int64_t byte_size(DType type) { return kTypes[static_cast<size_t>(type)].bytes; }
+int64_t byte_size(DType type) { return type == kToken ? 0 : kTypes[type].bytes; }
 
-std::string_view name(DType type) { return kTypes[static_cast<size_t>(type)].name; }
+std::string_view name(DType type) { return type == kToken ? "token" : kTypes[type].name; }
 
 DType real_type(DType type) {
   if (!is_complex(type)) return type;

@@ -1,8 +1,11 @@
 // Element types and array shapes.
 #pragma once
 
+#include <array>
 #include <cstdint>
+#include <optional>
 #include <span>
+#include <stdexcept>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -22,6 +25,35 @@ enum class DType : uint8_t {
   kToken,  // Carries no data; it orders side effects.
 };
 // clang-format on
+
+// Holds an entry for each dtype before kToken. A list that leaves one out does not compile.
+template <class Entry>
+class DTypeTable {
+ public:
+  static constexpr size_t kCount = static_cast<size_t>(DType::kToken);
+
+  consteval DTypeTable(std::initializer_list<std::pair<DType, Entry>> rows) {
+    std::array<int, kCount> listed{};
+    for (const auto& [dtype, entry] : rows) {
+      entries_.at(static_cast<size_t>(dtype)) = entry;
+      ++listed.at(static_cast<size_t>(dtype));
+    }
+    for (const int times : listed) {
+      if (times != 1) throw std::logic_error("a table lists each dtype once");
+    }
+  }
+
+  const Entry& operator[](DType dtype) const { return entries_.at(static_cast<size_t>(dtype)); }
+  std::optional<DType> find(const Entry& entry) const {
+    for (size_t i = 0; i < kCount; ++i) {
+      if (entries_[i] == entry) return static_cast<DType>(i);
+    }
+    return std::nullopt;
+  }
+
+ private:
+  std::array<Entry, kCount> entries_{};
+};
 
 constexpr bool is_signed(DType type) { return type >= DType::kI8 && type <= DType::kI64; }
 constexpr bool is_integer(DType type) { return type >= DType::kI8 && type <= DType::kU64; }

@@ -8,7 +8,7 @@
 // A key is a list of records, each of which starts with an Op. Results are numbered in order.
 //   argument: kData, shape, donated
 //   scalar:   kScalar, shape, is an output
-//   other:    op, name, n, n operands, n, n attributes, n, n times {shape, is an output}
+//   other:    op, n, n operands, n, n attributes, n, n times {shape, is an output}
 
 namespace lockstep::graph {
 namespace {
@@ -32,7 +32,7 @@ class Encoder {
     for (const Node* node : nodes_) {
       if (node->op == Op::kScalar) {
         put(static_cast<uint64_t>(Op::kScalar));
-        trace_.scalars.push_back(std::bit_cast<uint64_t>(node->attributes.front()));
+        trace_.scalars.push_back(node->as<op::Scalar>().bits);
         add_result(node->results().front());
       } else if (node->op != Op::kData) {
         add_operation(*node);
@@ -59,11 +59,10 @@ class Encoder {
       if (operand.result().id == kUnnumbered) add_argument(operand.result());
     }
     put(static_cast<uint64_t>(node.op));
-    put(std::bit_cast<uint64_t>(node.name));
     put(node.operands.size());
     for (const Value& operand : node.operands) put(operand.result().id);
-    put(node.attributes.size());
-    for (const int64_t attribute : node.attributes) put(std::bit_cast<uint64_t>(attribute));
+    put(node.words().size());
+    for (const int64_t attribute : node.words()) put(std::bit_cast<uint64_t>(attribute));
     put(node.results().size());
     for (Result& result : node.results()) add_result(result);
   }
@@ -106,10 +105,9 @@ class Decoder {
   uint64_t take() { return *next_++; }
 
   void add_operation(Op op) {
-    const auto* name = std::bit_cast<const char*>(take());
     Values operands(take());
     for (Value& operand : operands) operand = values_[take()];
-    Ints attributes(take());
+    Words attributes(take());
     for (int64_t& attribute : attributes) attribute = std::bit_cast<int64_t>(take());
     std::vector<Shape> shapes(take());
     std::vector<bool> escapes;
@@ -117,8 +115,7 @@ class Decoder {
       shape = std::bit_cast<Shape>(take());
       escapes.push_back(take() != 0);
     }
-    const Values results =
-        Node::make_many(op, shapes, std::move(operands), std::move(attributes), name);
+    const Values results = Node::restore(op, std::move(attributes), shapes, std::move(operands));
     for (size_t i = 0; i < results.size(); ++i) add_result(results[i], escapes[i]);
   }
 

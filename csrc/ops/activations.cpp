@@ -46,7 +46,7 @@ Value threshold_backward(const Value& grad, const Value& x, const Value& limit) 
 Value gelu_tanh(const Value& x) { return tanh(kSqrtTwoOverPi * (x + kGeluCubic * (x * x * x))); }
 
 bool is_tanh(std::string_view approximate) {
-  require(approximate == "none" || approximate == "tanh");
+  require(approximate == "none" || approximate == "tanh", "the approximation");
   return approximate == "tanh";
 }
 
@@ -108,7 +108,7 @@ Value shrink_backward(const Value& grad, const Value& x, const Value& limit) {
 
 // The second result is scratch space for the CPU's gradient, which ours does without.
 Values log_sigmoid(const Value& input) {
-  require(is_float(input.dtype()));
+  require(is_float(input.dtype()), kDType);
   const Value x = to_math(input);
   const Value tail = exp(-abs(x));
   return {convert(min(x, 0) - log1p(tail), input.dtype()), convert(tail, input.dtype())};

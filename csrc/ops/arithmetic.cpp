@@ -96,7 +96,8 @@ template <class Meta>
 struct SafeDivisor : Meta {
   void require_safe(const Tensor& divisor) const {
     require(at::isFloatingType(this->common_dtype()) ||
-            (divisor.is_cpu() && divisor.to(this->common_dtype()).is_nonzero()));
+                (divisor.is_cpu() && divisor.to(this->common_dtype()).is_nonzero()),
+            "an integer divisor that may be zero");
   }
 };
 
@@ -121,7 +122,7 @@ Value power(const Value& x, const Scalar& exponent) {
   if (exponent.equal(1)) return x;
   if (exponent.equal(2)) return x * x;
   if (exponent.equal(3)) return x * x * x;
-  require(is_float(x.dtype()));
+  require(is_float(x.dtype()), kDType);
   if (exponent.equal(0.5)) return sqrt(x);
   if (exponent.equal(-0.5)) return rsqrt(x);
   if (exponent.equal(-1)) return 1 / x;
@@ -135,7 +136,7 @@ struct ScalarBaseMeta : at::meta::structured_pow_Scalar {
   void meta(const Scalar& base, const Tensor& exponent) {
     structured_pow_Scalar::meta(base, exponent);
     dtype = at::result_type(base, exponent);
-    require(maybe_get_output(0).scalar_type() == dtype);
+    require(maybe_get_output(0).scalar_type() == dtype, kMixedDTypes);
   }
 
   at::ScalarType dtype = at::ScalarType::Undefined;

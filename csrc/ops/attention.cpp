@@ -3,6 +3,8 @@
 // Where eager would use its fused CPU op, so do we, since that op has a gradient formula and saves
 // only a vector for each row. The other cases take PyTorch's decomposition into matrix products.
 
+#include "ops/attention.h"
+
 #include <ATen/Context.h>
 #include <ATen/ExpandUtils.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu.h>
@@ -11,7 +13,7 @@
 
 #include <cmath>
 
-#include "ops/host_calls.h"
+#include "ops/hooks.h"
 
 namespace lockstep::ops {
 namespace {
@@ -54,67 +56,37 @@ Tensor attention(const Tensor& query, const Tensor& key, const Tensor& value,
       query, key, value, 0, causal, mask.defined() ? optional(mask) : std::nullopt, scale));
 }
 
-// The operands of the fused op and of its gradient, widened.
-struct Heads {
-  Heads(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& given_mask,
-        double dropout, bool causal, optional<double> given_scale)
-      : is_causal(causal),
-        heads_are_inner(query.dim() == 4 && query.stride(1) < query.stride(kRows)) {
-    require(dropout == 0 && is_fusable(query, key, value, given_mask) &&
-            (!given_mask.defined() || given_mask.is_floating_point()));
-    q = to_math(tensor::read(query));
-    k = to_math(tensor::read(key));
-    v = to_math(tensor::read(value));
-    if (given_mask.defined()) mask = to_math(tensor::read(given_mask));
-    scale = given_scale ? tensor::scalar(*given_scale, q.dtype())
-                        : constant_like(q, 1 / std::sqrt(static_cast<double>(q.dim(kColumns))));
-  }
+Heads heads_of(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& mask,
+               double dropout, bool causal, optional<double> scale) {
+  require(dropout == 0, "attention with dropout");
+  require(is_fusable(query, key, value, mask) && (!mask.defined() || mask.is_floating_point()),
+          kShapesOrDTypes);
+  const Value q = to_math(tensor::read(query));
+  return {.q = q,
+          .k = to_math(tensor::read(key)),
+          .v = to_math(tensor::read(value)),
+          .mask = mask.defined() ? to_math(tensor::read(mask)) : Value(),
+          .scale = scale ? tensor::scalar(*scale, q.dtype())
+                         : constant_like(q, 1 / std::sqrt(static_cast<double>(q.dim(kColumns)))),
+          .is_causal = causal,
+          .heads_are_inner = query.stride(1) < query.stride(kRows)};
+}
 
-  Value scores() const {
-    Value products = dot(q, k, kBatchRank, kColumns, kColumns) * scale;
-    if (mask) products = products + broadcast(mask, products.dims());
-    if (!is_causal) return products;
-    const graph::Shape grid = products.shape().with(DType::kI32);
-    return select(iota(grid, kColumns) <= iota(grid, kRows), products, lowest(products.dtype()));
-  }
-
-  // Between the op's order of dims and the kernel's, either way.
-  Value swapped(const Value& x) const {
-    return heads_are_inner && x.rank() == 4 ? transpose(x, Ints{0, 2, 1, 3}) : x;
-  }
-
-  Values call(const char* kernel, const Values& more, std::vector<graph::Shape> shapes) const {
-    Values operands{swapped(q), swapped(k), swapped(v), scale};
-    for (const Value& operand : more) operands.push_back(swapped(operand));
-    if (mask) {
-      Ints dims = graph::joined(Ints(4 - mask.rank(), 1), mask.dims());
-      dims.back() = k.dim(kRows);
-      operands.push_back(broadcast(mask, dims));
-    }
-    for (graph::Shape& shape : shapes) {
-      if (heads_are_inner && shape.rank() == 4)
-        shape = {shape.dtype(), graph::pick(shape.dims(), Ints{0, 2, 1, 3})};
-    }
-    Values results = custom_call(kernel, std::move(operands), shapes,
-                                 Ints{is_causal ? 1 : 0, heads_are_inner ? 1 : 0});
-    for (Value& result : results) result = swapped(result);
-    return results;
-  }
-
-  bool is_causal;
-  bool heads_are_inner;
-  Value q, k, v, mask, scale;
-};
+Value scores_of(const Heads& heads) {
+  Value products = dot(heads.q, heads.k, kBatchRank, kColumns, kColumns) * heads.scale;
+  if (heads.mask) products = products + broadcast(heads.mask, products.dims());
+  if (!heads.is_causal) return products;
+  const graph::Shape grid = products.shape().with(DType::kI32);
+  return select(iota(grid, kColumns) <= iota(grid, kRows), products, lowest(products.dtype()));
+}
 
 Values fused_attention(Outputs& out, const Tensor& query, const Tensor& key, const Tensor& value,
                        double dropout, bool causal, const Tensor& mask, optional<double> scale) {
-  const Heads heads(query, key, value, mask, dropout, causal, scale);
+  const Heads heads = heads_of(query, key, value, mask, dropout, causal, scale);
   out.declare_like(0, query, at::MemoryFormat::Preserve);
-  if (suits_kernels(heads.q))
-    return heads.call(kernels::kAttention, {},
-                      {heads.q.shape(), {DType::kF32, query.sizes().slice(0, 3)}});
+  if (Values results = hooks::attention(heads); !results.empty()) return results;
   const Ints row{kColumns};
-  const Value scores = heads.scores();
+  const Value scores = scores_of(heads);
   Value top = reduce(graph::Combiner::kMax, scores, row);
   // A row that is masked throughout attends to nothing.
   const Value is_empty = top == lowest(top.dtype());
@@ -129,19 +101,18 @@ Values fused_attention_backward(Outputs& out, const Value& grad_output, const Te
                                 const Tensor& key, const Tensor& value, const Value& output,
                                 const Value& log_total, double dropout, bool causal,
                                 const Tensor& mask, optional<double> scale) {
-  const Heads heads(query, key, value, mask, dropout, causal, scale);
+  const Heads heads = heads_of(query, key, value, mask, dropout, causal, scale);
   const Value grad = to_math(grad_output);
   require(grad.shape() == heads.q.shape() && output.shape() == grad_output.shape() &&
-          log_total.shape() == graph::Shape(grad.dtype(), query.sizes().slice(0, 3)));
+              log_total.shape() == graph::Shape(grad.dtype(), query.sizes().slice(0, 3)),
+          kShapes);
   size_t index = 0;
   for (const Tensor* input : {&query, &key, &value})
     out.declare_like(index++, *input, at::MemoryFormat::Preserve);
-  if (suits_kernels(heads.q)) {
-    return heads.call(kernels::kAttentionBackward, {grad, to_math(output), log_total},
-                      {heads.q.shape(), heads.k.shape(), heads.v.shape()});
-  }
+  if (Values results = hooks::attention_backward(heads, grad, output, log_total); !results.empty())
+    return results;
   const Ints row{kColumns};
-  const Value scores = heads.scores();
+  const Value scores = scores_of(heads);
   const Value p = exp(scores - unreduce(log_total, scores, row));
   const Value grad_p = dot(grad, heads.v, kBatchRank, kColumns, kColumns);
   const Value expected = unreduce(sum(grad * to_math(output), row), scores, row);

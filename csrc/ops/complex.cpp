@@ -16,7 +16,7 @@ bool is_complex_part(DType dtype) { return dtype == DType::kF32 || dtype == DTyp
 // `scaling` is 0 for none, 1 for the root of the length and 2 for the length.
 Value transform(Value x, at::IntArrayRef dims, int64_t scaling, bool forward) {
   const auto length = static_cast<double>(graph::product(graph::pick(x.dims(), dims)));
-  require(is_complex(x.dtype()) && length > 0);
+  require(is_complex(x.dtype()) && length > 0, kShapesOrDTypes);
   if (x.size() == 0) return x;
   if (!forward) x = conj(x);
   for (const int64_t dim : dims) {
@@ -28,15 +28,16 @@ Value transform(Value x, at::IntArrayRef dims, int64_t scaling, bool forward) {
 }
 
 Value from_real(const Value& x, at::IntArrayRef dims, int64_t scaling, bool one_sided) {
-  require(is_complex_part(x.dtype()) && !dims.empty());
+  require(is_complex_part(x.dtype()) && !dims.empty(), kShapesOrDTypes);
   const Value whole = transform(complex(x, constant_like(x, 0)), dims, scaling, true);
   return one_sided ? narrow(whole, dims.back(), 0, (x.dim(dims.back()) / 2) + 1) : whole;
 }
 
 // Each frequency that stands for its mirror image too counts twice, and the result is real.
 Value to_real(const Value& half, at::IntArrayRef dims, int64_t scaling, int64_t length) {
-  require(is_complex(half.dtype()) && !dims.empty() && length > 0 &&
-          half.dim(dims.back()) > length / 2);
+  require(
+      is_complex(half.dtype()) && !dims.empty() && length > 0 && half.dim(dims.back()) > length / 2,
+      kShapesOrDTypes);
   const int64_t dim = dims.back();
   const Value x = narrow(half, dim, 0, (length / 2) + 1);
   const Value frequency = iota(x.shape().with(DType::kI64), dim);
@@ -50,7 +51,8 @@ Value to_real(const Value& half, at::IntArrayRef dims, int64_t scaling, int64_t 
 
 Value from_parts(const Value& a, const Value& b) {
   require(is_complex_part(a.dtype()) && a.dtype() == b.dtype() &&
-          at::are_expandable(a.dims(), b.dims()));
+              at::are_expandable(a.dims(), b.dims()),
+          kShapesOrDTypes);
   const Ints dims = at::infer_size(a.dims(), b.dims());
   return complex(broadcast(a, dims), broadcast(b, dims));
 }
@@ -61,8 +63,9 @@ Value polar(const Value& radius, const Value& angle) {
 }
 
 Value angle(const Value& x) {
-  if (is_complex(x.dtype())) return graph::elementwise("stablehlo.atan2", {imag(x), real(x)});
-  require(is_float(x.dtype()));
+  if (is_complex(x.dtype()))
+    return graph::elementwise(graph::Primitive::kAtan2, {imag(x), real(x)});
+  require(is_float(x.dtype()), kDType);
   return select(is_nan(x), x, convert(x < 0, x.dtype()) * std::numbers::pi);
 }
 
@@ -77,7 +80,7 @@ auto keeping_strides(Value (*function)(const Value&)) {
 }
 
 Value magnitude(const Value& x) {
-  require(x.dtype() != DType::kBool);
+  require(x.dtype() != DType::kBool, kDType);
   return abs(x);
 }
 

@@ -1,26 +1,15 @@
-// Convolution: by Lockstep's kernel where that applies, otherwise by ATen's on the CPU and by
-// StableHLO's elsewhere. Kernels take images channels-last, and the layout pass keeps them so from
-// one call to the next.
+// Convolution and its gradients.
 
 #include "graph/convolution.h"
 
 #include <ATen/native/ConvUtils.h>
 
-#include "ops/host_calls.h"
+#include "ops/hooks.h"
 
 namespace lockstep::ops {
 namespace {
 
 using graph::Unknown;
-using kernels::Layout;
-
-// ATen converts a weight and its gradient to the images' format on every call. Where the weight is
-// the larger, converting the images is cheaper.
-Layout image_layout(const Tensor& input, const Tensor& weight, const Tensor& output) {
-  const bool is_pointwise = weight.numel() == weight.size(0) * weight.size(1);
-  return is_pointwise || weight.numel() < input.numel() + output.numel() ? Layout::kChannelsLast
-                                                                         : Layout::kRowMajor;
-}
 
 at::MemoryFormat convolution_format(const Tensor& input, const Tensor& weight) {
   const at::MemoryFormat format = input.suggest_memory_format();
@@ -29,7 +18,7 @@ at::MemoryFormat convolution_format(const Tensor& input, const Tensor& weight) {
 
 Ints per_dim(const c10::IValue& argument, int64_t count) {
   const Ints numbers = argument.toIntVector();
-  require(numbers.size() == 1 || std::ssize(numbers) == count);
+  require(numbers.size() == 1 || std::ssize(numbers) == count, kShapes);
   return numbers.size() == 1 ? Ints(count, numbers[0]) : numbers;
 }
 
@@ -39,43 +28,12 @@ graph::Window window_of(Arguments arguments, int64_t count) {
           arguments[5].toInt()};
 }
 
-bool needs_aten(const Tensor& input, const Tensor& weight, const graph::Window& window) {
-  return input.numel() == 0 || weight.numel() == 0 ||
-         (has_kernels() &&
-          (input.scalar_type() == at::kDouble || input.dim() > 4 || window.groups > 1));
-}
-
-// Takes what graph::convolve does.
-Value convolve_by_kernel(Unknown unknown, const Value& first, const Value& second,
-                         const graph::Window& window, graph::IntSpan dims) {
-  const auto planar = [](graph::IntSpan given) {
-    return Ints{given[0], given[1], given.size() == 3 ? 1 : given[2], given.back()};
-  };
-  const auto order = [](bool is_weight) {
-    return is_weight ? graph::range(0, 4) : channels_last_order(4);
-  };
-  const auto operand = [&](const Value& x, bool is_weight) {
-    return transpose(reshape(x, planar(x.dims())), order(is_weight));
-  };
-  Ints parameters;
-  for (const Ints* numbers : {&window.stride, &window.padding, &window.dilation}) {
-    if (numbers->size() == 1) parameters.push_back(numbers == &window.padding ? 0 : 1);
-    parameters = graph::joined(parameters, *numbers);
-  }
-  constexpr std::array kKernels{kernels::kConvolution, kernels::kConvolutionInputGradient,
-                                kernels::kConvolutionWeightGradient};
-  const bool is_weight = unknown == Unknown::kWeight;
-  const graph::Shape shape(DType::kF32, graph::pick(planar(dims), order(is_weight)));
-  const Values results = graph::custom_call(kKernels.at(static_cast<size_t>(unknown)),
-                                            {operand(first, false), operand(second, !is_weight)},
-                                            {&shape, 1}, parameters);
-  return reshape(transpose(results.front(), graph::inverse_permutation(order(is_weight))), dims);
-}
-
 Value solve(Unknown unknown, const Tensor& first, const Tensor& second, const graph::Window& window,
             const Tensor& result) {
-  return (has_kernels() ? convolve_by_kernel : graph::convolve)(
-      unknown, to_math(tensor::read(first)), to_math(tensor::read(second)), window, result.sizes());
+  const Value a = to_math(tensor::read(first));
+  const Value b = to_math(tensor::read(second));
+  if (Value special = hooks::convolve(unknown, a, b, window, result.sizes())) return special;
+  return convolve(unknown, a, b, window, result.sizes());
 }
 
 void convolution(Arguments arguments, Outputs& out) {
@@ -83,15 +41,15 @@ void convolution(Arguments arguments, Outputs& out) {
   const Tensor& weight = arguments[1].toTensor();
   const Tensor& bias = detail::tensor_or_undefined(arguments[2]);
   require_one_float_dtype({&input, &weight, &bias});
-  require(weight.dim() >= 3 && weight.dim() <= 5 && input.dim() == weight.dim());
+  require(weight.dim() >= 3 && weight.dim() <= 5 && input.dim() == weight.dim(), kShapes);
   const int64_t count = weight.dim() - 2;
   const graph::Window window = window_of(arguments.subspan(3), count);
   const auto& [stride, padding, dilation, groups] = window;
   const bool transposed = arguments[6].toBool();
   const Ints extra = per_dim(arguments[7], count);
-  require(groups > 0);
+  require(groups > 0, "the number of groups");
   for (int64_t i = 0; transposed && i < count; ++i)
-    require(extra[i] < std::max(stride[i], dilation[i]));
+    require(extra[i] < std::max(stride[i], dilation[i]), "the output padding");
 
   // Called for its checks, which are eager's.
   const auto symbolic = [](const Ints& numbers) { return c10::fromIntArrayRefSlow(numbers); };
@@ -103,15 +61,13 @@ void convolution(Arguments arguments, Outputs& out) {
           ? at::native::conv_input_size(input.sizes(), weight.sizes(), padding, extra, stride,
                                         dilation, groups)
           : at::native::conv_output_size(input.sizes(), weight.sizes(), padding, stride, dilation);
-  require(std::ranges::min(sizes) > 0);
+  require(std::ranges::min(sizes) > 0, kShapes);
   out.declare(0, sizes,
               at::detail::empty_meta(sizes, at::kByte, convolution_format(input, weight)).strides(),
               input.scalar_type());
-  if (needs_aten(input, weight, window)) {
-    call_aten({"aten::convolution", ""}, arguments, out,
-              {.images = image_layout(input, weight, out[0]), .weight_argument = 1});
-    return;
-  }
+  if (out.are_empty()) return;
+  require(input.numel() > 0 && weight.numel() > 0, kNoElements);
+  if (hooks::convolution(arguments, out, window)) return;
   // A transposed convolution is the gradient of an ordinary one.
   const Value sums =
       solve(transposed ? Unknown::kInput : Unknown::kOutput, input, weight, window, out[0]);
@@ -124,28 +80,27 @@ void convolution_backward(Arguments arguments, Outputs& out) {
   const Tensor& input = arguments[1].toTensor();
   const Tensor& weight = arguments[2].toTensor();
   require_one_float_dtype({&grad, &input, &weight});
-  require(weight.dim() >= 3 && input.dim() == weight.dim() && grad.dim() == weight.dim());
+  require(weight.dim() >= 3 && input.dim() == weight.dim() && grad.dim() == weight.dim(), kShapes);
   const graph::Window window = window_of(arguments.subspan(4), weight.dim() - 2);
   const bool transposed = arguments[7].toBool();
   // The two sides of the ordinary convolution. A kernel must not be given sizes that do not fit.
   const Tensor& source = transposed ? grad : input;
   const Tensor& target = transposed ? input : grad;
-  require(grad.size(0) == input.size(0) && target.size(1) == weight.size(0) &&
+  require(
+      grad.size(0) == input.size(0) && target.size(1) == weight.size(0) &&
           source.size(1) == weight.size(1) * window.groups && std::ranges::min(window.stride) > 0 &&
           std::ranges::min(window.dilation) > 0 && std::ranges::min(window.padding) >= 0 &&
           (transposed || grad.sizes() == at::native::conv_output_size(input.sizes(), weight.sizes(),
                                                                       window.padding, window.stride,
-                                                                      window.dilation)));
+                                                                      window.dilation)),
+      kShapes);
   const auto wanted = arguments.back().to<std::array<bool, 3>>();
   if (wanted[0]) out.declare_like(0, input, convolution_format(input, weight));
   if (wanted[1]) out.declare_like(1, weight, convolution_format(input, weight));
   if (wanted[2]) out.declare(2, {grad.size(1)}, {}, grad.scalar_type());
-  if (needs_aten(input, weight, window)) {
-    call_aten(
-        {"aten::convolution_backward", ""}, arguments, out,
-        {.images = image_layout(input, weight, grad), .weight_argument = 2, .weight_output = 1});
-    return;
-  }
+  if (out.are_empty()) return;
+  require(input.numel() > 0 && weight.numel() > 0, kNoElements);
+  if (hooks::convolution_backward(arguments, out, window)) return;
   if (wanted[0])
     out.put(0, solve(transposed ? Unknown::kOutput : Unknown::kInput, grad, weight, window, input));
   if (wanted[1]) out.put(1, solve(Unknown::kWeight, target, source, window, weight));

@@ -48,11 +48,12 @@
 namespace lockstep::ops {
 namespace {
 
+using graph::Primitive;
 using std::numbers::ln2;
 using std::numbers::pi;
 
-auto primitive(const char* name) {
-  return [name](const Value& x) { return graph::elementwise(name, {x}); };
+auto primitive(Primitive which) {
+  return [which](const Value& x) { return elementwise(which, {x}); };
 }
 
 Value hypot(const Value& a, const Value& b) {
@@ -80,14 +81,16 @@ Value times_logarithm(const Value& factor, const Value& y, const Value& logarith
   return select((factor == 0) & ~is_nan(y), 0, factor * logarithm);
 }
 
-Value digamma(const Value& x) { return select(x == 0, -1 / x, primitive("chlo.digamma")(x)); }
+Value digamma(const Value& x) { return select(x == 0, -1 / x, primitive(Primitive::kDigamma)(x)); }
 
 // XLA's zeta function holds for q > 0. For other q and a whole s, the sum over all integers has
 // period 1, and the terms that it has too many make a zeta function again.
 Value zeta(const Value& given_s, const Value& given_q) {
   const Value s = convert(given_s, DType::kF64);
   const Value q = convert(given_q, DType::kF64);
-  const auto positive = [&](const Value& at) { return graph::elementwise("chlo.zeta", {s, at}); };
+  const auto positive = [&](const Value& at) {
+    return graph::elementwise(Primitive::kZeta, {s, at});
+  };
   const Value part = q - floor(q);
   const Value reflected =
       positive(part) + pow(constant_like(s, -1), s) * (positive(1 - part) - positive(1 - q));
@@ -142,22 +145,22 @@ TORCH_LIBRARY_IMPL(aten, XLA, m) {
   pointwise<structured_cos>(m, "cos", kFloats, graph::cos);
   pointwise<structured_tanh>(m, "tanh", kFloats, graph::tanh);
   pointwise<structured_erf>(m, "erf", kFloats, graph::erf);
-  pointwise<structured_acos>(m, "acos", kFloats, primitive("chlo.acos"));
-  pointwise<structured_acosh>(m, "acosh", kFloats, primitive("chlo.acosh"));
-  pointwise<structured_asin>(m, "asin", kFloats, primitive("chlo.asin"));
-  pointwise<structured_asinh>(m, "asinh", kFloats, primitive("chlo.asinh"));
-  pointwise<structured_atan>(m, "atan", kFloats, primitive("chlo.atan"));
-  pointwise<structured_atanh>(m, "atanh", kFloats, primitive("chlo.atanh"));
-  pointwise<structured_cosh>(m, "cosh", kFloats, primitive("chlo.cosh"));
-  pointwise<structured_sinh>(m, "sinh", kFloats, primitive("chlo.sinh"));
-  pointwise<structured_tan>(m, "tan", kFloats, primitive("chlo.tan"));
-  pointwise<structured_erfc>(m, "erfc", kFloats, primitive("chlo.erfc"));
-  pointwise<structured_erfinv>(m, "erfinv", kFloats, primitive("chlo.erf_inv"));
-  pointwise<structured_lgamma>(m, "lgamma", kFloats, primitive("chlo.lgamma"));
-  pointwise<structured_special_i1e>(m, "special_i1e", kFloats, primitive("chlo.bessel_i1e"));
+  pointwise<structured_acos>(m, "acos", kFloats, primitive(Primitive::kAcos));
+  pointwise<structured_acosh>(m, "acosh", kFloats, primitive(Primitive::kAcosh));
+  pointwise<structured_asin>(m, "asin", kFloats, primitive(Primitive::kAsin));
+  pointwise<structured_asinh>(m, "asinh", kFloats, primitive(Primitive::kAsinh));
+  pointwise<structured_atan>(m, "atan", kFloats, primitive(Primitive::kAtan));
+  pointwise<structured_atanh>(m, "atanh", kFloats, primitive(Primitive::kAtanh));
+  pointwise<structured_cosh>(m, "cosh", kFloats, primitive(Primitive::kCosh));
+  pointwise<structured_sinh>(m, "sinh", kFloats, primitive(Primitive::kSinh));
+  pointwise<structured_tan>(m, "tan", kFloats, primitive(Primitive::kTan));
+  pointwise<structured_erfc>(m, "erfc", kFloats, primitive(Primitive::kErfc));
+  pointwise<structured_erfinv>(m, "erfinv", kFloats, primitive(Primitive::kErfInv));
+  pointwise<structured_lgamma>(m, "lgamma", kFloats, primitive(Primitive::kLgamma));
+  pointwise<structured_special_i1e>(m, "special_i1e", kFloats, primitive(Primitive::kBesselI1e));
 
   pointwise<structured_atan2>(
-      m, "atan2", kFloats, [](V y, V x) { return graph::elementwise("stablehlo.atan2", {y, x}); });
+      m, "atan2", kFloats, [](V y, V x) { return graph::elementwise(Primitive::kAtan2, {y, x}); });
   pointwise<structured_hypot>(m, "hypot", kFloats, hypot);
   pointwise<structured_exp2>(m, "exp2", kFloats, [](V x) { return pow(constant_like(x, 2), x); });
   pointwise<structured_log2>(m, "log2", kFloats, [](V x) { return log_in_base(x, 2); });
@@ -166,8 +169,9 @@ TORCH_LIBRARY_IMPL(aten, XLA, m) {
   pointwise<structured_special_spherical_bessel_j0>(
       m, "special_spherical_bessel_j0", kFloats,
       [](V x) { return select(abs(x) == highest(x.dtype()), 0, sin_over(x)); });
-  pointwise<structured_special_i1>(
-      m, "special_i1", kFloats, [](V x) { return primitive("chlo.bessel_i1e")(x) * exp(abs(x)); });
+  pointwise<structured_special_i1>(m, "special_i1", kFloats, [](V x) {
+    return primitive(Primitive::kBesselI1e)(x) * exp(abs(x));
+  });
   pointwise<structured_digamma>(m, "digamma", kFloats, digamma);
   pointwise<structured_polygamma>(m, "polygamma", kFloats, polygamma);
   pointwise<structured_special_zeta>(m, "special_zeta", kFloats, zeta);

@@ -4,11 +4,9 @@
 #include <ATen/native/Resize.h>
 #include <torch/library.h>
 
-#include <cstdlib>
-
 #include "ops/call_checks.h"
-#include "runtime/events.h"
-#include "runtime/metrics.h"
+#include "runtime/diagnosis/events.h"
+#include "runtime/diagnosis/metrics.h"
 #include "runtime/process.h"
 #include "tensor/copies.h"
 #include "tensor/generator.h"
@@ -20,18 +18,16 @@ namespace {
 using at::Tensor;
 using c10::IValue;
 
-void report(const std::string& op) {
-  const char* setting = std::getenv("LOCKSTEP_FALLBACK");
-  const std::string_view policy = setting == nullptr ? "warn" : setting;
-  TORCH_CHECK_VALUE(policy == "warn" || policy == "allow" || policy == "error",
-                    "LOCKSTEP_FALLBACK is '", policy, "', but must be warn, allow or error");
-  TORCH_CHECK_NOT_IMPLEMENTED(
-      policy != "error", op,
-      " has no XLA lowering for these arguments, and LOCKSTEP_FALLBACK=error "
-      "forbids running it on the CPU");
+void report(const std::string& op, const char* reason) {
+  using runtime::switches::Fallback;
+  const Fallback policy = runtime::switches::fallback();
+  const std::string lack = op + " has no XLA lowering for these arguments" +
+                           (reason != nullptr ? " (" + std::string(reason) + ")" : "");
+  TORCH_CHECK_NOT_IMPLEMENTED(policy != Fallback::kError, lack,
+                              ", and LOCKSTEP_FALLBACK=error forbids running it on the CPU");
   runtime::metrics::count(op);
-
-  runtime::events::tell({runtime::events::Kind::kFallback, op});
+  runtime::events::tell(
+      {runtime::events::Kind::kFallback, op, policy == Fallback::kWarn ? lack : ""});
 }
 
 template <class Convert>
@@ -86,7 +82,8 @@ bool is_changed(const c10::Argument& parameter) {
   return is_written(parameter) || parameter.name().starts_with("running_");
 }
 
-torch::jit::Stack call_on_cpu(const c10::OperatorHandle& op, std::span<const IValue> arguments) {
+torch::jit::Stack call_on_cpu(const c10::OperatorHandle& op, std::span<const IValue> arguments,
+                              const char* reason) {
   const std::vector<c10::Argument>& parameters = op.schema().arguments();
   const runtime::DeviceScope scope(check_devices(op.schema(), arguments));
   const runtime::events::ReadingFor cause("a CPU fallback");
@@ -103,7 +100,7 @@ torch::jit::Stack call_on_cpu(const c10::OperatorHandle& op, std::span<const IVa
   }
   op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
   // Only now, so that a call which eager rejects too gets eager's error and is not counted.
-  report(op.schema().name());
+  report(op.schema().name(), reason);
 
   for (size_t i = 0; i < arguments.size(); ++i) {
     if (!is_changed(parameters[i])) continue;
@@ -140,7 +137,7 @@ void run_unlowered(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 
 }  // namespace
 
-void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack, const char* reason) {
   const c10::FunctionSchema& schema = op.schema();
   for (const c10::Argument& result : schema.returns()) {
     TORCH_CHECK_NOT_IMPLEMENTED(result.alias_info() == nullptr || is_written(result), schema.name(),
@@ -149,7 +146,7 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   }
   const torch::jit::Stack arguments = torch::jit::pop(*stack, schema.arguments().size());
   try {
-    for (IValue& result : call_on_cpu(op, arguments)) stack->push_back(std::move(result));
+    for (IValue& result : call_on_cpu(op, arguments, reason)) stack->push_back(std::move(result));
   } catch (c10::Error& error) {
     add_call_to_error(error, schema, arguments);
     throw;

@@ -5,7 +5,9 @@
 
 namespace lockstep::ops {
 
-// Counts the op as `aten::name`, and warns or raises as LOCKSTEP_FALLBACK says.
-void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack);
+// Counts the op as `aten::name`, and warns or raises as LOCKSTEP_FALLBACK says. A lowering that has
+// declined gives its reason.
+void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack,
+                const char* reason = nullptr);
 
 }  // namespace lockstep::ops

@@ -13,7 +13,7 @@ Value fill(const Tensor& self, const Scalar& number) {
 }
 
 Value fill_from(const Tensor& self, const Value& number) {
-  require(number.rank() == 0);
+  require(number.rank() == 0, kShapes);
   return broadcast(convert(number, tensor::dtype_of(self)), self.sizes());
 }
 
@@ -27,7 +27,7 @@ Value as_range(Outputs& out, const Value& numbers) {
 
 Value arange(Outputs& out, const Scalar& start, const Scalar& end, const Scalar& step) {
   const DType dtype = out.dtype();
-  require(is_float(dtype) || is_integer(dtype));
+  require(is_float(dtype) || is_integer(dtype), kDType);
   const int64_t count = dtype == DType::kI64
                             ? at::native::compute_arange_size<int64_t>(start, end, step)
                             : at::native::compute_arange_size<double>(start, end, step);
@@ -40,7 +40,8 @@ Value arange(Outputs& out, const Scalar& start, const Scalar& end, const Scalar&
 // Each half counts from its own end, so that both ends are exact.
 Value evenly_spaced(const Scalar& start, const Scalar& end, int64_t count, DType dtype) {
   require(count >= 0 && !start.isComplex() && !end.isComplex() &&
-          (is_float(dtype) || is_integer(dtype)));
+              (is_float(dtype) || is_integer(dtype)),
+          kShapesOrDTypes);
   const Value first = convert(tensor::checked_scalar(start, dtype), DType::kF64);
   const Value last = convert(tensor::checked_scalar(end, dtype), DType::kF64);
   if (count == 1) return flatten(first);
@@ -55,14 +56,14 @@ Value linspace(Outputs& out, const Scalar& start, const Scalar& end, int64_t cou
 }
 
 Value logspace(Outputs& out, const Scalar& start, const Scalar& end, int64_t count, double base) {
-  require(is_float(out.dtype()));
+  require(is_float(out.dtype()), kDType);
   // Eager rounds the ends to the result's type, unless there is only one.
   const Value exponents = evenly_spaced(start, end, count, count == 1 ? DType::kF64 : out.dtype());
   return as_range(out, pow(tensor::scalar(base, DType::kF64), exponents));
 }
 
 Value eye(Outputs& out, int64_t rows, int64_t columns) {
-  require(rows >= 0 && columns >= 0);
+  require(rows >= 0 && columns >= 0, kShapes);
   const graph::Shape grid(DType::kI64, {rows, columns});
   return convert(iota(grid, 0) == iota(grid, 1), out.dtype());
 }

@@ -12,8 +12,9 @@ class Groups {
   Groups(const Value& input, int64_t samples, int64_t channels, int64_t area, int64_t groups)
       : x(to_math(input)), space_(graph::range(2, input.rank())) {
     require(is_float(input.dtype()) && input.rank() >= 2 && groups > 0 && channels > 0 &&
-            area > 0 && input.dim(0) == samples && input.dim(1) == channels &&
-            channels % groups == 0 && input.size() == samples * channels * area);
+                area > 0 && input.dim(0) == samples && input.dim(1) == channels &&
+                channels % groups == 0 && input.size() == samples * channels * area,
+            kShapesOrDTypes);
     grouped_ = {samples, groups, channels / groups};
     count_ = static_cast<double>(area * grouped_[2]);
   }
@@ -22,13 +23,13 @@ class Groups {
   // As [sample, group].
   Value average(const Value& sums) const { return sum(reshape(sums, grouped_), Ints{2}) / count_; }
   Value repeated(const Value& per_group) const {
-    require(per_group.size() == grouped_[0] * grouped_[1]);
+    require(per_group.size() == grouped_[0] * grouped_[1], kShapes);
     const Value table = reshape(convert(per_group, x.dtype()), Ints{grouped_[0], grouped_[1]});
     return reshape(broadcast_in_dims(table, grouped_, Ints{0, 1}), Ints{x.dim(0), x.dim(1)});
   }
   Value spread(const Value& statistic) const { return unreduce(statistic, x, space_); }
   Value for_each_sample(const Value& parameter, double absent) const {
-    require(!parameter || parameter.dims() == Ints{x.dim(1)});
+    require(!parameter || parameter.dims() == Ints{x.dim(1)}, kShapes);
     return broadcast(parameter ? to_math(parameter) : constant_like(x, absent),
                      Ints{x.dim(0), x.dim(1)});
   }
@@ -45,7 +46,8 @@ class Groups {
 DType parameter_dtype(const Value& input, const Value& weight, const Value& bias = {}) {
   const DType dtype = (weight ? weight : (bias ? bias : input)).dtype();
   require((dtype == input.dtype() || dtype == math_type(input.dtype())) &&
-          (!bias || bias.dtype() == dtype));
+              (!bias || bias.dtype() == dtype),
+          kMixedDTypes);
   return dtype;
 }
 
@@ -71,7 +73,7 @@ Values group_norm_backward(Outputs& out, const Value& given_grad, const Tensor& 
   const Value input = tensor::read(given);
   const Groups groups(input, samples, channels, area, count);
   const DType dtype = parameter_dtype(input, weight, mean);
-  require(given_grad.shape() == input.shape());
+  require(given_grad.shape() == input.shape(), kShapes);
   const Value grad = to_math(given_grad);
   const Value inverse_std = groups.repeated(given_inverse_std);
   const Value z = (groups.x - groups.spread(groups.repeated(mean))) * groups.spread(inverse_std);

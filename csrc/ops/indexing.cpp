@@ -21,13 +21,13 @@ using IndexList = c10::List<optional<Tensor>>;
 bool is_index(DType dtype) { return dtype == DType::kI64 || dtype == DType::kI32; }
 
 Value checked(const Value& index, int64_t size, const char* op) {
-  require(is_index(index.dtype()) && (size > 0 || index.size() == 0));
+  require(is_index(index.dtype()) && (size > 0 || index.size() == 0), kShapesOrDTypes);
   return check_index(convert(index, DType::kI64), 0, size - 1, op);
 }
 
 // Also takes indices that count from the end.
 Value wrapped(const Value& index, int64_t size, const char* op) {
-  require(is_index(index.dtype()) && (size > 0 || index.size() == 0));
+  require(is_index(index.dtype()) && (size > 0 || index.size() == 0), kShapesOrDTypes);
   const Value position = check_index(convert(index, DType::kI64), -size, size - 1, op);
   return select(position < 0, position + integer_constant(DType::kI64, size), position);
 }
@@ -49,7 +49,7 @@ void check_apart(const Outputs& out, std::initializer_list<const Tensor*> inputs
 
 Value index_select(Outputs& out, const Tensor& self, int64_t dim, const Tensor& index) {
   check_apart(out, {&self, &index});
-  require(index.dim() <= 1 && (self.dim() > 0 || index.numel() == 1));
+  require(index.dim() <= 1 && (self.dim() > 0 || index.numel() == 1), kShapes);
   const Value x = at_least_vector(tensor::read(self));
   dim = c10::maybe_wrap_dim(dim, x.rank());
   const Value rows =
@@ -65,7 +65,7 @@ struct Scatter {
 
   Value reduce(std::string_view name, bool include_self) const {
     using enum graph::Combiner;
-    require(!is_complex(x.dtype()) && (name != "mean" || is_float(x.dtype())));
+    require(!is_complex(x.dtype()) && (name != "mean" || is_float(x.dtype())), kDType);
     graph::Combiner combiner = name == "prod" || name == "multiply" ? kProduct : kSum;
     if (name == "amax" || name == "max") combiner = kMax;
     if (name == "amin" || name == "min") combiner = kMin;
@@ -93,7 +93,7 @@ Scatter slices(const Value& self, int64_t dim, const Value& index, const Value& 
   dim = c10::maybe_wrap_dim(dim, x.rank());
   Ints sizes = x.dims();
   sizes[dim] = index.size();
-  require(source.size() == graph::product(sizes));
+  require(source.size() == graph::product(sizes), kShapes);
   const Ints order = graph::inverse_permutation(moving_leading_dims(x.rank(), 1, dim));
   return {x,
           {checked(flatten(index), x.dim(dim), op)},
@@ -119,7 +119,8 @@ Value index_reduce(const Value& self, int64_t dim, const Value& index, const Val
 
 Value index_fill(const Value& self, int64_t dim, const Value& index, const Value& fill) {
   require(index.dtype() == DType::kI64 && index.rank() <= 1 && fill.rank() == 0 &&
-          (is_complex(self.dtype()) || !is_complex(fill.dtype())));
+              (is_complex(self.dtype()) || !is_complex(fill.dtype())),
+          kShapesOrDTypes);
   Ints sizes = at_least_vector(self).dims();
   const int64_t size = std::exchange(sizes[c10::maybe_wrap_dim(dim, self.rank())], index.size());
   return reshape(slices(self, dim, wrapped(index, size, "index_fill"),
@@ -130,7 +131,7 @@ Value index_fill(const Value& self, int64_t dim, const Value& index, const Value
 
 Value take(Outputs& out, const Tensor& self, const Tensor& index) {
   check_apart(out, {&self, &index});
-  require(index.scalar_type() == at::kLong);
+  require(index.scalar_type() == at::kLong, kDType);
   return gather(flatten(tensor::read(self)), {wrapped(tensor::read(index), self.numel(), "take")},
                 Ints{0});
 }
@@ -138,7 +139,7 @@ Value take(Outputs& out, const Tensor& self, const Tensor& index) {
 Value put(Outputs& out, const Value& self, const Tensor& index, const Tensor& source,
           bool accumulate) {
   check_apart(out, {&index, &source});
-  require(index.scalar_type() == at::kLong && source.dtype() == out[0].dtype());
+  require(index.scalar_type() == at::kLong && source.dtype() == out[0].dtype(), kDType);
   const Scatter target = slices(flatten(self), 0, wrapped(tensor::read(index), self.size(), "put"),
                                 tensor::read(source), "put");
   return reshape(accumulate ? target.add() : target.overwrite(), self.dims());
@@ -147,7 +148,8 @@ Value put(Outputs& out, const Value& self, const Tensor& index, const Tensor& so
 Value embedding_backward(const Value& grad, const Value& index, int64_t row_count,
                          int64_t padding_row, bool scale_by_frequency) {
   require(is_float(grad.dtype()) && !scale_by_frequency && grad.rank() > 0 &&
-          grad.size() == index.size() * grad.dims().back());
+              grad.size() == index.size() * grad.dims().back(),
+          "the shapes, the dtype or scale_grad_by_freq");
   const Value rows = checked(flatten(index), row_count, "embedding");
   Value updates = reshape(to_math(grad), Ints{index.size(), grad.dims().back()});
   if (padding_row >= 0) {
@@ -161,7 +163,7 @@ Value embedding_backward(const Value& grad, const Value& index, int64_t row_coun
 // In gather and scatter, each element keeps its coordinates in all dims but one.
 Values coordinates(const Value& x, int64_t dim, const Value& index, const char* op) {
   dim = c10::maybe_wrap_dim(dim, x.rank());
-  require(index.rank() == x.rank());
+  require(index.rank() == x.rank(), kShapes);
   Values all;
   for (int64_t i = 0; i < x.rank(); ++i) {
     all.push_back(i == dim ? checked(index, x.dim(i), op)
@@ -197,7 +199,7 @@ bool is_given(const optional<Tensor>& index) { return index && index->defined();
 // A mask selects a number of elements that depends on its contents, so it needs the CPU.
 void require_integer_indices(const IndexList& indices) {
   for (const optional<Tensor> index : indices) {
-    require(!is_given(index) || is_index(tensor::dtype_of(*index)));
+    require(!is_given(index) || is_index(tensor::dtype_of(*index)), "a mask as an index");
   }
 }
 
@@ -205,19 +207,19 @@ void require_integer_indices(const IndexList& indices) {
 struct Selection {
   Selection(const Value& self, const IndexList& given, const char* op) {
     require_integer_indices(given);
-    require(std::ssize(given) <= self.rank());
+    require(std::ssize(given) <= self.rank(), kShapes);
     Ints sizes;
     for (int64_t dim = 0; dim < std::ssize(given); ++dim) {
       const optional<Tensor> index = given[dim];
       if (!is_given(index)) continue;
       const Value position =
           wrapped(tensor::read(index->to(tensor::current_device())), self.dim(dim), op);
-      require(at::are_expandable(sizes, position.dims()));
+      require(at::are_expandable(sizes, position.dims()), kShapes);
       sizes = at::infer_size(sizes, position.dims());
       indices.push_back(position);
       dims.push_back(dim);
     }
-    require(!dims.empty());
+    require(!dims.empty(), kShapes);
     for (Value& index : indices) index = broadcast(index, sizes);
     gathered_dims =
         graph::joined(sizes, graph::pick(self.dims(), graph::other_dims(self.rank(), dims)));
@@ -248,18 +250,19 @@ Value index(const Value& self, const IndexList& indices) {
 Value index_put(const Tensor& target, const IndexList& indices, const Value& given,
                 bool accumulate) {
   const Value self = tensor::read(target);
-  require(given.dtype() == self.dtype() && at::has_internal_overlap(target) != at::MemOverlap::Yes);
+  require(given.dtype() == self.dtype() && at::has_internal_overlap(target) != at::MemOverlap::Yes,
+          "mixed dtypes, or a target that overlaps itself");
   const optional<Tensor> first = indices.size() == 1 ? indices.get(0) : std::nullopt;
   if (is_given(first) && first->scalar_type() == at::kBool && given.size() == 1) {
-    require(first->dim() <= target.dim() &&
-            target.sizes().slice(0, first->dim()) == first->sizes());
+    require(first->dim() <= target.dim() && target.sizes().slice(0, first->dim()) == first->sizes(),
+            kShapes);
     const Value mask = tensor::read(first->to(tensor::current_device()));
     return select(broadcast_in_dims(mask, self.dims(), graph::range(0, mask.rank())),
                   accumulate ? self + reshape(given, {}) : reshape(given, {}), self);
   }
   const Selection selection(self, indices, "index_put");
   const Ints sizes = graph::pick(selection.gathered_dims, selection.order);
-  require(at::is_expandable_to(given.dims(), sizes));
+  require(at::is_expandable_to(given.dims(), sizes), kShapes);
   const Value updates =
       transpose(broadcast(given, sizes), graph::inverse_permutation(selection.order));
   return (accumulate ? graph::scatter_add : graph::scatter)(self, selection.indices, selection.dims,

@@ -20,10 +20,12 @@
 namespace lockstep::ops {
 namespace {
 
+using graph::Direction;
+
 struct PredicateMeta : at::TensorIteratorBase {
   void meta(const Tensor& self) {
     const Tensor& out = maybe_get_output();
-    require(!out.defined() || out.scalar_type() == at::kBool);
+    require(!out.defined() || out.scalar_type() == at::kBool, kMixedDTypes);
     build_borrowing_unary_force_boolean_op(out, self);
   }
 };
@@ -40,7 +42,7 @@ struct MaskedMeta : at::TensorIteratorBase {
 
   void build_masked(at::ScalarType dtype, std::initializer_list<const Tensor*> inputs) {
     const Tensor& out = maybe_get_output();
-    require(!out.defined() || out.scalar_type() == dtype);
+    require(!out.defined() || out.scalar_type() == dtype, kMixedDTypes);
     at::TensorIteratorConfig config;
     config.check_all_same_dtype(false)
         .check_all_same_device(false)
@@ -53,7 +55,7 @@ struct MaskedMeta : at::TensorIteratorBase {
 
 struct WhereMeta : MaskedMeta {
   void meta(const Tensor& condition, const Tensor& self, const Tensor& other) {
-    require(condition.scalar_type() == at::kBool);
+    require(condition.scalar_type() == at::kBool, kDType);
     build_masked(at::result_type(self, other), {&condition, &self, &other});
   }
 };
@@ -61,9 +63,10 @@ struct WhereMeta : MaskedMeta {
 template <class Fill>
 struct MaskedFillMeta : MaskedMeta {
   void meta(const Tensor& self, const Tensor& mask, const Fill& fill) {
-    require(mask.scalar_type() == at::kBool && at::is_expandable_to(mask.sizes(), self.sizes()));
+    require(mask.scalar_type() == at::kBool && at::is_expandable_to(mask.sizes(), self.sizes()),
+            kShapesOrDTypes);
     if constexpr (std::is_same_v<Fill, Tensor>) {
-      require(fill.dim() == 0 && (!fill.is_complex() || self.is_complex()));
+      require(fill.dim() == 0 && (!fill.is_complex() || self.is_complex()), kShapesOrDTypes);
     } else {
       tensor::checked_scalar(fill, tensor::dtype_of(self));
     }
@@ -74,7 +77,7 @@ struct MaskedFillMeta : MaskedMeta {
 Value truth(const Value& x) { return convert(x, DType::kBool); }
 
 template <class TensorMeta, class ScalarMeta>
-void comparison(torch::Library& library, const std::string& name, const char* direction) {
+void comparison(torch::Library& library, const std::string& name, Direction direction) {
   const auto function = [direction](const Value& a, const Value& b) {
     return compare(direction, a, b);
   };
@@ -88,12 +91,12 @@ TORCH_LIBRARY_IMPL(aten, XLA, m) {
   using namespace at::meta;
   using V = const Value&;
 
-  comparison<structured_eq_Tensor, structured_eq_Scalar>(m, "eq", "EQ");
-  comparison<structured_ne_Tensor, structured_ne_Scalar>(m, "ne", "NE");
-  comparison<structured_lt_Tensor, structured_lt_Scalar>(m, "lt", "LT");
-  comparison<structured_le_Tensor, structured_le_Scalar>(m, "le", "LE");
-  comparison<structured_gt_Tensor, structured_gt_Scalar>(m, "gt", "GT");
-  comparison<structured_ge_Tensor, structured_ge_Scalar>(m, "ge", "GE");
+  comparison<structured_eq_Tensor, structured_eq_Scalar>(m, "eq", Direction::kEqual);
+  comparison<structured_ne_Tensor, structured_ne_Scalar>(m, "ne", Direction::kNotEqual);
+  comparison<structured_lt_Tensor, structured_lt_Scalar>(m, "lt", Direction::kLess);
+  comparison<structured_le_Tensor, structured_le_Scalar>(m, "le", Direction::kLessOrEqual);
+  comparison<structured_gt_Tensor, structured_gt_Scalar>(m, "gt", Direction::kGreater);
+  comparison<structured_ge_Tensor, structured_ge_Scalar>(m, "ge", Direction::kGreaterOrEqual);
 
   pointwise<PredicateMeta>(m, "isnan", kReals, graph::is_nan);
   pointwise<structured_isneginf>(m, "isneginf", kFloats,

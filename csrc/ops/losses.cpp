@@ -6,7 +6,7 @@
 #include <ATen/ops/nll_loss_backward_meta.h>
 #include <ATen/ops/nll_loss_forward_meta.h>
 
-#include "ops/lowering.h"
+#include "ops/hooks.h"
 
 namespace lockstep::ops {
 namespace {
@@ -18,9 +18,10 @@ struct Samples {
   Samples(const Value& scores, const Value& target, const Value& class_weights,
           int64_t ignore_index) {
     require(is_float(scores.dtype()) && scores.size() > 0 &&
-            (!class_weights || class_weights.dtype() == scores.dtype()));
+                (!class_weights || class_weights.dtype() == scores.dtype()),
+            kShapesOrDTypes);
     const int64_t class_count = scores.dims().back();
-    require(target.size() * class_count == scores.size());
+    require(target.size() * class_count == scores.size(), kShapes);
     const Value labels = flatten(convert(target, DType::kI64));
     counted = labels != integer_constant(DType::kI64, ignore_index);
     classes = check_index(select(counted, labels, 0), 0, class_count - 1, "nll_loss");
@@ -53,7 +54,7 @@ Values nll_loss(const Value& scores, const Value& target, const Value& class_wei
 Value nll_loss_backward(const Value& grad, const Value& scores, const Value& target,
                         const Value& class_weights, int64_t reduction, int64_t ignore_index,
                         const Value& total_weight) {
-  require(grad.dtype() == scores.dtype() && total_weight.dtype() == scores.dtype());
+  require(grad.dtype() == scores.dtype() && total_weight.dtype() == scores.dtype(), kMixedDTypes);
   const Samples samples(scores, target, class_weights, ignore_index);
   Value slope = -broadcast(flatten(to_math(grad)), samples.classes.dims());
   if (reduction == at::Reduction::Mean) slope = slope / reshape(to_math(total_weight), {});
@@ -67,7 +68,7 @@ Value nll_loss_backward(const Value& grad, const Value& scores, const Value& tar
 }
 
 Value difference(const Value& x, const Value& target, DType dtype) {
-  require(is_float(dtype) && !is_complex(x.dtype()) && !is_complex(target.dtype()));
+  require(is_float(dtype) && !is_complex(x.dtype()) && !is_complex(target.dtype()), kDType);
   const Ints dims = at::infer_size(x.dims(), target.dims());
   return broadcast(to_math(convert(x, dtype)), dims) -
          broadcast(to_math(convert(target, dtype)), dims);
@@ -83,7 +84,8 @@ Value mse_loss(Outputs& out, const Value& x, const Value& target, int64_t reduct
 Value mse_loss_backward(const Value& grad, const Value& x, const Value& target, int64_t reduction) {
   const Value error = difference(x, target, x.dtype());
   require(error.dims() == x.dims() && target.dtype() == x.dtype() && grad.dtype() == x.dtype() &&
-          at::is_expandable_to(grad.dims(), x.dims()));
+              at::is_expandable_to(grad.dims(), x.dims()),
+          kShapesOrDTypes);
   const double scale = reduction == at::Reduction::Mean ? 2.0 / static_cast<double>(x.size()) : 2.0;
   return convert(scale * error * broadcast(to_math(grad), x.dims()), x.dtype());
 }
@@ -96,6 +98,12 @@ TORCH_LIBRARY_IMPL(aten, XLA, m) {
   lower<structured_nll_loss_backward>(m, "nll_loss_backward", nll_loss_backward);
   lower<structured_mse_loss>(m, "mse_loss", mse_loss);
   lower(m, "mse_loss_backward", mse_loss_backward);
+  register_forms(m, "_ctc_loss.Tensor", [](Arguments arguments, Outputs& out) {
+    require(hooks::ctc_loss(arguments, out), "this kind of device");
+  });
+  register_forms(m, "_ctc_loss_backward.Tensor", [](Arguments arguments, Outputs& out) {
+    require(hooks::ctc_loss_backward(arguments, out), "this kind of device");
+  });
 }
 
 }  // namespace lockstep::ops

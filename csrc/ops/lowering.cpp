@@ -63,11 +63,11 @@ class Kernel final : public c10::OperatorKernel {
     try {
       const runtime::DeviceScope scope(check_devices(schema, arguments));
       for_each_tensor(arguments, [](const Tensor& argument) {
-        require(tensor::find_dtype(argument.scalar_type()).has_value());
+        require(tensor::find_dtype(argument.scalar_type()).has_value(), kDType);
       });
       body_(arguments.first(input_count_), outputs);
-    } catch (const Declined&) {
-      run_on_cpu(op, stack);
+    } catch (const Declined& declined) {
+      run_on_cpu(op, stack, declined.reason);
       return;
     } catch (c10::Error& error) {
       add_call_to_error(error, schema, arguments);
@@ -119,6 +119,18 @@ void Outputs::put(size_t index, const Value& value) {
   const Tensor& output = slots_[index].tensor;
   if (form_ == Form::kOut) at::assert_no_internal_overlap(output);
   tensor::write(output, reshape(convert(value, dtype(index)), output.sizes()));
+}
+
+bool Outputs::are_empty() const {
+  return std::ranges::none_of(
+      slots_, [](const Slot& slot) { return slot.tensor.defined() && slot.tensor.numel() > 0; });
+}
+
+void require_one_float_dtype(std::initializer_list<const Tensor*> tensors) {
+  const Tensor& first = **tensors.begin();
+  require(first.is_floating_point(), kDType);
+  for (const Tensor* x : tensors)
+    require(!x->defined() || x->dtype() == first.dtype(), kMixedDTypes);
 }
 
 void register_forms(torch::Library& library, const char* name, const Body& body) {

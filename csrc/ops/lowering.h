@@ -39,11 +39,23 @@ using std::optional;
 using Arguments = std::span<const c10::IValue>;
 
 // Sends the call to the CPU fallback, which computes it or raises eager's own error.
-struct Declined : std::exception {};
+struct Declined : std::exception {
+  explicit Declined(const char* reason) : reason(reason) {}
+  const char* reason;
+};
 
-inline void require(bool lowerable) {
-  if (!lowerable) throw Declined();
+// `reason` names what cannot be lowered. The fallback's warning repeats it.
+inline void require(bool lowerable, const char* reason) {
+  if (!lowerable) throw Declined(reason);
 }
+// The reasons that most ops share.
+inline constexpr const char* kDType = "the dtype";
+inline constexpr const char* kMixedDTypes = "mixed dtypes";
+inline constexpr const char* kShapes = "the shapes";
+inline constexpr const char* kShapesOrDTypes = "the shapes or dtypes";
+inline constexpr const char* kNoElements = "an empty tensor";
+
+void require_one_float_dtype(std::initializer_list<const Tensor*> tensors);
 
 // The tensors that one call writes: new ones, `self`, or the `out` arguments.
 class Outputs {
@@ -64,6 +76,8 @@ class Outputs {
   const Tensor& operator[](size_t index) const { return slots_[index].tensor; }
   DType dtype(size_t index = 0) const { return tensor::to_dtype((*this)[index].scalar_type()); }
   size_t size() const { return slots_.size(); }
+  // Whether none has an element, so that there is nothing to compute.
+  bool are_empty() const;
 
  private:
   struct Slot {

@@ -16,7 +16,7 @@ namespace {
 Value product(const Value& a, const Value& b) {
   TORCH_CHECK(a.dtype() == b.dtype(), "expected both operands to have the same dtype, but got ",
               tensor::to_scalar_type(a.dtype()), " and ", tensor::to_scalar_type(b.dtype()));
-  require(a.dtype() != DType::kBool);
+  require(a.dtype() != DType::kBool, kDType);
   const int64_t batch_rank = a.rank() == 3 ? 1 : 0;
   return dot(to_math(a), to_math(b), batch_rank, a.rank() - 1, batch_rank);
 }
@@ -29,14 +29,15 @@ Value scaled(const Value& x, const Scalar& factor) {
 Value add_product(const Value& bias, const Value& a, const Value& b, const Scalar& beta,
                   const Scalar& alpha) {
   Value result = scaled(product(a, b), alpha);
-  require(bias.dtype() == a.dtype() && at::is_expandable_to(bias.dims(), result.dims()));
+  require(bias.dtype() == a.dtype() && at::is_expandable_to(bias.dims(), result.dims()),
+          kShapesOrDTypes);
   // A beta of 0 discards the bias, NaN and all.
   if (beta.equal(0)) return result;
   return result + scaled(broadcast(to_math(bias), result.dims()), beta);
 }
 
 Value inner_product(const Value& a, const Value& b) {
-  require(a.rank() == 1 && a.shape() == b.shape());
+  require(a.rank() == 1 && a.shape() == b.shape(), kShapesOrDTypes);
   return convert(product(a, b), a.dtype());
 }
 

@@ -1,6 +1,6 @@
 // Batch norm and layer norm. Both standardise over some dims, then scale and shift along others.
 
-#include "ops/host_calls.h"
+#include "ops/hooks.h"
 
 namespace lockstep::ops {
 namespace {
@@ -15,7 +15,7 @@ class Norm {
         x_(to_math(input)),
         reduced_(std::move(reduced)),
         affine_(std::move(affine)) {
-    require(is_float(input_dtype_) && input.size() > 0);
+    require(is_float(input_dtype_) && input.size() > 0, kShapesOrDTypes);
   }
 
   double count() const {
@@ -35,8 +35,9 @@ class Norm {
     for (const Value& parameter : parameters) {
       if (!parameter) continue;
       require(parameter.dims() == graph::pick(x_.dims(), affine_) &&
-              parameter.dtype() == dtype.value_or(parameter.dtype()) &&
-              (parameter.dtype() == input_dtype_ || parameter.dtype() == x_.dtype()));
+                  parameter.dtype() == dtype.value_or(parameter.dtype()) &&
+                  (parameter.dtype() == input_dtype_ || parameter.dtype() == x_.dtype()),
+              kShapesOrDTypes);
       dtype = parameter.dtype();
     }
     return dtype.value_or(input_dtype_);
@@ -52,7 +53,7 @@ class Norm {
   Values backward(const Value& grad_output, const Value& mean, const Value& inverse_std,
                   const Value& weight, bool own_statistics, DType parameter_dtype,
                   OutputMask wanted) const {
-    require(grad_output.dims() == x_.dims() && grad_output.dtype() == input_dtype_);
+    require(grad_output.dims() == x_.dims() && grad_output.dtype() == input_dtype_, kShapes);
     const Value grad = to_math(grad_output);
     const Value z = standardised(mean, inverse_std);
     const Ints batch = graph::other_dims(x_.rank(), affine_);
@@ -74,7 +75,7 @@ class Norm {
  private:
   Value spread(const Value& statistic) const {
     const Ints dims = graph::pick(x_.dims(), graph::other_dims(x_.rank(), reduced_));
-    require(statistic && statistic.size() == graph::product(dims));
+    require(statistic && statistic.size() == graph::product(dims), kShapes);
     return unreduce(reshape(convert(statistic, x_.dtype()), dims), x_, reduced_);
   }
 
@@ -97,7 +98,7 @@ class Norm {
 };
 
 Norm per_channel(const Tensor& input) {
-  require(input.dim() >= 2);
+  require(input.dim() >= 2, kShapes);
   return {tensor::read(input), graph::other_dims(input.dim(), Ints{1}), {1}};
 }
 
@@ -114,7 +115,7 @@ Values batch_norm(Outputs& out, const Tensor& input, const Value& weight, const 
   const Value old_mean = running_mean.defined() ? tensor::read(running_mean) : Value();
   const Value old_var = running_var.defined() ? tensor::read(running_var) : Value();
   const DType dtype = norm.parameter_dtype({weight, bias, old_mean, old_var});
-  require(training || (old_mean && old_var));
+  require(training || (old_mean && old_var), "no running statistics");
   out.declare_like(0, input, input.suggest_memory_format());
   if (!training) {
     const Value nothing = graph::zeros({dtype, {0}});
@@ -151,7 +152,7 @@ Values batch_norm_backward(Outputs& out, const Value& grad, const Tensor& input,
                            double epsilon, OutputMask wanted) {
   const Norm norm = per_channel(input);
   const DType dtype = norm.parameter_dtype({weight, running_mean, running_var});
-  require(training || running_var);
+  require(training || running_var, "no running statistics");
   if (wanted[0]) out.declare_like(0, input, input.suggest_memory_format());
   return norm.backward(
       grad, training ? saved_mean : running_mean,
@@ -161,14 +162,9 @@ Values batch_norm_backward(Outputs& out, const Value& grad, const Tensor& input,
 
 Norm per_row(const Value& input, at::IntArrayRef row) {
   const int64_t first = input.rank() - std::ssize(row);
-  require(!row.empty() && first >= 0 && at::IntArrayRef(input.dims()).slice(first) == row);
+  require(!row.empty() && first >= 0 && at::IntArrayRef(input.dims()).slice(first) == row, kShapes);
   const Ints dims = graph::range(first, input.rank());
   return {input, dims, dims};
-}
-
-// An absent weight or bias as a kernel takes it.
-Value filled(const Value& parameter, at::IntArrayRef row, double neutral) {
-  return parameter ? to_math(parameter) : broadcast(constant(DType::kF32, neutral), row);
 }
 
 Values layer_norm(const Value& input, at::IntArrayRef row, const Value& weight, const Value& bias,
@@ -177,13 +173,8 @@ Values layer_norm(const Value& input, at::IntArrayRef row, const Value& weight, 
   const DType dtype = norm.parameter_dtype({weight, bias});
   Ints kept = input.dims();
   std::fill(kept.end() - std::ssize(row), kept.end(), 1);
-  if (suits_kernels(input)) {
-    const graph::Shape statistic(DType::kF32, kept);
-    const Values results =
-        custom_call(kernels::kLayerNorm,
-                    {to_math(input), filled(weight, row, 1), filled(bias, row, 0),
-                     tensor::scalar(epsilon, DType::kF32)},
-                    std::array{input.shape().with(DType::kF32), statistic, statistic});
+  if (const Values results = hooks::layer_norm(input, row, weight, bias, epsilon);
+      !results.empty()) {
     return {convert(results[0], input.dtype()), convert(results[1], dtype),
             convert(results[2], dtype)};
   }
@@ -198,16 +189,8 @@ Values layer_norm_backward(const Value& grad, const Value& input, at::IntArrayRe
                            const Value& bias, OutputMask wanted) {
   const Norm norm = per_row(input, row);
   const DType dtype = norm.parameter_dtype({weight, bias});
-  // In a very short row the terms cancel, and the kernel's fused products would leave a residue.
-  if (!suits_kernels(input) || norm.count() < 8)
-    return norm.backward(grad, mean, inverse_std, weight, true, dtype, wanted);
-  const graph::Shape parameter(DType::kF32, row);
-  const int64_t rows = input.size() / parameter.size();
-  require(grad.shape() == input.shape() && mean.size() == rows && inverse_std.size() == rows);
-  Values results = custom_call(kernels::kLayerNormBackward,
-                               {to_math(grad), to_math(input), convert(mean, DType::kF32),
-                                convert(inverse_std, DType::kF32), filled(weight, row, 1)},
-                               std::array{input.shape().with(DType::kF32), parameter, parameter});
+  Values results = hooks::layer_norm_backward(grad, input, row, mean, inverse_std, weight);
+  if (results.empty()) return norm.backward(grad, mean, inverse_std, weight, true, dtype, wanted);
   for (size_t i = 0; i < results.size(); ++i)
     results[i] = wanted.at(i) ? convert(results[i], i == 0 ? input.dtype() : dtype) : Value();
   return results;

@@ -16,7 +16,7 @@ Operands::Operands(at::ScalarType common, int domain, const Outputs& outputs)
     : common_(tensor::find_dtype(common).value_or(DType::kToken)),
       round_scalars_((domain & kRoundScalars) != 0),
       sizes_(outputs[0].sizes()) {
-  require((domain & domain_of(common_)) != 0);
+  require((domain & domain_of(common_)) != 0, kDType);
 }
 
 Value Operands::value(const c10::IValue& argument) const {

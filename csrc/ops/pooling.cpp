@@ -1,4 +1,4 @@
-// Pooling and grid sampling, which CPU programs hand to ATen.
+// Pooling and grid sampling. Grid sampling and fractional pooling have no portable code.
 
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -13,7 +13,7 @@
 #include <ATen/ops/max_pool2d_with_indices_backward_meta.h>
 #include <ATen/ops/max_pool2d_with_indices_meta.h>
 
-#include "ops/host_calls.h"
+#include "ops/hooks.h"
 #include "ops/windows.h"
 
 namespace lockstep::ops {
@@ -21,12 +21,11 @@ namespace {
 
 struct Pool {
   void run(const c10::OperatorName& op, Arguments arguments, Outputs& out) const {
-    if (plain != nullptr && !has_kernels()) {
+    if (hooks::pooling(op, arguments, out, rank)) return;
+    if (plain != nullptr) {
       plain(arguments, out, rank);
     } else {
-      // Only the kernels of two-dimensional pooling have a channels-last form.
-      call_aten(op, arguments, out,
-                rank == 2 ? Formats() : Formats{.images = kernels::Layout::kRowMajor});
+      require(out.are_empty(), "this kind of device");
     }
   }
 
@@ -55,13 +54,13 @@ void shaped_by_meta(torch::Library& library, const char* name, Pool pool = {}) {
     for (c10::IValue& argument : stack) {
       if (!argument.isTensor()) continue;
       const Tensor& x = argument.toTensor();
-      require(!x.is_floating_point() || x.dtype() == first.dtype());
+      require(!x.is_floating_point() || x.dtype() == first.dtype(), kMixedDTypes);
       argument = Tensor(at::detail::empty_strided_meta(x.sizes(), x.strides(), x.scalar_type()));
     }
     try {
       op.callBoxed(stack);
     } catch (const std::exception&) {
-      require(false);
+      require(false, "arguments that its shape function refuses");
     }
     for (size_t i = 0; i < stack.size(); ++i) {
       const Tensor& result = detail::tensor_or_undefined(stack[i]);

@@ -39,7 +39,8 @@ Value unit(const Tensor& self, DType dtype, const Generator& generator) {
 
 Value uniform(const Tensor& self, double from, double to, const Generator& generator) {
   const DType dtype = tensor::dtype_of(self);
-  require(is_float(dtype) && from <= to && std::isfinite(static_cast<float>(to - from)));
+  require(is_float(dtype) && from <= to && std::isfinite(static_cast<float>(to - from)),
+          "the dtype, or a parameter outside its range");
   const Value low = tensor::checked_scalar(from, dtype);
   const Value high = tensor::checked_scalar(to, dtype);
   const Value draws =
@@ -49,7 +50,8 @@ Value uniform(const Tensor& self, double from, double to, const Generator& gener
 
 // Box and Muller's transform.
 Value wide_normal(const Tensor& self, double mean, double deviation, const Generator& generator) {
-  require(is_float(tensor::dtype_of(self)) && deviation >= 0);
+  require(is_float(tensor::dtype_of(self)) && deviation >= 0,
+          "the dtype, or a parameter outside its range");
   const DType dtype = math_type(tensor::dtype_of(self));
   const Value radius = sqrt(-2 * log(1 - unit(self, dtype, generator)));
   const Value angle = (2 * std::numbers::pi) * unit(self, dtype, generator);
@@ -61,7 +63,7 @@ Value normal(const Tensor& self, double mean, double deviation, const Generator&
 }
 
 Value log_normal(const Tensor& self, double mean, double deviation, const Generator& generator) {
-  require(deviation > 0);
+  require(deviation > 0, "the dtype, or a parameter outside its range");
   return convert(exp(wide_normal(self, mean, deviation, generator)), tensor::dtype_of(self));
 }
 
@@ -71,19 +73,20 @@ Value unit_exponential(const Tensor& self, const Generator& generator) {
 }
 
 Value exponential(const Tensor& self, double rate, const Generator& generator) {
-  require(self.is_floating_point() && rate > 0);
+  require(self.is_floating_point() && rate > 0, "the dtype, or a parameter outside its range");
   return convert(unit_exponential(self, generator) / tensor::scalar(rate, DType::kF64),
                  tensor::dtype_of(self));
 }
 
 Value geometric(const Tensor& self, double probability, const Generator& generator) {
-  require(!self.is_complex() && probability > 0 && probability < 1);
+  require(!self.is_complex() && probability > 0 && probability < 1,
+          "the dtype, or a parameter outside its range");
   const Value rate = tensor::scalar(-std::log1p(-probability), DType::kF64);
   return convert(ceil(unit_exponential(self, generator) / rate), tensor::dtype_of(self));
 }
 
 Value cauchy(const Tensor& self, double median, double width, const Generator& generator) {
-  require(self.is_floating_point() && width > 0);
+  require(self.is_floating_point() && width > 0, "the dtype, or a parameter outside its range");
   const Value angle = std::numbers::pi * (unit(self, DType::kF64, generator) - 0.5);
   return convert(tensor::scalar(median, DType::kF64) +
                      tensor::scalar(width, DType::kF64) * sin(angle) / cos(angle),
@@ -92,7 +95,8 @@ Value cauchy(const Tensor& self, double median, double width, const Generator& g
 
 Value bernoulli_each(const Tensor& self, const Value& probabilities, const Generator& generator) {
   require(is_float(probabilities.dtype()) && !self.is_complex() &&
-          at::is_expandable_to(probabilities.dims(), self.sizes()));
+              at::is_expandable_to(probabilities.dims(), self.sizes()),
+          kShapesOrDTypes);
   const Value p = broadcast(to_math(probabilities), self.sizes());
   return convert(
       unit(self, p.dtype(), generator) <
@@ -104,7 +108,8 @@ Value bernoulli_each(const Tensor& self, const Value& probabilities, const Gener
 Value multinomial(const Tensor& given, int64_t count, bool replacement,
                   const Generator& generator) {
   require(given.is_floating_point() && (given.dim() == 1 || given.dim() == 2) &&
-          given.numel() > 0 && count > 0 && (replacement || count <= given.size(-1)));
+              given.numel() > 0 && count > 0 && (replacement || count <= given.size(-1)),
+          kShapesOrDTypes);
   const int64_t last = given.dim() - 1;
   Value weights = convert(tensor::read(given), DType::kF64);
   const Value total = unreduce(sum(weights, Ints{last}), weights, Ints{last});
@@ -125,7 +130,8 @@ Value multinomial(const Tensor& given, int64_t count, bool replacement,
 }
 
 Value bernoulli(const Tensor& self, double probability, const Generator& generator) {
-  require(probability >= 0 && probability <= 1 && !self.is_complex());
+  require(probability >= 0 && probability <= 1 && !self.is_complex(),
+          "the dtype, or a parameter outside its range");
   return convert(unit(self, DType::kF32, generator) < tensor::scalar(probability, DType::kF32),
                  tensor::dtype_of(self));
 }
@@ -133,12 +139,12 @@ Value bernoulli(const Tensor& self, double probability, const Generator& generat
 Value random_integers(const Tensor& self, int64_t from, optional<int64_t> to,
                       const Generator& generator) {
   const DType dtype = tensor::dtype_of(self);
-  require(is_integer(dtype) && to && from < *to);
+  require(is_integer(dtype) && to && from < *to, "the dtype, or a parameter outside its range");
   tensor::checked_scalar(from, dtype);
   tensor::checked_scalar(*to - 1, dtype);
   const uint64_t count = static_cast<uint64_t>(*to) - static_cast<uint64_t>(from);
   // Beyond this, the remainder would favour small numbers measurably.
-  require(count <= uint64_t{1} << 40);
+  require(count <= uint64_t{1} << 40, "a range wider than 2**40");
   const Value offsets = bits_for(self, generator) % graph::scalar(DType::kU64, count);
   return convert(convert(offsets, DType::kI64) + graph::index_scalar(from), dtype);
 }
@@ -148,7 +154,8 @@ Value random_below(const Tensor& self, int64_t to, const Generator& generator) {
 }
 
 Value permutation(Outputs& out, int64_t count, const Generator& generator) {
-  require(count >= 0 && (out.dtype() == DType::kI64 || out.dtype() == DType::kI32));
+  require(count >= 0 && (out.dtype() == DType::kI64 || out.dtype() == DType::kI32),
+          kShapesOrDTypes);
   return convert(sort(tensor::random_bits(Ints{count}, generator), 0, false)[1], out.dtype());
 }
 

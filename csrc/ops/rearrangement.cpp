@@ -28,14 +28,14 @@ Value flip(Outputs& out, const Tensor& self, at::IntArrayRef dims) {
 }
 
 Values sort(const Value& self, optional<bool> /*stable*/, int64_t dim, bool descending) {
-  require(!is_complex(self.dtype()));
+  require(!is_complex(self.dtype()), kDType);
   const Value x = self.rank() == 0 ? flatten(self) : self;
   const auto [values, positions] = graph::sort(x, c10::maybe_wrap_dim(dim, x.rank()), descending);
   return {values, positions};
 }
 
 Values topk(const Value& self, int64_t count, int64_t dim, bool largest) {
-  require(self.dtype() != DType::kBool && (self.rank() > 0 || count == 1));
+  require(self.dtype() != DType::kBool && (self.rank() > 0 || count == 1), kShapesOrDTypes);
   Values results = sort(self, true, dim, largest);
   for (Value& result : results)
     result = narrow(result, c10::maybe_wrap_dim(dim, self.rank()), 0, count);

@@ -34,7 +34,7 @@ Value total(Outputs& out, const Value& x, at::IntArrayRef dims) {
 }
 
 Value mean(Outputs& out, const Value& x, at::IntArrayRef dims) {
-  require(is_float(out.dtype()) || is_complex(out.dtype()));
+  require(is_float(out.dtype()) || is_complex(out.dtype()), kDType);
   return total(out, x, dims) / count_of(x, wrap_dims(dims, x.rank()));
 }
 
@@ -43,7 +43,8 @@ Value variance(Outputs& out, const Value& input, at::IntArrayRef given_dims,
   const Ints dims = wrap_dims(given_dims, input.rank());
   const double count = count_of(input, dims);
   const double freedom = std::max(0.0, count - (correction ? correction->toDouble() : 1));
-  require(is_float(input.dtype()) && (!out[0].defined() || out.dtype() == input.dtype()));
+  require(is_float(input.dtype()) && (!out[0].defined() || out.dtype() == input.dtype()),
+          kMixedDTypes);
   Ints sizes = input.dims();
   for (const int64_t dim : dims) sizes[dim] = 1;
   if (!keepdim) sizes = graph::pick(sizes, graph::other_dims(input.rank(), dims));
@@ -83,7 +84,7 @@ Value product_of_all(Outputs& out, const Value& x, optional<at::ScalarType> dtyp
 template <Combiner combiner>
 Value extreme(const Value& x, at::IntArrayRef dims) {
   const Ints reduced = wrap_dims(dims, x.rank());
-  require(!is_complex(x.dtype()) && count_of(x, reduced) > 0);
+  require(!is_complex(x.dtype()) && count_of(x, reduced) > 0, kShapesOrDTypes);
   return reduce(combiner, x, reduced);
 }
 
@@ -105,7 +106,7 @@ Values extreme_and_position(const Value& input, int64_t dim) {
 
 template <Combiner combiner>
 Value position(const Value& x, optional<int64_t> dim) {
-  require(x.dtype() != DType::kBool);
+  require(x.dtype() != DType::kBool, kDType);
   return extreme_and_position<combiner>(dim ? x : flatten(x), dim.value_or(0))[1];
 }
 
@@ -125,7 +126,7 @@ void lower_logical(torch::Library& library, const std::string& name) {
 
 Value vector_norm(Outputs& out, const Value& input, const Scalar& given_order,
                   at::IntArrayRef given_dims) {
-  require(is_float(real_type(input.dtype())));
+  require(is_float(real_type(input.dtype())), kDType);
   const Ints dims = wrap_dims(given_dims, input.rank());
   const Value x =
       abs(to_math(convert(is_complex(input.dtype()) ? abs(input) : input, out.dtype())));
@@ -138,7 +139,7 @@ Value vector_norm(Outputs& out, const Value& input, const Scalar& given_order,
 }
 
 Value norm(Outputs& out, const Value& x, const optional<Scalar>& order, at::IntArrayRef dims) {
-  require(x.size() > 0);
+  require(x.size() > 0, kNoElements);
   return vector_norm(out, x, order.value_or(2), dims);
 }
 

@@ -34,7 +34,7 @@ Values scan(Values state, const Values& neutral, int64_t dim, const Combine& com
 
 template <Combiner combiner>
 Values accumulate(Outputs& out, const Value& input, int64_t dim) {
-  require(out.dtype() != DType::kBool);
+  require(out.dtype() != DType::kBool, kDType);
   const Value x = to_math(convert(input, out.dtype()));
   return scan({x}, {neutral_element(combiner, x.dtype())}, dim,
               [](const Values& a, const Values& b) {
@@ -43,7 +43,7 @@ Values accumulate(Outputs& out, const Value& input, int64_t dim) {
 }
 
 Value log_cumulative_sum(const Value& input, int64_t dim) {
-  require(is_float(input.dtype()));
+  require(is_float(input.dtype()), kDType);
   const Value x = to_math(input);
   const Values sums = scan({x}, {lowest(x.dtype())}, dim, [](const Values& a, const Values& b) {
     // The difference of equal infinities would be NaN.
@@ -56,7 +56,7 @@ Value log_cumulative_sum(const Value& input, int64_t dim) {
 // The last of equal extremes wins, and NaN beats every number.
 template <Combiner combiner>
 Values running_extreme(const Value& x, int64_t dim) {
-  require(!is_complex(x.dtype()));
+  require(!is_complex(x.dtype()), kDType);
   const graph::Shape shape = x.shape().with(DType::kI64);
   const Value positions =
       x.rank() == 0 ? zeros(shape) : iota(shape, c10::maybe_wrap_dim(dim, x.rank()));

@@ -9,9 +9,9 @@ Value number(int64_t integer) { return integer_constant(DType::kI32, integer); }
 
 // An image or its gradient as [plane, position].
 Value planes_of(const Tensor& image, int64_t rank) {
-  require(image.numel() > 0);
+  require(image.numel() > 0, kNoElements);
   const int64_t positions = graph::product(image.sizes().slice(image.dim() - rank));
-  require(positions <= INT32_MAX / 2);
+  require(positions <= INT32_MAX / 2, "an image this large");
   return reshape(tensor::read(image), Ints{image.numel() / positions, positions});
 }
 
@@ -84,7 +84,7 @@ Cells adaptive(const Tensor& input, const Tensor& output, int64_t rank) {
   const Ints to = space_of(output, rank);
   Ints sizes = to;
   for (int64_t dim = 0; dim < rank; ++dim) {
-    require(to[dim] > 0 && (from[dim] + 1) * to[dim] <= INT32_MAX);
+    require(to[dim] > 0 && (from[dim] + 1) * to[dim] <= INT32_MAX, "an image this large");
     sizes.push_back((from[dim] / to[dim]) + (from[dim] % to[dim] == 0 ? 0 : 2));
   }
   Cells cells(sizes);
@@ -162,7 +162,7 @@ void adaptive_max_pool(Arguments arguments, Outputs& out, int64_t rank) {
 void max_pool_backward(Arguments arguments, Outputs& out, int64_t rank) {
   const Value grad = to_math(planes_of(arguments[0].toTensor(), rank));
   const Value positions = planes_of(arguments.back().toTensor(), rank);
-  require(positions.dims() == grad.dims());
+  require(positions.dims() == grad.dims(), kShapes);
   const graph::Shape shape(grad.dtype(), {grad.dim(0), out[0].numel() / grad.dim(0)});
   out.put(0, scatter_add(zeros(shape), {iota(positions.shape(), 0), positions}, Ints{0, 1}, grad));
 }

@@ -1,4 +1,4 @@
-// The parts of the `_lockstep` module.
+// The parts of the `_C` module.
 #pragma once
 
 #include <pybind11/pybind11.h>

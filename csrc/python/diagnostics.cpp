@@ -7,8 +7,8 @@
 
 #include "collectives/journal.h"
 #include "python/bindings.h"
-#include "runtime/events.h"
-#include "runtime/metrics.h"
+#include "runtime/diagnosis/events.h"
+#include "runtime/diagnosis/metrics.h"
 #include "runtime/process.h"
 
 namespace lockstep::python {
@@ -103,6 +103,7 @@ void bind_diagnostics(py::module_& module) {
   py::class_<events::Event>(module, "Event")
       .def_readonly("kind", &events::Event::kind)
       .def_readonly("detail", &events::Event::detail)
+      .def_readonly("warning", &events::Event::warning)
       .def_readonly("program", &events::Event::program)
       .def_readonly("ops", &events::Event::ops)
       .def_readonly("is_new", &events::Event::is_new)

@@ -4,8 +4,8 @@
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch/csrc/utils/pybind.h>
 
-#include "collectives/backend.h"
-#include "collectives/gloo_wire.h"
+#include "collectives/c10d/backend.h"
+#include "collectives/c10d/gloo_wire.h"
 #include "collectives/job.h"
 #include "collectives/request.h"
 #include "python/bindings.h"

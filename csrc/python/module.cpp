@@ -1,9 +1,17 @@
+// The only file that names a platform.
+
+#include "cpu/memory.h"
+#include "cpu/ops/registry.h"
 #include "python/bindings.h"
 
-PYBIND11_MODULE(_lockstep, module) {
-  lockstep::python::bind_runtime(module);
-  lockstep::python::bind_diagnostics(module);
-  lockstep::python::bind_optimizers(module);
-  lockstep::python::bind_rules(module);
-  lockstep::python::bind_distributed(module);
+PYBIND11_MODULE(_C, module) {
+  using namespace lockstep;
+  python::bind_runtime(module);
+  python::bind_diagnostics(module);
+  python::bind_optimizers(module);
+  python::bind_rules(module);
+  python::bind_distributed(module);
+
+  runtime::register_platform("cpu", cpu::make_platform);
+  module.def("keep_freed_memory", cpu::keep_freed_memory);
 }

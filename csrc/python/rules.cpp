@@ -32,7 +32,7 @@ std::vector<std::optional<at::Tensor>> call_rule(py::handle rule, const c10::Fun
     }
   }
   const py::object results = rule(*positional, **named);
-  ops::require(!results.is_none());
+  ops::require(!results.is_none(), "a case that its rule leaves out");
   return results.cast<std::vector<std::optional<at::Tensor>>>();
 }
 
@@ -49,7 +49,8 @@ void add_rule(const std::string& name, py::function function) {
         for (size_t i = 0; i < results.size(); ++i) {
           const at::Tensor result = results[i].value_or(at::Tensor());
           if (!result.defined()) continue;
-          ops::require(!outputs[i].defined() || outputs[i].dtype() == result.dtype());
+          ops::require(!outputs[i].defined() || outputs[i].dtype() == result.dtype(),
+                       ops::kMixedDTypes);
           outputs.declare_like(i, result, at::MemoryFormat::Preserve);
           at::assert_no_internal_overlap(outputs[i]);
           outputs.put(i, tensor::read(result));

@@ -4,13 +4,10 @@
 #include <torch/csrc/utils/pybind.h>
 #include <unistd.h>
 
-#include "collectives/host_lowering.h"
 #include "collectives/job.h"
-#include "collectives/native_calls.h"
-#include "kernels/aten_call.h"
+#include "collectives/native/calls.h"
 #include "python/bindings.h"
-#include "runtime/memory.h"
-#include "runtime/metrics.h"
+#include "runtime/diagnosis/metrics.h"
 #include "runtime/process.h"
 #include "tensor/allocation.h"
 #include "tensor/generator.h"
@@ -21,30 +18,25 @@ namespace {
 namespace py = pybind11;
 using runtime::Device;
 
-runtime::Settings to_settings(const py::object& chosen) {
-  return {.plugin_path = chosen.attr("plugin_path").cast<std::string>(),
-          .client_options = chosen.attr("client_options").cast<pjrt::Options>(),
-          .compiler_options = chosen.attr("compiler_options").cast<pjrt::Options>(),
-          .store = to_store(chosen.attr("store")),
-          .disk_cache = {chosen.attr("cache_folder").cast<std::string>(),
-                         chosen.attr("cache_is_read_only").cast<bool>()},
-          .threads = chosen.attr("threads").cast<int>(),
-          .keep_freed_memory = chosen.attr("keep_freed_memory").cast<bool>(),
-          .use_kernels = chosen.attr("use_kernels").cast<bool>(),
-          .cpu_capability = chosen.attr("cpu_capability").cast<std::string>()};
+void start_with(const py::object& chosen) {
+  const runtime::Settings settings{
+      .plugin_path = chosen.attr("plugin_path").cast<std::string>(),
+      .client_options = chosen.attr("client_options").cast<pjrt::Options>(),
+      .compiler_options = chosen.attr("compiler_options").cast<pjrt::Options>(),
+      .store = to_store(chosen.attr("store")),
+      .disk_cache = {chosen.attr("cache_folder").cast<std::string>(),
+                     chosen.attr("cache_is_read_only").cast<bool>()},
+      .use_kernels = chosen.attr("use_kernels").cast<bool>()};
+  const py::gil_scoped_release no_gil;
+  runtime::start(settings);
 }
 
-void configure(const py::function& choose_settings) {
-  runtime::set_hooks({
-      .choose_settings =
-          [choose_settings] {
+void configure(const py::function& start_as_configured) {
+  runtime::set_wiring({
+      .start_as_configured =
+          [start_as_configured] {
             const py::gil_scoped_acquire gil;
-            return to_settings(choose_settings());
-          },
-      .register_host_kernels =
-          [](const pjrt::Plugin& plugin) {
-            kernels::register_aten_call(plugin);
-            collectives::register_collective_kernel(plugin);
+            start_as_configured();
           },
       .check_interrupt = check_interrupt,
       .on_effects_failure = collectives::fail_job,
@@ -71,7 +63,8 @@ int64_t sync() {
 
 std::optional<std::array<int64_t, 3>> memory_stats(int index) {
   const runtime::Target& target = runtime::device(index).target();
-  const std::optional<pjrt::MemoryStats> stats = target.client->memory_stats(target.device);
+  const std::optional<pjrt::MemoryStats> stats =
+      target.platform.client().memory_stats(target.device);
   if (!stats) return std::nullopt;
   return std::array{stats->in_use, stats->peak, stats->limit};
 }
@@ -87,6 +80,8 @@ void bind_runtime(py::module_& module) {
     }
   });
   module.def("configure", configure);
+  module.def("start_with", start_with);
+  module.def("sync_waits", runtime::switches::sync_waits);
   module.def("start", [] { runtime::device(); }, WithoutGil());
   module.def("is_started", runtime::is_started);
   module.def("sync", sync, WithoutGil());
@@ -125,8 +120,7 @@ void bind_runtime(py::module_& module) {
       "rank_of_device", [](int index) { return runtime::device(index).target().rank; },
       WithoutGil());
   module.def(
-      "job_device_count", [] { return runtime::device().target().device_ids.size(); },
-      WithoutGil());
+      "job_device_count", [] { return runtime::platform().device_ids().size(); }, WithoutGil());
   module.def("memory_stats", memory_stats, WithoutGil());
 
   module.def("default_generator",

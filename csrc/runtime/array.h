@@ -7,12 +7,12 @@
 
 #include "graph/node.h"
 #include "pjrt/client.h"
-#include "runtime/job_queue.h"
+#include "runtime/task_queue.h"
 
 namespace lockstep::runtime {
 
 // Something that went wrong on the launch thread. It is raised once by whichever read or sync
-// comes next, and again by every read of a value that it spoilt.
+// comes next, and again by every read of a value that it poisoned.
 struct Failure {
   explicit Failure(std::exception_ptr error) : error(std::move(error)) {}
 
@@ -29,7 +29,7 @@ struct Array final : graph::Data {
 
   pjrt::Buffer buffer;
   std::shared_ptr<Failure> failure;
-  JobQueue::Ticket ticket = 0;
+  TaskQueue::Ticket ticket = 0;
 };
 
 inline Array& array(const std::shared_ptr<graph::Data>& data) { return static_cast<Array&>(*data); }

@@ -2,14 +2,15 @@
 
 #include <cstdio>
 
-#include "graph/difference.h"
-#include "runtime/metrics.h"
+#include "runtime/compiled.h"
+#include "runtime/diagnosis/difference.h"
+#include "runtime/diagnosis/metrics.h"
 
 namespace lockstep::runtime {
 
 constexpr size_t kCachedPrograms = 1024;
 
-Compiler::Compiler(Platform platform) : platform_(std::move(platform)), cache_(kCachedPrograms) {}
+Compiler::Compiler(const Platform& platform) : platform_(platform), cache_(kCachedPrograms) {}
 
 std::shared_ptr<const Program> Compiler::find(graph::Key key, bool* is_new) {
   const std::scoped_lock lock(mutex_);
@@ -18,7 +19,7 @@ std::shared_ptr<const Program> Compiler::find(graph::Key key, bool* is_new) {
   if (is_new != nullptr) *is_new = !program;
   if (!program) {
     program = std::make_shared<Program>(std::move(key), ++program_count_);
-    program->compiled = queue_.push([this, program] { program->compile(platform_); });
+    program->prepared = queue_.push([this, program] { program->prepare(platform_); });
     cache_.insert(program);
   }
   return program;
@@ -30,19 +31,20 @@ std::string Compiler::describe_difference(int64_t number) {
   if (programs.empty()) return {};
   std::vector<const graph::Key*> earlier;
   for (const auto& program : std::span(programs).subspan(1)) earlier.push_back(&program->key());
-  return graph::describe_difference(programs.front()->key(), earlier);
+  return runtime::describe_difference(programs.front()->key(), earlier);
 }
 
 std::string Compiler::stablehlo(int64_t number) {
   const auto programs = back_from(number, 1);
-  return programs.empty() ? std::string() : programs.front()->stablehlo(platform_);
+  return programs.empty() ? std::string()
+                          : stablehlo_of(platform_, graph::decode(programs.front()->key()));
 }
 
 void Compiler::wait_aloud(const Program& program, int64_t op_count,
                           const InterruptCheck& check_interrupt) const {
   constexpr std::chrono::seconds kQuietFor(5);
   auto notice_time = std::chrono::steady_clock::now() + kQuietFor;
-  queue_.wait(program.compiled, [&] {
+  queue_.wait(program.prepared, [&] {
     if (check_interrupt) check_interrupt();
     if (std::chrono::steady_clock::now() < notice_time) return;
     notice_time = std::chrono::steady_clock::time_point::max();

@@ -7,7 +7,7 @@ namespace lockstep::runtime {
 
 class Compiler {
  public:
-  explicit Compiler(Platform platform);
+  explicit Compiler(const Platform& platform);
 
   const Platform& platform() const { return platform_; }
 
@@ -18,7 +18,7 @@ class Compiler {
   std::string describe_difference(int64_t number);
   std::string stablehlo(int64_t number);
 
-  void wait(const Program& program) const { queue_.wait(program.compiled); }
+  void wait(const Program& program) const { queue_.wait(program.prepared); }
   // For the thread that cut the program. It says so if the wait is long.
   void wait_aloud(const Program& program, int64_t op_count,
                   const InterruptCheck& check_interrupt) const;
@@ -30,12 +30,12 @@ class Compiler {
   // The program with that number, and then older ones by recency.
   std::vector<std::shared_ptr<const Program>> back_from(int64_t number, size_t most);
 
-  const Platform platform_;
+  const Platform& platform_;
   std::mutex mutex_;
   ProgramCache cache_;
   int64_t program_count_ = 0;
   // Compiling has its own thread so that it overlaps the running program and can be interrupted.
-  JobQueue queue_{"xla-compile"};
+  TaskQueue queue_{"xla-compile"};
 };
 
 }  // namespace lockstep::runtime

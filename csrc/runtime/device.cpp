@@ -4,15 +4,15 @@
 #include <array>
 
 #include "graph/builder.h"
-#include "runtime/events.h"
-#include "runtime/metrics.h"
+#include "runtime/diagnosis/events.h"
+#include "runtime/diagnosis/metrics.h"
 #include "runtime/runner.h"
 
 namespace lockstep::runtime {
 namespace {
 
 // Recording may run this far ahead of the running program. Each one that waits holds its inputs.
-constexpr JobQueue::Ticket kWaitingPrograms = 2;
+constexpr TaskQueue::Ticket kWaitingPrograms = 2;
 
 [[noreturn]] void refuse_to_split(const std::string& cause) {
   throw std::runtime_error(cause +
@@ -24,8 +24,7 @@ constexpr JobQueue::Ticket kWaitingPrograms = 2;
 bool needs_only_uploads_and_effects(const graph::Values& values) {
   return std::ranges::none_of(graph::postorder(values), [](const graph::Node* node) {
     using enum graph::Op;
-    const bool has_effect = node->results().back().shape.dtype() == graph::DType::kToken;
-    return !has_effect && node->op != kData && node->op != kReshape;
+    return !node->has_effect() && node->op != kData && node->op != kReshape;
   });
 }
 
@@ -70,7 +69,7 @@ graph::Value Device::upload_if_zeros(const graph::Value& value) {
     const graph::Node* node = &value.node();
     while (node->op == graph::Op::kBroadcast || node->op == graph::Op::kTranspose)
       node = &node->operands.front().node();
-    return node->op == graph::Op::kConstant && node->attributes.front() == 0;
+    return node->op == graph::Op::kConstant && node->as<graph::op::Constant>().word == 0;
   });
   if (!is_zeros) return value;
   // This is no batch that the step will drop, so it does not count towards the limit on uploads.
@@ -140,25 +139,25 @@ void Device::release_memory() {
 
 void Device::submit_effects() { cut(Lock(mutex_), "collectives that others may wait for"); }
 
-Device::HostJob Device::submit_host_job(std::function<void()> job) {
+Device::HostTask Device::submit_host_task(std::function<void()> task) {
   submit_effects();
-  auto task = std::make_shared<std::packaged_task<void()>>(std::move(job));
-  std::shared_future<void> outcome = task->get_future();
-  return {launcher_.push([task] { (*task)(); }), std::move(outcome)};
+  auto packaged = std::make_shared<std::packaged_task<void()>>(std::move(task));
+  std::shared_future<void> outcome = packaged->get_future();
+  return {launcher_.push([packaged] { (*packaged)(); }), std::move(outcome)};
 }
 
-void Device::wait(const HostJob& job) {
-  wait_for(job.ticket);
-  // An earlier program's failure is the cause of the job's, if both failed.
+void Device::wait(const HostTask& task) {
+  wait_for(task.ticket);
+  // An earlier program's failure is the cause of the task's, if both failed.
   raise_unseen_failure();
-  job.outcome.get();
+  task.outcome.get();
 }
 
-void Device::run_when_idle(const std::function<void(const InterruptCheck&)>& job) {
+void Device::run_when_idle(const std::function<void(const InterruptCheck&)>& task) {
   submit_effects();
   do {
     wait_until_idle();
-  } while (!launcher_.run_here_if_idle([&] { job(check_interrupt_); }));
+  } while (!launcher_.run_here_if_idle([&] { task(check_interrupt_); }));
 }
 
 void Device::wait_until_idle() {
@@ -233,7 +232,7 @@ int64_t Device::cut(Lock lock, const char* cause, graph::Values roots) {
   const std::shared_ptr<const Program> program = compiler_.find(std::move(trace.key), &is_new);
   const auto work = std::make_shared<Launch>(Launch::of(trace));
   // Pushing under the mutex keeps programs, and so collectives, in the order they were recorded.
-  const JobQueue::Ticket ticket =
+  const TaskQueue::Ticket ticket =
       launcher_.push_quietly([this, program, work] { launch(program, *work); });
   for (const auto& output : work->outputs) array(output).ticket = ticket;
   commit(trace, work->outputs);
@@ -249,7 +248,12 @@ int64_t Device::cut(Lock lock, const char* cause, graph::Values roots) {
         {spans::Track::kRecording, target_.index, "xla::record", *since, spans::Clock::now()});
   compiler_.wait_aloud(*program, trace.op_count, check_interrupt_);
   if (is_new || cause == std::string_view(events::kRead) || events::explaining > 0)
-    events::tell({events::Kind::kCut, cause, program->number(), trace.op_count, is_new, step});
+    events::tell({.kind = events::Kind::kCut,
+                  .detail = cause,
+                  .program = program->number(),
+                  .ops = trace.op_count,
+                  .is_new = is_new,
+                  .step = step});
   if (ticket > kWaitingPrograms + 1) wait_for(ticket - kWaitingPrograms - 1);
   return program->number();
 }
@@ -272,14 +276,14 @@ void Device::launch(const std::shared_ptr<const Program>& program, const Launch&
   others ? others->fail(reason) : on_effects_failure_(reason);
 }
 
-void Device::wait_for(JobQueue::Ticket ticket) {
+void Device::wait_for(TaskQueue::Ticket ticket) {
   launcher_.wait(ticket, [this] {
     if (check_interrupt_) check_interrupt_();
     if (const std::shared_ptr<Peers> others = peers()) others->check_progress();
   });
 }
 
-// Raises the earliest, which explains the others. They still fail any read of what they spoilt.
+// Raises the earliest, which explains the others. They still fail any read of what they poisoned.
 void Device::raise_unseen_failure() {
   Lock lock(mutex_);
   const auto failures = std::exchange(failures_, {});

@@ -7,8 +7,8 @@
 #include <future>
 
 #include "runtime/compiler.h"
+#include "runtime/diagnosis/spans.h"
 #include "runtime/peers.h"
-#include "runtime/spans.h"
 
 namespace lockstep::runtime {
 
@@ -39,7 +39,7 @@ enum class Mode : uint8_t {
   kWholeGraph,
 };
 
-// As many as torch's device index can count.
+// The most devices of a process: as many as torch's device index can count.
 inline constexpr int kMostDevices = 128;
 
 // The mode of a device. Setting it does not start the runtime.
@@ -103,18 +103,18 @@ class Device {
 
   void submit_effects();
 
-  // Queues `job` behind all pending effects, and returns its outcome. The launch thread runs it
+  // Queues `task` behind all pending effects, and returns its outcome. The launch thread runs it
   // alone, so it may do what an effect does.
-  struct HostJob {
-    JobQueue::Ticket ticket;
+  struct HostTask {
+    TaskQueue::Ticket ticket;
     std::shared_future<void> outcome;
   };
-  HostJob submit_host_job(std::function<void()> job);
-  void wait(const HostJob& job);
+  HostTask submit_host_task(std::function<void()> task);
+  void wait(const HostTask& task);
 
-  // The same, but the calling thread runs `job` in the launch thread's stead, which spares a short
+  // The same, but the calling thread runs `task` in the launch thread's stead, which spares a short
   // one two changes of thread.
-  void run_when_idle(const std::function<void(const InterruptCheck&)>& job);
+  void run_when_idle(const std::function<void(const InterruptCheck&)>& task);
 
   // Waits for queued work, without cutting.
   void wait_until_idle();
@@ -133,7 +133,7 @@ class Device {
   int64_t cut_all(Lock lock, const char* cause, graph::Values roots = {});
   int64_t cut(Lock lock, const char* cause, graph::Values roots = {});
   void launch(const std::shared_ptr<const Program>& program, const Launch& launch);
-  void wait_for(JobQueue::Ticket ticket);
+  void wait_for(TaskQueue::Ticket ticket);
   Mode mode() const { return mode_of(target_.index).load(std::memory_order_relaxed); }
   void raise_unseen_failure();
 
@@ -158,7 +158,7 @@ class Device {
   std::vector<std::shared_ptr<Failure>> failures_;
   std::atomic<bool> cancelled_{false};
 
-  JobQueue launcher_{"xla-launch"};
+  TaskQueue launcher_{"xla-launch"};
 };
 
 }  // namespace lockstep::runtime

@@ -5,7 +5,7 @@
 #include <random>
 #include <sstream>
 
-// A file holds its folder's name and the whole StableHLO, so that neither its place nor a hash
+// A file holds its folder's name and the whole source, so that neither its place nor a hash
 // decides a hit. Then comes a checksum of the executable on a line of its own, and the executable.
 
 namespace lockstep::runtime {
@@ -17,13 +17,13 @@ std::string digest(std::string_view bytes) {
 
 }  // namespace
 
-std::optional<std::string> DiskCache::find(const std::string& stablehlo) const {
-  const std::ifstream file(folder / digest(stablehlo), std::ios::binary);
+std::optional<std::string> DiskCache::find(const std::string& source) const {
+  const std::ifstream file(folder / digest(source), std::ios::binary);
   if (!file) return std::nullopt;
   std::ostringstream contents;
   contents << file.rdbuf();
   std::string_view rest = contents.view();
-  if (const std::string header = folder.filename().string() + stablehlo; rest.starts_with(header)) {
+  if (const std::string header = folder.filename().string() + source; rest.starts_with(header)) {
     rest.remove_prefix(header.size());
     const size_t line_end = rest.find('\n');
     const std::string_view executable = rest.substr(line_end + 1);
@@ -33,14 +33,14 @@ std::optional<std::string> DiskCache::find(const std::string& stablehlo) const {
   return std::nullopt;
 }
 
-void DiskCache::insert(const std::string& stablehlo, const std::string& executable) const {
+void DiskCache::insert(const std::string& source, const std::string& executable) const {
   std::error_code error;
   std::filesystem::create_directories(folder, error);
   const auto draft = folder / ("draft-" + std::to_string(std::random_device()()));
   std::ofstream file(draft, std::ios::binary);
-  file << folder.filename().string() << stablehlo << digest(executable) << '\n' << executable;
+  file << folder.filename().string() << source << digest(executable) << '\n' << executable;
   file.close();
-  if (file) std::filesystem::rename(draft, folder / digest(stablehlo), error);
+  if (file) std::filesystem::rename(draft, folder / digest(source), error);
   if (!file || error) {
     static std::once_flag once;
     std::call_once(once, [&] { warn("cannot be written to, so later runs will compile again"); });

@@ -1,4 +1,5 @@
-// Executables that outlive the process, by their StableHLO. Any number of ranks may share a folder.
+// Executables that outlive the process, by their source: the compiler's options and the StableHLO.
+// Any number of ranks may share a folder.
 #pragma once
 
 #include <filesystem>
@@ -9,11 +10,11 @@ namespace lockstep::runtime {
 
 // The cache is disposable: a file that is missing, torn or unwritable only costs a compile.
 struct DiskCache {
-  std::optional<std::string> find(const std::string& stablehlo) const;
-  void insert(const std::string& stablehlo, const std::string& executable) const;
+  std::optional<std::string> find(const std::string& source) const;
+  void insert(const std::string& source, const std::string& executable) const;
   void warn(const std::string& problem) const;
 
-  // It must be particular to the plugin, its options and the processor. Empty if there is no cache.
+  // It must be particular to the plugin, its flags and the processor. Empty if there is no cache.
   std::filesystem::path folder;
   bool is_read_only = false;
 };

@@ -7,32 +7,23 @@
 
 namespace lockstep::runtime {
 
-struct Settings {
-  std::string plugin_path;
-  pjrt::Options client_options;
-  pjrt::Options compiler_options;
-  // For a client that spans processes.
-  pjrt::KeyValueStore store;
-  DiskCache disk_cache;
-
-  // These apply if the device is the host.
-  int threads = 1;
-  bool keep_freed_memory = false;
-  bool use_kernels = true;
-  // See register_vectorised_kernels.
-  std::string cpu_capability;
-};
-
 // What the layers above supply. Set once, before any other call.
-struct Hooks {
-  // May throw, in which case the next use of the device tries again.
-  std::function<Settings()> choose_settings;
-  std::function<void(const pjrt::Plugin&)> register_host_kernels;
+struct Wiring {
+  // Calls `start` with the user's settings. If it throws, the next use of the device tries again.
+  std::function<void()> start_as_configured;
   InterruptCheck check_interrupt;
   Device::FailureHandler on_effects_failure;
 };
 
-void set_hooks(Hooks hooks);
+void set_wiring(Wiring wiring);
+
+// For the plugins whose platform has that name. Any other gets the base class.
+using MakePlatform = std::unique_ptr<Platform> (*)(std::shared_ptr<const pjrt::Client>,
+                                                   const Settings&);
+void register_platform(const std::string& name, MakePlatform make);
+
+// Does nothing if another thread has been quicker.
+void start(const Settings& settings);
 
 // Each thread has a current device, at first 0. Naming one does not start the runtime.
 int& current_index();
@@ -51,7 +42,8 @@ class DeviceScope {
   int outer_;
 };
 
-// These two start the runtime.
+// These three start the runtime.
+const Platform& platform();
 Device& device(int index = current_index());
 int device_count();
 
@@ -60,8 +52,5 @@ bool is_started();
 
 // The device, or null if it has not been used or belongs to a parent process.
 Device* running_device(int index = current_index());
-
-// Loads the plugin and creates its client, with the runtime's own host kernels registered.
-Platform open_platform(const Settings& settings);
 
 }  // namespace lockstep::runtime

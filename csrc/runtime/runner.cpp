@@ -3,8 +3,7 @@
 #include <algorithm>
 #include <unordered_map>
 
-#include "runtime/memory.h"
-#include "runtime/metrics.h"
+#include "runtime/diagnosis/metrics.h"
 
 namespace lockstep::runtime {
 namespace {
@@ -49,7 +48,7 @@ Outcome Runner::run(const std::shared_ptr<const Program>& program, const Launch&
   try {
     compiler_.wait(*program);
     if (!target_.has_room(program->needed_bytes())) return salvage(*program, launch);
-    follow_heap();
+    target_.platform.before_allocating();
     if (!program->first_call()) return program->run(target_, launch);
     const std::optional<Outcome> outcome = run_together(program, launch);
     return outcome ? *outcome : run_call_by_call(*program, launch);
@@ -80,9 +79,9 @@ Runner::Prepared Runner::prepare(std::span<const Value> roots) {
 }
 
 // A fresh leaf makes the program the same on every member, whatever the operand came from.
-Runner::Prepared Runner::prepare_alone(const graph::Collective& call, const Value& operand) {
+Runner::Prepared Runner::prepare_alone(const graph::op::Collective& call, const Value& operand) {
   const Value leaf = data(operand.shape(), operand.result().data);
-  return prepare(call.apply(leaf, graph::token()));
+  return prepare(collective(call, leaf, graph::token()));
 }
 
 void Runner::compute(std::span<const Value> values, Outcome& outcome) {
@@ -117,7 +116,7 @@ Outcome Runner::run_call_by_call(const Program& program, const Launch& launch) {
   for (graph::Node* node : find_collectives(function)) {
     const Value& operand = node->operands.front();
     compute({&operand, 1}, outcome);
-    const auto [alone, work] = prepare_alone(graph::Collective::of(*node), operand);
+    const auto [alone, work] = prepare_alone(node->as<graph::op::Collective>(), operand);
     // A member that comes with a whole program learns in the first meeting that it must split it.
     std::optional<Outcome> call = run_together(alone, work);
     if (!call) call = run_together(alone, work);
@@ -146,15 +145,13 @@ Outcome Runner::salvage(const Program& program, const Launch& launch) {
                   " more bytes. Its largest values, and those computed from them, are lost.")));
   const graph::Function function = unfold(program, launch);
   const auto bytes = [](const graph::Node* node) {
-    const graph::Shape shape = node->results().front().shape;
-    return node->op == graph::Op::kData ? 0 : shape.bytes();
+    return node->op == graph::Op::kData ? 0 : node->shape().bytes();
   };
   std::vector<const graph::Node*> lost;
   const std::vector<graph::Node*> nodes = function.nodes();
   const int64_t largest = bytes(std::ranges::max(nodes, {}, bytes));
   std::ranges::copy_if(nodes, std::back_inserter(lost), [&](const graph::Node* node) {
-    return 4 * bytes(node) >= largest ||
-           node->results().back().shape.dtype() == graph::DType::kToken;
+    return 4 * bytes(node) >= largest || node->has_effect();
   });
   const graph::Ints dependents = find_dependents(function, lost);
   Values saved;

@@ -23,7 +23,7 @@ class Runner {
   };
 
   Prepared prepare(std::span<const graph::Value> roots);
-  Prepared prepare_alone(const graph::Collective& call, const graph::Value& operand);
+  Prepared prepare_alone(const graph::op::Collective& call, const graph::Value& operand);
   void compute(std::span<const graph::Value> values, Outcome& outcome);
   std::optional<Outcome> run_together(const std::shared_ptr<const Program>& program,
                                       const Launch& launch);

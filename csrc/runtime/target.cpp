@@ -1,40 +1,31 @@
 #include "runtime/target.h"
 
 #include <algorithm>
-#include <array>
-
-#include "runtime/memory.h"
 
 namespace lockstep::runtime {
 namespace {
 
-// In the order of graph::DType.
-constexpr std::array kBufferTypes{
-    PJRT_Buffer_Type_PRED, PJRT_Buffer_Type_S8,  PJRT_Buffer_Type_S16,  PJRT_Buffer_Type_S32,
-    PJRT_Buffer_Type_S64,  PJRT_Buffer_Type_U8,  PJRT_Buffer_Type_U16,  PJRT_Buffer_Type_U32,
-    PJRT_Buffer_Type_U64,  PJRT_Buffer_Type_F16, PJRT_Buffer_Type_BF16, PJRT_Buffer_Type_F32,
-    PJRT_Buffer_Type_F64,  PJRT_Buffer_Type_C64, PJRT_Buffer_Type_C128, PJRT_Buffer_Type_TOKEN};
+using enum graph::DType;
+constexpr graph::DTypeTable<PJRT_Buffer_Type> kBufferTypes{
+    {kBool, PJRT_Buffer_Type_PRED}, {kI8, PJRT_Buffer_Type_S8},     {kI16, PJRT_Buffer_Type_S16},
+    {kI32, PJRT_Buffer_Type_S32},   {kI64, PJRT_Buffer_Type_S64},   {kU8, PJRT_Buffer_Type_U8},
+    {kU16, PJRT_Buffer_Type_U16},   {kU32, PJRT_Buffer_Type_U32},   {kU64, PJRT_Buffer_Type_U64},
+    {kF16, PJRT_Buffer_Type_F16},   {kBF16, PJRT_Buffer_Type_BF16}, {kF32, PJRT_Buffer_Type_F32},
+    {kF64, PJRT_Buffer_Type_F64},   {kC64, PJRT_Buffer_Type_C64},   {kC128, PJRT_Buffer_Type_C128}};
 
 }  // namespace
 
 Target::Target(const Platform& platform, int index)
-    : Platform(platform),
+    : platform(platform),
       index(index),
-      device(client->addressable_devices()[index]),
-      rank(static_cast<int>(std::ranges::find(device_ids, client->id_of(device)) -
-                            device_ids.begin())) {}
+      device(platform.client().addressable_devices()[index]),
+      rank(static_cast<int>(
+          std::ranges::find(platform.device_ids(), platform.client().id_of(device)) -
+          platform.device_ids().begin())) {}
 
 pjrt::Buffer Target::upload(graph::Shape shape, const void* row_major) const {
-  follow_heap();
-  return client->upload(device, row_major, kBufferTypes[static_cast<size_t>(shape.dtype())],
-                        shape.dims());
-}
-
-bool Target::has_room(int64_t bytes) const {
-  if (bytes < kSurelyFits) return true;
-  if (is_host) return can_allocate(bytes);
-  const std::optional<pjrt::MemoryStats> stats = client->memory_stats(device);
-  return !stats || stats->limit == 0 || bytes <= stats->limit - stats->in_use;
+  platform.before_allocating();
+  return platform.client().upload(device, row_major, kBufferTypes[shape.dtype()], shape.dims());
 }
 
 }  // namespace lockstep::runtime

@@ -1,32 +1,28 @@
-// A PJRT client, and one of its devices.
+// One of a platform's devices.
 #pragma once
 
-#include "graph/shape.h"
-#include "pjrt/client.h"
-#include "runtime/disk_cache.h"
+#include "runtime/platform.h"
 
 namespace lockstep::runtime {
 
-// What the devices of a process share.
-struct Platform {
-  std::shared_ptr<const pjrt::Client> client;
-  // Those of the whole job, in ascending order. A device's place here is its rank.
-  std::vector<int> device_ids;
-  // Whether the device is the CPU, and whether its programs may then call Lockstep's kernels.
-  bool is_host = false;
-  bool has_kernels = false;
-  // Fields of XLA's DebugOptions.
-  pjrt::Options compiler_options;
-  DiskCache disk_cache;
+class OutOfMemory : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
 };
 
-struct Target : Platform {
+// Smaller requests for memory are not worth a check.
+inline constexpr int64_t kSurelyFits = int64_t{64} << 20;
+
+struct Target {
   // `index` counts the devices of this process.
   Target(const Platform& platform, int index);
 
   pjrt::Buffer upload(graph::Shape shape, const void* row_major) const;
-  bool has_room(int64_t bytes) const;
+  bool has_room(int64_t bytes) const {
+    return bytes < kSurelyFits || platform.has_room(device, bytes);
+  }
 
+  const Platform& platform;
   int index;
   PJRT_Device* device;
   int rank;

@@ -11,7 +11,6 @@
 #include <ATen/ops/set_native.h>
 #include <torch/library.h>
 
-#include "runtime/memory.h"
 #include "runtime/process.h"
 #include "tensor/values.h"
 
@@ -42,12 +41,11 @@ class Allocator final : public c10::Allocator {
   c10::DataPtr allocate(size_t bytes) override {
     // A bad setting is reported here, at the line that first asks for a tensor. So is a hopeless
     // size, which would otherwise fail a whole program and all else that it computes.
-    const bool is_host = runtime::device().target().is_host;
-    TORCH_CHECK_WITH(
-        OutOfMemoryError,
-        bytes < runtime::kSurelyFits || !is_host || bytes <= runtime::host_memory_bytes(),
-        "the xla device is out of memory: a tensor needs ", bytes,
-        " bytes, and this process can have ", runtime::host_memory_bytes());
+    const runtime::Platform& platform = runtime::device().target().platform;
+    TORCH_CHECK_WITH(OutOfMemoryError,
+                     bytes < runtime::kSurelyFits || bytes <= platform.most_bytes(),
+                     "the xla device is out of memory: a tensor needs ", bytes,
+                     " bytes, and this process can have ", platform.most_bytes());
     return make_data_ptr(std::allocate_shared<Storage>(graph::Recycler<Storage>(), bytes), bytes,
                          current_device());
   }

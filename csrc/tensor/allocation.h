@@ -3,9 +3,12 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "tensor/storage.h"
+#include "runtime/storage.h"
 
 namespace lockstep::tensor {
+
+using graph::View;
+using runtime::Storage;
 
 // Raises unless `tensor` is on the device and within its storage.
 const std::shared_ptr<Storage>& storage_of(const at::Tensor& tensor);

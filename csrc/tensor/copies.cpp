@@ -7,7 +7,6 @@
 #include <torch/library.h>
 
 #include "graph/arithmetic.h"
-#include "runtime/memory.h"
 #include "tensor/allocation.h"
 #include "tensor/values.h"
 
@@ -30,8 +29,9 @@ Source locate(runtime::Device& device, const Tensor& tensor) {
   const View view = view_of(tensor);
   return device.inspect([&]() -> Source {
     // Taking the view on the host needs no program, but may move more bytes over a bus.
-    const optional<Segment> segment = storage.segment_holding(view);
-    if (segment && (device.target().is_host || segment->value.size() <= 2 * tensor.numel())) {
+    const optional<runtime::Segment> segment = storage.segment_holding(view);
+    if (segment && (device.target().platform.reads_in_place() ||
+                    segment->value.size() <= 2 * tensor.numel())) {
       return {segment->value, tensor.strides().vec(), view.relative_to(segment->begin).offset};
     }
     return {storage.read(view), graph::row_major_strides(view.sizes), 0};

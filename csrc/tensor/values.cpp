@@ -15,11 +15,15 @@ namespace {
 using graph::DType;
 using graph::Value;
 
-// In the order of graph::DType.
-constexpr std::array kScalarTypes{at::kBool,   at::kChar,         at::kShort,        at::kInt,
-                                  at::kLong,   at::kByte,         at::kUInt16,       at::kUInt32,
-                                  at::kUInt64, at::kHalf,         at::kBFloat16,     at::kFloat,
-                                  at::kDouble, at::kComplexFloat, at::kComplexDouble};
+using enum DType;
+// clang-format off
+constexpr graph::DTypeTable<at::ScalarType> kScalarTypes{
+    {kBool, at::kBool},
+    {kI8, at::kChar}, {kI16, at::kShort}, {kI32, at::kInt}, {kI64, at::kLong},
+    {kU8, at::kByte}, {kU16, at::kUInt16}, {kU32, at::kUInt32}, {kU64, at::kUInt64},
+    {kF16, at::kHalf}, {kBF16, at::kBFloat16}, {kF32, at::kFloat}, {kF64, at::kDouble},
+    {kC64, at::kComplexFloat}, {kC128, at::kComplexDouble}};
+// clang-format on
 
 template <class T>
 T cast(const at::Scalar& number) {
@@ -60,11 +64,7 @@ c10::Device current_device() {
   return {c10::DeviceType::XLA, static_cast<c10::DeviceIndex>(runtime::current_index())};
 }
 
-std::optional<DType> find_dtype(at::ScalarType type) {
-  const auto* found = std::ranges::find(kScalarTypes, type);
-  if (found == kScalarTypes.end()) return std::nullopt;
-  return static_cast<DType>(found - kScalarTypes.begin());
-}
+std::optional<DType> find_dtype(at::ScalarType type) { return kScalarTypes.find(type); }
 
 DType to_dtype(at::ScalarType type) {
   const std::optional<DType> dtype = find_dtype(type);
@@ -72,7 +72,7 @@ DType to_dtype(at::ScalarType type) {
   return *dtype;
 }
 
-at::ScalarType to_scalar_type(DType dtype) { return kScalarTypes.at(static_cast<size_t>(dtype)); }
+at::ScalarType to_scalar_type(DType dtype) { return kScalarTypes[dtype]; }
 
 DType dtype_of(const at::Tensor& tensor) {
   if (const auto dtype = find_dtype(tensor.scalar_type())) return *dtype;

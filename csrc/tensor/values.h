@@ -9,7 +9,7 @@
 
 namespace lockstep::tensor {
 
-// This thread's. While an op runs, it is that of the op's tensors.
+// The calling thread's device. While an op runs, it is that of the op's tensors.
 c10::Device current_device();
 
 // None for the dtypes that programs cannot compute with, such as the 8-bit floats.

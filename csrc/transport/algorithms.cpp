@@ -49,7 +49,7 @@ const std::vector<Bytes>& deal(Rounds& rounds, const Stream& input, const RangeF
   for (size_t member = 0; member < rounds.size(); ++member) {
     input.read(range_for(member).offset, part_for(member));
   }
-  return rounds.trade(part_for);
+  return rounds.exchange(part_for);
 }
 
 void reduce_into(const Reduction& how, const std::vector<Bytes>& parts, const Stream& output,

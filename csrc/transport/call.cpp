@@ -6,27 +6,22 @@ namespace lockstep::transport {
 
 std::vector<int64_t> Call::encode() const {
   encoding::Writer writer;
-  writer.put(kind);
-  writer.put_list(description);
-  writer.put_list(members);
-  writer.put(timeout.count(), dtype, op, peer, tag);
-  writer.put_list(send_bytes);
-  writer.put_list(receive_bytes);
+  writer.put(kind, description, members, timeout, dtype, op, peer, tag, send_bytes, receive_bytes);
   return std::move(writer.words);
 }
 
 Call Call::decode(std::span<const int64_t> words) {
   encoding::Reader reader(words);
   return {.kind = reader.take<Kind>(),
-          .description = reader.take_list<std::string>(),
-          .members = reader.take_list<Ranks>(),
+          .description = reader.take<std::string>(),
+          .members = reader.take<Ranks>(),
           .timeout = reader.take<std::chrono::milliseconds>(),
           .dtype = reader.take<c10::ScalarType>(),
           .op = reader.take<ReduceOp>(),
           .peer = reader.take<int>(),
           .tag = reader.take<int>(),
-          .send_bytes = reader.take_list(),
-          .receive_bytes = reader.take_list()};
+          .send_bytes = reader.take<std::vector<int64_t>>(),
+          .receive_bytes = reader.take<std::vector<int64_t>>()};
 }
 
 std::string name_ranks(const Ranks& ranks) {

@@ -39,6 +39,8 @@ struct Call {
   // So that a call can be part of a program.
   std::vector<int64_t> encode() const;
   static Call decode(std::span<const int64_t> words);
+  // Whether the call updates its input.
+  bool is_in_place() const { return kind == Kind::kAllReduce || kind == Kind::kBroadcast; }
 
   Kind kind = Kind::kAllGather;
   // As the user would know the call: "all_reduce(sum) of f32[2,3]". Members must agree on it.

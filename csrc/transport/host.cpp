@@ -49,15 +49,15 @@ Letter unpack(int sender, Packet packet) {
 
 }  // namespace
 
-Host::Host(const Placement& place, Patience& patience)
+Host::Host(const Placement& place, Deadline& deadline)
     : place_(place),
-      sockets_(place, SharedArea::bytes(place.local_size), patience),
+      sockets_(place, SharedArea::bytes(place.local_size), deadline),
       area_(sockets_.shared_memory(), place.local_size) {
   for (auto& counts : done_at_) counts.resize(place.local_size);
 }
 
 template <class Arrived>
-void Host::await(const Ranks& peers, const Arrived& has_arrived, Patience& patience) {
+void Host::await(const Ranks& peers, const Arrived& has_arrived, Deadline& deadline) {
   const auto all_arrived = [&] { return std::ranges::all_of(peers, has_arrived); };
   if (spin_until(all_arrived)) return;
   while (true) {
@@ -69,19 +69,19 @@ void Host::await(const Ranks& peers, const Arrived& has_arrived, Patience& patie
       // In this order, since a peer may do its part and then leave.
       const std::optional<std::string> lost = loss(peer);
       if (has_arrived(peer)) continue;
-      if (lost) patience.give_up(*lost);
+      if (lost) deadline.give_up(*lost);
       absent.push_back(peer);
     }
-    if (!absent.empty()) patience.check(absent);
+    if (!absent.empty()) deadline.check(absent);
   }
 }
 
-Slot& Host::claim_slot(Patience& patience) {
+Slot& Host::claim_slot(Deadline& deadline) {
   slot_ = (slot_ + 1) % kSlots;
   const auto is_done = [&](int peer) {
     return channel(place_.rank, peer).released >= done_at_[slot_][peer - place_.first_local_rank];
   };
-  await(readers_[slot_], is_done, patience);
+  await(readers_[slot_], is_done, deadline);
   readers_[slot_].clear();
   return area_of(place_.rank).slots[slot_];
 }
@@ -99,12 +99,12 @@ void Host::post(int peer, const Parcel& parcel) {
   area_of(peer).doorbell.ring();
 }
 
-void Host::await_posts(const Ranks& peers, Patience& patience) {
+void Host::await_posts(const Ranks& peers, Deadline& deadline) {
   const auto has_posted = [&](int peer) {
     const Channel& from_peer = channel(peer, place_.rank);
     return from_peer.posted > from_peer.released;
   };
-  await(peers, has_posted, patience);
+  await(peers, has_posted, deadline);
 }
 
 std::span<std::byte> Host::posted_by(int peer) const {
@@ -123,7 +123,7 @@ void Host::release(int peer) {
 }
 
 void Host::send(int peer, const Letter::Envelope& envelope, const Stream& contents,
-                Patience& patience) {
+                Deadline& deadline) {
   Packet packet = pack(envelope, contents);
   if (peer == place_.rank) {
     letters_.push_back(unpack(peer, std::move(packet)));
@@ -132,8 +132,8 @@ void Host::send(int peer, const Letter::Envelope& envelope, const Stream& conten
   while (!sockets_.try_send(peer, packet)) {
     // The peer may be stuck sending to this rank.
     read_sockets();
-    if (const auto lost = loss(peer)) patience.give_up(*lost);
-    patience.check({peer});
+    if (const auto lost = loss(peer)) deadline.give_up(*lost);
+    deadline.check({peer});
     sockets_.sleep(kPollInterval, peer);
   }
 }

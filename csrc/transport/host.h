@@ -8,20 +8,20 @@ namespace lockstep::transport {
 
 class Host final : public Link {
  public:
-  Host(const Placement& place, Patience& patience);
+  Host(const Placement& place, Deadline& deadline);
 
   // Waits until the peers have released the slot that is next in turn, and returns it.
-  Slot& claim_slot(Patience& patience);
+  Slot& claim_slot(Deadline& deadline);
 
   // The bytes that `peek` shows, where they lie in the peer's slot.
   std::span<std::byte> posted_by(int peer) const;
 
   void post(int peer, const Parcel& parcel) override;
-  void await_posts(const Ranks& peers, Patience& patience) override;
+  void await_posts(const Ranks& peers, Deadline& deadline) override;
   Parcel peek(int peer) override;
   void release(int peer) override;
   void send(int peer, const Letter::Envelope& envelope, const Stream& contents,
-            Patience& patience) override;
+            Deadline& deadline) override;
   void collect(std::list<Letter>& letters) override;
   void sleep_until_news(std::chrono::milliseconds limit) override { sockets_.sleep(limit); }
   std::optional<std::string> loss(int peer) override;
@@ -41,7 +41,7 @@ class Host final : public Link {
   }
 
   template <class Arrived>
-  void await(const Ranks& peers, const Arrived& has_arrived, Patience& patience);
+  void await(const Ranks& peers, const Arrived& has_arrived, Deadline& deadline);
   void read_sockets();
 
   Placement place_;

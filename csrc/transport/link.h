@@ -4,7 +4,7 @@
 #include <list>
 #include <optional>
 
-#include "transport/patience.h"
+#include "transport/deadline.h"
 #include "transport/shared_area.h"
 #include "transport/stream.h"
 
@@ -41,14 +41,14 @@ class Link {
 
   // The parcel lies in the slot that this rank claimed last.
   virtual void post(int peer, const Parcel& parcel) = 0;
-  virtual void await_posts(const Ranks& peers, Patience& patience) = 0;
+  virtual void await_posts(const Ranks& peers, Deadline& deadline) = 0;
   // What `peer` posted, which stays valid until it is released.
   virtual Parcel peek(int peer) = 0;
   virtual void release(int peer) = 0;
 
   // Returns as soon as the contents are copied, whether or not `peer` is receiving.
   virtual void send(int peer, const Letter::Envelope& envelope, const Stream& contents,
-                    Patience& patience) = 0;
+                    Deadline& deadline) = 0;
   // Moves the letters that have arrived to the end of `letters`.
   virtual void collect(std::list<Letter>& letters) = 0;
   virtual void sleep_until_news(std::chrono::milliseconds limit) = 0;

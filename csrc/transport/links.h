@@ -7,9 +7,9 @@
 namespace lockstep::transport {
 
 struct Links {
-  Links(const Placement& place, std::unique_ptr<Wire> wire, Patience& patience)
+  Links(const Placement& place, std::unique_ptr<Wire> wire, Deadline& deadline)
       : place(place),
-        host(place, patience),
+        host(place, deadline),
         network(wire ? std::make_unique<Network>(place, std::move(wire)) : nullptr) {}
 
   Link& to(int peer) { return place.is_local(peer) ? static_cast<Link&>(host) : *network; }

@@ -2,15 +2,15 @@
 
 namespace lockstep::transport {
 
-void Mailbox::send(const Call& call, const Stream& input, Patience& patience) {
+void Mailbox::send(const Call& call, const Stream& input, Deadline& deadline) {
   links_.to(call.peer).send(call.peer,
                             {fingerprint({}, call.members), call.tag, call.dtype, input.size()},
-                            input, patience);
+                            input, deadline);
 }
 
-int Mailbox::receive(const Call& call, const Stream& output, Patience& patience) {
+int Mailbox::receive(const Call& call, const Stream& output, Deadline& deadline) {
   const Ranks senders = senders_of(call);
-  if (senders.empty()) patience.give_up("the group has no other rank.");
+  if (senders.empty()) deadline.give_up("the group has no other rank.");
   // One link cannot wake a rank that sleeps on the other.
   const bool on_one_link = std::ranges::all_of(
       senders, [&](int peer) { return &links_.to(peer) == &links_.to(senders.front()); });
@@ -20,15 +20,15 @@ int Mailbox::receive(const Call& call, const Stream& output, Patience& patience)
     const std::optional<std::string> lost = loss_of_all(senders);
     found = find(call);
     if (found != letters_.end()) break;
-    if (lost) patience.give_up(*lost);
-    patience.check(senders);
+    if (lost) deadline.give_up(*lost);
+    deadline.check(senders);
     links_.to(senders.front())
         .sleep_until_news(on_one_link ? kPollInterval : std::chrono::milliseconds(1));
   }
   const Letter letter = std::move(*found);
   letters_.erase(found);
   if (letter.envelope.dtype != call.dtype || letter.contents.size() != output.size()) {
-    patience.give_up("the ranks disagree, for " + name_ranks({letter.sender}) + " sent " +
+    deadline.give_up("the ranks disagree, for " + name_ranks({letter.sender}) + " sent " +
                      std::to_string(letter.contents.size()) + " bytes of " +
                      c10::toString(letter.envelope.dtype) +
                      ". Receive into a tensor of the sender's size and dtype.");

@@ -9,10 +9,10 @@ class Mailbox {
  public:
   explicit Mailbox(Links& links) : links_(links) {}
 
-  void send(const Call& call, const Stream& input, Patience& patience);
+  void send(const Call& call, const Stream& input, Deadline& deadline);
 
   // Returns the sender.
-  int receive(const Call& call, const Stream& output, Patience& patience);
+  int receive(const Call& call, const Stream& output, Deadline& deadline);
 
   // Whether `receive` would return or fail without waiting.
   bool is_ready(const Call& call);

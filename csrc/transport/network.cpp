@@ -25,7 +25,7 @@ void Network::post(int peer, const Parcel& parcel) {
            body.size());
 }
 
-void Network::await_posts(const Ranks& peers, Patience& patience) {
+void Network::await_posts(const Ranks& peers, Deadline& deadline) {
   const auto has_posted = [&](int peer) { return !peers_.at(peer).parcels.empty(); };
   const auto is_lost = [&](int peer) { return !has_posted(peer) && peers_.at(peer).loss; };
   while (true) {
@@ -36,12 +36,12 @@ void Network::await_posts(const Ranks& peers, Patience& patience) {
     Ranks absent;
     for (const int peer : peers) {
       if (has_posted(peer)) continue;
-      if (const auto& lost = peers_.at(peer).loss) patience.give_up(*lost);
+      if (const auto& lost = peers_.at(peer).loss) deadline.give_up(*lost);
       absent.push_back(peer);
     }
     if (absent.empty()) return;
     lock.unlock();
-    patience.check(absent);
+    deadline.check(absent);
   }
 }
 
@@ -58,8 +58,8 @@ void Network::release(int peer) {
 }
 
 void Network::send(int peer, const Letter::Envelope& envelope, const Stream& contents,
-                   Patience& patience) {
-  if (const auto lost = loss(peer)) patience.give_up(*lost);
+                   Deadline& deadline) {
+  if (const auto lost = loss(peer)) deadline.give_up(*lost);
   for (size_t offset = 0; offset == 0 || offset < contents.size(); offset += kSlotBytes) {
     transmit(peer, {.kind = Header::Kind::kLetterPart, .envelope = envelope}, contents, offset,
              std::min(kSlotBytes, contents.size() - offset));

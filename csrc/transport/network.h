@@ -22,11 +22,11 @@ class Network final : public Link {
   ~Network() override = default;
 
   void post(int peer, const Parcel& parcel) override;
-  void await_posts(const Ranks& peers, Patience& patience) override;
+  void await_posts(const Ranks& peers, Deadline& deadline) override;
   Parcel peek(int peer) override;
   void release(int peer) override;
   void send(int peer, const Letter::Envelope& envelope, const Stream& contents,
-            Patience& patience) override;
+            Deadline& deadline) override;
   void collect(std::list<Letter>& letters) override;
   void sleep_until_news(std::chrono::milliseconds limit) override;
   std::optional<std::string> loss(int peer) override;

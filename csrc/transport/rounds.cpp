@@ -24,7 +24,7 @@ Rounds::Rounds(Links& links, const Activity& activity, const Ranks& members)
 // The slot that this claims was offered two rounds ago. The peers released it before they offered
 // their parts of the last round, so holding those parts here cannot deadlock.
 std::span<std::byte> Rounds::begin() {
-  Patience waiting = patience();
+  Deadline waiting = deadline();
   Slot& slot = links_.host.claim_slot(waiting);
   slot.signature.fingerprint = activity_.fingerprint;
   slot.signature.text.set(activity_.text);
@@ -32,12 +32,12 @@ std::span<std::byte> Rounds::begin() {
   return slot.payload;
 }
 
-const std::vector<Rounds::Bytes>& Rounds::trade(const std::function<Bytes(size_t)>& part_for) {
+const std::vector<Rounds::Bytes>& Rounds::exchange(const std::function<Bytes(size_t)>& part_for) {
   release();
   for (size_t i = 0; i < size(); ++i) {
     if (i != position_) links_.to(members_[i]).post(members_[i], {signature_, part_for(i)});
   }
-  Patience waiting = patience();
+  Deadline waiting = deadline();
   links_.host.await_posts(near_peers_, waiting);
   if (!far_peers_.empty()) links_.network->await_posts(far_peers_, waiting);
   holding_ = true;
@@ -57,7 +57,7 @@ const std::vector<Rounds::Bytes>& Rounds::trade(const std::function<Bytes(size_t
 }
 
 const std::vector<Rounds::Bytes>& Rounds::share(Bytes part) {
-  return trade([part](size_t /*member*/) { return part; });
+  return exchange([part](size_t /*member*/) { return part; });
 }
 
 void Rounds::release() {

@@ -37,7 +37,7 @@ class Rounds {
 
   // Offers member i `part_for(i)`, which lies in the outbox. Returns what each member, this one
   // included, offered to this one.
-  const std::vector<Bytes>& trade(const std::function<Bytes(size_t)>& part_for);
+  const std::vector<Bytes>& exchange(const std::function<Bytes(size_t)>& part_for);
   const std::vector<Bytes>& share(Bytes part);
 
   // Whether all members share this host's memory.
@@ -46,10 +46,10 @@ class Rounds {
   // after the next round, until it begins the one after that.
   std::span<std::byte> borrow(size_t member) { return links_.host.posted_by(members_[member]); }
 
-  [[noreturn]] void give_up(const std::string& cause) const { patience().give_up(cause); }
+  [[noreturn]] void give_up(const std::string& cause) const { deadline().give_up(cause); }
 
  private:
-  Patience patience() const {
+  Deadline deadline() const {
     return {links_.place.rank, activity_.text, activity_.timeout, activity_.attendance.interrupt,
             activity_.attendance.origin};
   }

@@ -14,6 +14,7 @@
 namespace lockstep::transport {
 
 // A rank fills one slot while its peers read the other. A slot fits in a core's L2 cache.
+// Reading a peer's own memory with process_vm_readv is no faster, and needs the right to trace it.
 inline constexpr size_t kSlots = 2;
 inline constexpr size_t kSlotBytes = size_t{256} << 10;
 

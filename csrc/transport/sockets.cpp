@@ -89,20 +89,20 @@ std::optional<Packet> receive_from(Descriptor& socket) {
 
 // Each rank connects to the first rank last. When that one has heard from all, every other
 // connection has therefore been made too, and it hands out the memory as the signal to go on.
-Sockets::Sockets(const Placement& place, size_t shared_bytes, Patience& patience)
+Sockets::Sockets(const Placement& place, size_t shared_bytes, Deadline& deadline)
     : place_(place), sockets_(place.local_size) {
   const Descriptor listener = new_socket();
   const Address own(place, place.rank);
   if (bind(listener.get(), own.get(), own.size) != 0) {
-    patience.give_up("another process on this host is already this rank of the job '" + place.job +
+    deadline.give_up("another process on this host is already this rank of the job '" + place.job +
                      "'. Give each process its own RANK, and each job its own MASTER_PORT.");
   }
   check_system(listen(listener.get(), place.local_size), "listen on a socket");
 
   const int first = place.first_local_rank;
-  for (int peer = place.rank - 1; peer >= first; --peer) connect_to(peer, patience);
+  for (int peer = place.rank - 1; peer >= first; --peer) connect_to(peer, deadline);
   if (place.rank == first) {
-    accept_higher_ranks(listener, patience);
+    accept_higher_ranks(listener, deadline);
     for (const size_t bytes : {shared_bytes, size_t{0}}) {
       Packet memory{{std::byte{0}}, create_memory(bytes)};
       for (int peer = first + 1; place.is_local(peer); ++peer) try_send(peer, memory);
@@ -115,12 +115,12 @@ Sockets::Sockets(const Placement& place, size_t shared_bytes, Patience& patience
     if (std::optional<Packet> memory = try_receive(first)) {
       shared_.push_back(std::move(memory->attachment));
     } else if (is_gone(first)) {
-      patience.give_up(name_ranks({first}) + " has exited or given up; see its output.");
+      deadline.give_up(name_ranks({first}) + " has exited or given up; see its output.");
     } else {
-      patience.check({first});
+      deadline.check({first});
     }
   }
-  accept_higher_ranks(listener, patience);
+  accept_higher_ranks(listener, deadline);
 }
 
 Ranks Sockets::unconnected() const {
@@ -131,29 +131,29 @@ Ranks Sockets::unconnected() const {
   return ranks;
 }
 
-void Sockets::connect_to(int peer, Patience& patience) {
+void Sockets::connect_to(int peer, Deadline& deadline) {
   const Address address(place_, peer);
   Descriptor socket = new_socket();
   while (connect(socket.get(), address.get(), address.size) != 0) {
-    patience.check({peer});
+    deadline.check({peer});
     std::this_thread::sleep_for(std::chrono::milliseconds(5));
   }
   if (!is_own_user(socket))
-    patience.give_up("another user's process poses as " + name_ranks({peer}));
+    deadline.give_up("another user's process poses as " + name_ranks({peer}));
   const Hello hello{place_.rank, place_.world_size};
   send(socket.get(), &hello, sizeof(hello), MSG_NOSIGNAL);
   socket_of(peer) = std::move(socket);
 }
 
-void Sockets::accept_higher_ranks(const Descriptor& listener, Patience& patience) {
+void Sockets::accept_higher_ranks(const Descriptor& listener, Deadline& deadline) {
   while (!unconnected().empty()) {
-    patience.check(unconnected());
+    deadline.check(unconnected());
     wait_readable(listener);
     Descriptor socket(accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
     if (!socket || !is_own_user(socket)) continue;
     std::optional<Packet> packet;
     while (socket && !packet) {
-      patience.check(unconnected());
+      deadline.check(unconnected());
       wait_readable(socket);
       packet = receive_from(socket);
     }
@@ -161,7 +161,7 @@ void Sockets::accept_higher_ranks(const Descriptor& listener, Patience& patience
     Hello hello{};
     std::memcpy(&hello, packet->bytes.data(), sizeof(hello));
     if (hello.world_size != place_.world_size || !place_.is_local(hello.rank)) {
-      patience.give_up(name_ranks({hello.rank}) +
+      deadline.give_up(name_ranks({hello.rank}) +
                        " has WORLD_SIZE=" + std::to_string(hello.world_size) +
                        ", and this rank has WORLD_SIZE=" + std::to_string(place_.world_size) +
                        " and LOCAL_WORLD_SIZE=" + std::to_string(place_.local_size) +

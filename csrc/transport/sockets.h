@@ -4,8 +4,8 @@
 
 #include <optional>
 
+#include "transport/deadline.h"
 #include "transport/descriptor.h"
-#include "transport/patience.h"
 #include "transport/placement.h"
 
 namespace lockstep::transport {
@@ -21,7 +21,7 @@ struct Packet {
 class Sockets {
  public:
   // Returns once every rank of the host has arrived.
-  Sockets(const Placement& place, size_t shared_bytes, Patience& patience);
+  Sockets(const Placement& place, size_t shared_bytes, Deadline& deadline);
 
   const Descriptor& shared_memory() const { return shared_[0]; }
   // An empty file that lasts as long as any rank does, for process groups to keep their store in.
@@ -44,8 +44,8 @@ class Sockets {
   const Descriptor& socket_of(int peer) const { return sockets_[peer - place_.first_local_rank]; }
   Descriptor& socket_of(int peer) { return sockets_[peer - place_.first_local_rank]; }
   Ranks unconnected() const;
-  void connect_to(int peer, Patience& patience);
-  void accept_higher_ranks(const Descriptor& listener, Patience& patience);
+  void connect_to(int peer, Deadline& deadline);
+  void accept_higher_ranks(const Descriptor& listener, Deadline& deadline);
 
   Placement place_;
   std::vector<Descriptor> sockets_;

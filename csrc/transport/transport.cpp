@@ -5,8 +5,8 @@
 
 namespace lockstep::transport {
 
-Transport::Transport(Placement place, std::unique_ptr<Wire> wire, Patience patience)
-    : place_(std::move(place)), links_(place_, std::move(wire), patience) {}
+Transport::Transport(Placement place, std::unique_ptr<Wire> wire, Deadline deadline)
+    : place_(std::move(place)), links_(place_, std::move(wire), deadline) {}
 
 template <class Action>
 auto Transport::guarded(Attendance& attendance, const Action& action) {
@@ -28,11 +28,11 @@ auto Transport::guarded(Attendance& attendance, const Action& action) {
 int Transport::run(const Call& call, const Stream& input, const Stream& output,
                    Attendance attendance) {
   return guarded(attendance, [&] {
-    Patience patience(place_.rank, call.description, call.timeout, attendance.interrupt,
+    Deadline deadline(place_.rank, call.description, call.timeout, attendance.interrupt,
                       attendance.origin);
-    if (call.kind == Kind::kReceive) return mailbox_.receive(call, output, patience);
+    if (call.kind == Kind::kReceive) return mailbox_.receive(call, output, deadline);
     if (call.kind == Kind::kSend) {
-      mailbox_.send(call, input, patience);
+      mailbox_.send(call, input, deadline);
     } else {
       run_collective(call, start(call, attendance), input, output);
     }

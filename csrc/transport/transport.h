@@ -14,7 +14,7 @@ namespace lockstep::transport {
 class Transport {
  public:
   // Waits for the other ranks of this host. A job on one host needs no wire.
-  Transport(Placement place, std::unique_ptr<Wire> wire, Patience patience);
+  Transport(Placement place, std::unique_ptr<Wire> wire, Deadline deadline);
 
   const Placement& placement() const { return place_; }
   // See Sockets::shared_file.

@@ -1,29 +1,50 @@
-find_package(GTest REQUIRED)
+find_package(GTest)
+if(NOT GTest_FOUND)
+  message(FATAL_ERROR "The C++ tests need GoogleTest: on Debian, libgtest-dev and libgmock-dev.")
+endif()
 
-function(add_suite name)
-  file(GLOB sources CONFIGURE_DEPENDS ${name}/*.cpp)
-  add_executable(${name}_tests ${sources})
-  target_link_libraries(${name}_tests PRIVATE lockstep_${name} GTest::gmock_main)
+function(add_suite name library)
+  file(GLOB sources CONFIGURE_DEPENDS ${ARGN})
+  add_executable(${name} ${sources})
+  target_include_directories(${name} PRIVATE .)
+  target_link_libraries(${name} PRIVATE ${library} GTest::gmock_main)
+  # The product is optimised as it is released. Optimising the tests too would take longer to build
+  # than they take to run.
+  target_compile_options(${name} PRIVATE -O0)
   # ThreadSanitizer cannot start in an address space that is randomised as widely as is now usual.
-  if(LOCKSTEP_SANITIZE)
-    set(launcher setarch --addr-no-randomize)
-  endif()
-  add_test(NAME ${name} COMMAND ${launcher} $<TARGET_FILE:${name}_tests>)
+  add_test(NAME ${name} COMMAND setarch --addr-no-randomize $<TARGET_FILE:${name}>)
   set_tests_properties(${name} PROPERTIES TIMEOUT 300)
 endfunction()
 
-add_suite(transport)
-# See transport/one_mapping.cpp.
-target_link_options(transport_tests PRIVATE LINKER:--wrap=mmap,--wrap=munmap)
+# Builds the targets with those sanitizers, and hides them from the linter if it has seen them.
+function(sanitize sanitizers)
+  foreach(target ${ARGN})
+    target_compile_options(${target} PRIVATE -fsanitize=${sanitizers} -fno-sanitize-recover=all -g1)
+    target_link_options(${target} PRIVATE -fsanitize=${sanitizers})
+    set_target_properties(${target} PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+  endforeach()
+endfunction()
 
 # The plugin is not built with sanitizers, which cannot follow its threads.
-if(LOCKSTEP_SANITIZE)
-  set_target_properties(lockstep_core PROPERTIES EXCLUDE_FROM_ALL ON)
-else()
-  add_suite(core)
-  target_compile_definitions(core_tests PRIVATE CPU_PLUGIN="${PLUGIN_DIR}/xla_cpu_pjrt.so")
-endif()
+add_suite(core_tests cpu graph/*.cpp pjrt/*.cpp runtime/*.cpp cpu/*.cpp)
+target_compile_definitions(core_tests PRIVATE CPU_PLUGIN="${PLUGIN_DIR}/xla_cpu_pjrt.so")
+
+add_kernels(cpu_kernels_address -O1)
+add_suite(kernel_tests_address cpu_kernels_address cpu/kernels/*.cpp)
+sanitize(address kernel_tests_address cpu_kernels_address cpu_kernels_address_baseline
+         cpu_kernels_address_avx2 cpu_kernels_address_avx512)
+set_target_properties(kernel_tests_address PROPERTIES EXPORT_COMPILE_COMMANDS ON)
+
+foreach(build "" _thread _address)
+  if(build)
+    add_layer(transport${build} transport USES Threads::Threads)
+  endif()
+  add_suite(transport_tests${build} transport${build} transport/*.cpp)
+  # See transport/one_mapping.cpp.
+  target_link_options(transport_tests${build} PRIVATE LINKER:--wrap=mmap,--wrap=munmap)
+endforeach()
+sanitize(thread transport_thread transport_tests_thread)
+sanitize(address,undefined transport_address transport_tests_address)
 
 # tests/wrapper.py builds this for itself. It is named here for the linter.
 add_library(wrapper_plugin MODULE EXCLUDE_FROM_ALL plugin/wrapper.cpp)
-target_include_directories(wrapper_plugin SYSTEM PRIVATE ${PJRT_INCLUDE})

@@ -1,6 +1,6 @@
 """Ops that cannot be compared with eager, and comparisons that are known to fail."""
 
-_RANDOM = "Its result is random; tests/test_random.py checks the distributions."
+_RANDOM = "Its result is random; tests/ops/test_random.py checks the distributions."
 _UNDEFINED = "Its result's contents are undefined."
 
 NOT_COMPARABLE = {

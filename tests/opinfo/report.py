@@ -1,7 +1,7 @@
 """The generated part of docs/ops.md."""
 
 import collections
-import textwrap
+
 
 import torch
 
@@ -19,10 +19,6 @@ def summary(results):
             cells = [f"{count} ({100 * count / total:.1f}%)" for count in (right, lowered)]
             lines.append(f"| {check} | {total} | {' | '.join(cells)} |")
     return "\n".join(lines)
-
-
-def listed(names):
-    return ", ".join(f"`{name}`" for name in names)
 
 
 def by_reason(pairs):
@@ -43,14 +39,11 @@ def differences(results):
 
 
 def rewrite(page, results):
-    slow = [name for name, each in results.items() if each.get("float32", [""])[0] == "fallback"]
     skipped = [(f"`{name}`", reason) for name, reason in exceptions.NOT_COMPARABLE.items()]
     version = torch.__version__.partition("+")[0]
     sections = [
         f"With torch {version} and every sample of every op:",
         summary(results),
-        "### Right, but through the CPU fallback for some float32 sample",
-        textwrap.fill(listed(slow), 100, break_on_hyphens=False),
         "### Differences",
         differences(results),
         "### Not compared",

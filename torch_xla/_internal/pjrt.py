@@ -1,4 +1,4 @@
-"""Two more launchers."""
+"""Upstream's launchers for tests: one returns the ranks' results, and one starts threads."""
 
 import functools
 import pickle
@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from torch_xla._job import launch
-from torch_xla.core import _transfers
+from torch_xla._training import transfers
 from torch_xla.distributed import xla_multiprocessing
 
 _Result = TypeVar("_Result")
@@ -33,4 +33,4 @@ def spawn_threads(fn: Callable[..., object], args: Iterable[Any] = ()) -> None:
 
 
 def _keep_result(ordinal: int, call: Callable[[], object], folder: Path) -> None:
-    (folder / str(ordinal)).write_bytes(pickle.dumps(_transfers._maybe_convert_to_cpu(call())))
+    (folder / str(ordinal)).write_bytes(pickle.dumps(transfers._maybe_convert_to_cpu(call())))

@@ -5,7 +5,7 @@ import mmap
 import os
 from pathlib import Path
 
-from torch_xla._extension import core
+from torch_xla._extension import _C
 
 _BYTES = 1024
 
@@ -13,7 +13,7 @@ _BYTES = 1024
 class Board:
     def __init__(self) -> None:
         # Pythons built for an old glibc, as conda's are, have no os.memfd_create.
-        self._descriptor = core.create_memory(_BYTES)
+        self._descriptor = _C.create_memory(_BYTES)
         self.address = Path(f"/proc/{os.getpid()}/fd/{self._descriptor}")
 
     def read(self) -> str:
@@ -31,4 +31,4 @@ class Board:
 def keep(address: Path) -> None:
     """In the rank. Where it may not open its launcher's files, the table only has a gap."""
     with contextlib.suppress(OSError), address.open("r+b") as file:
-        core.set_board(mmap.mmap(file.fileno(), _BYTES))
+        _C.set_board(mmap.mmap(file.fileno(), _BYTES))

@@ -12,7 +12,7 @@ import threading
 import time
 from collections.abc import Iterator
 
-from torch_xla._extension import core
+from torch_xla._extension import _C
 from torch_xla._job import membership
 
 _this_thread = threading.local()
@@ -24,7 +24,7 @@ def held() -> Iterator[None]:
     if getattr(_this_thread, "holds", False):
         yield
         return
-    core.submit_effects()  # The holder may be waiting for one.
+    _C.submit_effects()  # The holder may be waiting for one.
     job = hashlib.sha256(membership.place().job.encode()).hexdigest()[:16]
     with socket.socket(socket.AF_UNIX) as name:
         while not _claim(name, f"\0lockstep/{os.geteuid()}/{job}/lock"):

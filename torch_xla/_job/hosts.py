@@ -15,9 +15,9 @@ from pathlib import Path
 import torch.distributed as dist
 from torch._C._distributed_c10d import Backend, PrefixStore, Store
 
-from torch_xla._extension import core
-from torch_xla._job import places
-from torch_xla._job.places import Place
+from torch_xla._extension import _C
+from torch_xla._settings import places
+from torch_xla._settings.places import Place
 
 _REPORT_AFTER_SECONDS = 30
 
@@ -116,11 +116,11 @@ def _wait(
         if waited > timeout.total_seconds():
             raise RuntimeError(
                 f"rank {rank} cannot complete the start of the job: timed out after {waited:.0f} "
-                f"s, because {core.name_ranks(find_absent())} did not arrive. Check RANK, "
+                f"s, because {_C.name_ranks(find_absent())} did not arrive. Check RANK, "
                 "WORLD_SIZE and MASTER_ADDR there."
             )
         if waited > _REPORT_AFTER_SECONDS and not reported:
-            reported, who = True, core.name_ranks(find_absent())
+            reported, who = True, _C.name_ranks(find_absent())
             notice = f"rank {rank} has waited {waited:.0f} s for {who} in the start of the job"
             print(f"torch_xla: {notice}", file=sys.stderr)
         time.sleep(min(0.01 + waited / 20, 0.5))
@@ -129,8 +129,8 @@ def _wait(
 def _connect_gloo(
     store: Store, place: Place, addresses: Sequence[str], timeout: timedelta
 ) -> Backend:
-    if interfaces := os.environ.get("GLOO_SOCKET_IFNAME"):
-        device = dist.ProcessGroupGloo.create_device(interface=interfaces.split(",")[0])
+    if interface := places.network_interface():
+        device = dist.ProcessGroupGloo.create_device(interface=interface)
     else:
         address = addresses[place.rank]
         public = [each for each in addresses if not ipaddress.ip_address(each).is_loopback]

@@ -9,10 +9,11 @@ import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from torch_xla import _environment, _exit, _plugins
-from torch_xla._extension import core
-from torch_xla._job import membership, places, rank, supervisor, threads
-from torch_xla._plugins import tpu
+from torch_xla import _plugins
+from torch_xla._execution import ending
+from torch_xla._extension import _C
+from torch_xla._job import membership, rank, supervisor, threads
+from torch_xla._settings import choices, environment, places
 
 
 def launch(
@@ -45,10 +46,10 @@ def run_as_rank(
     try:
         membership.join(has_threads=True)
         threads.run(lambda: fn(index_of(membership.place()), *args))
-        _exit.finish_work()
+        ending.finish_work()
     except BaseException as error:
         if not (isinstance(error, SystemExit) and not error.code):
-            core.fail_job(_exit.explain(error))
+            _C.fail_job(ending.explain(error))
         raise
 
 
@@ -58,41 +59,40 @@ def start_threads(
     """Runs a replica on each device of this process."""
     if membership.has_peers() or membership.process_place().world_size > 1:
         raise RuntimeError("replicas cannot be started as threads of a process that is in a job")
-    wanted = count or (
-        _plugins.host_device_count() if _plugins.device_type() == "CPU" else core.device_count()
-    )
-    if wanted != core.device_count():
+    wanted = count or _plugins.current().thread_count()
+    if wanted != _C.device_count():
         raise RuntimeError(
-            f"cannot start {wanted} replicas as threads: this process has {core.device_count()} "
+            f"cannot start {wanted} replicas as threads: this process has {_C.device_count()} "
             "devices. On the CPU, set CPU_NUM_DEVICES before the device is first used."
         )
     rank.set_client_defaults()
     with membership.of_threads():
         threads.run(lambda: fn(membership.place().rank, *args))
-        _exit.finish_work()
+        ending.finish_work()
 
 
 def start_ranks(
     fn: Callable[..., object], args: tuple[Any, ...], count: int | None, start_method: str
 ) -> None:
     """A `count` of 1 runs in this process, and None means a process for each device."""
-    _plugins.find_plugin()  # One error here is clearer than one from each rank.
+    platform = _plugins.current()
+    platform.find_plugin()  # One error here is clearer than one from each rank.
     if start_method == "thread" and count != 1:
         start_threads(fn, args, count)
         return
-    if _plugins.device_type() != "CPU" and core.is_started() and count != 1:
+    if platform.holds_devices and _C.is_started() and count != 1:
         raise RuntimeError(
-            f"this process has taken the {_plugins.device_type()} devices that its ranks need. "
+            f"this process has taken the {platform.name} devices that its ranks need. "
             "Use the device only inside the function that is launched."
         )
-    variables = _rank_variables(count or _plugins.host_process_count())
-    if _plugins.device_type() == "TPU" and count != 1:
-        _place_in_pod(variables, tpu.describe())
+    variables = _rank_variables(count or platform.process_count())
+    if count != 1:
+        platform.place_ranks(variables)
     if count == 1:
-        with _environment.overridden(variables[0]):
+        with environment.overridden(variables[0]):
             run_as_rank(fn, args, lambda place: place.rank)
         return
-    if start_method == "fork" and core.is_started():
+    if start_method == "fork" and _C.is_started():
         warnings.warn(
             "this process has used the xla device, which does not survive a fork, so the ranks "
             "are started with 'spawn'",
@@ -101,7 +101,7 @@ def start_ranks(
         start_method = "spawn"
     if start_method == "fork":
         _stop_openmp_threads()
-    if not os.environ.get("OMP_NUM_THREADS"):
+    if not choices.rank_threads():
         share = max(1, len(os.sched_getaffinity(0)) // len(variables))
         for own in variables:
             own["OMP_NUM_THREADS"] = str(share)
@@ -115,21 +115,9 @@ def _rank_variables(count: int) -> list[dict[str, str]]:
     common["LOCKSTEP_JOB"] = secrets.token_hex(8)
     # Lockstep needs no port. These are for a rank that uses `env://`.
     common["MASTER_ADDR"] = places.master_address()[0]
-    common["MASTER_PORT"] = os.environ.get("MASTER_PORT") or _free_port()
+    common["MASTER_PORT"] = places.given_master()[1] or _free_port()
     own = ("RANK", "LOCAL_RANK", "PJRT_LOCAL_PROCESS_RANK")
     return [common | dict.fromkeys(own, str(index)) for index in range(count)]
-
-
-def _place_in_pod(variables: list[dict[str, str]], pod: tpu.Slice) -> None:
-    """Every host of a pod runs the same script, and so starts its own part of one job."""
-    if len(pod.hosts) == 1:
-        return
-    for index, own in enumerate(variables):
-        del own["LOCKSTEP_JOB"]
-        own["RANK"] = str(pod.worker * len(variables) + index)
-        own["WORLD_SIZE"] = str(len(pod.hosts) * len(variables))
-        own["MASTER_ADDR"] = os.environ.get("MASTER_ADDR") or pod.hosts[0]
-        own["MASTER_PORT"] = str(places.master_address()[1])
 
 
 def _free_port() -> str:

@@ -9,10 +9,11 @@ from datetime import timedelta
 
 from torch._C._distributed_c10d import PrefixStore, Store
 
-from torch_xla import _environment, _plugins
-from torch_xla._extension import core
-from torch_xla._job import hosts, places, stores
-from torch_xla._job.places import Place
+from torch_xla import _plugins
+from torch_xla._extension import _C
+from torch_xla._job import hosts, stores
+from torch_xla._settings import choices, places
+from torch_xla._settings.places import Place
 
 _lock = threading.RLock()
 _joined: Place | None = None
@@ -39,12 +40,11 @@ def process_place() -> Place:
 
 
 def place() -> Place:
-    """The calling thread's."""
+    """The place of the calling thread's replica."""
     if _replicas:
-        return _replicas[core.current_index()]
+        return _replicas[_C.current_index()]
     own = process_place()
-    # A TPU's ranks follow the order of its devices, which only libtpu knows.
-    return join() if own.world_size > 1 and _plugins.device_type() == "TPU" else own
+    return join() if own.world_size > 1 and _plugins.current().decides_ranks else own
 
 
 def join(has_threads: bool = False) -> Place:
@@ -53,7 +53,7 @@ def join(has_threads: bool = False) -> Place:
         return place()
     with _lock:
         own = process_place()
-        if not _replicas and own.world_size > 1 and _plugins.device_type() != "CPU":
+        if not _replicas and own.world_size > 1 and _plugins.current().connects_processes:
             _join_devices(own, has_threads)
         return place() if _replicas else _join_processes()
 
@@ -69,8 +69,8 @@ def plugin_store() -> Store:
                 _plugin_store = stores.of_host(timeout)
             else:
                 # A store can outlive a failed attempt.
-                attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
-                store = PrefixStore(f"lockstep/{attempt}", stores.at_master(own, timeout))
+                prefix = f"lockstep/{places.attempt()}"
+                store = PrefixStore(prefix, stores.at_master(own, timeout))
                 hosts.wait_for_all(store, own, timeout)
                 _plugin_store = store
         return _plugin_store
@@ -79,7 +79,7 @@ def plugin_store() -> Store:
 def _join_devices(own: Place, has_threads: bool) -> None:
     """Does nothing for a plugin that sees only its own process's devices."""
     store = plugin_store()
-    count, total = core.device_count(), core.job_device_count()
+    count, total = _C.device_count(), _C.job_device_count()
     if total == count:
         return
     if total != count * own.world_size:
@@ -103,16 +103,16 @@ def of_threads(store: Store | None = None) -> Iterator[None]:
         yield
     finally:
         _replicas.clear()
-        core.part_devices()
+        _C.part_devices()
 
 
 def _make_replicas(own: Place, store: Store | None) -> None:
-    core.join_devices(store)
-    count, total = core.device_count(), core.job_device_count()
+    _C.join_devices(store)
+    count, total = _C.device_count(), _C.job_device_count()
     _replicas[:] = [
         dataclasses.replace(
             own,
-            rank=core.rank_of_device(index),
+            rank=_C.rank_of_device(index),
             local_rank=own.local_rank * count + index,
             world_size=total,
             local_size=own.local_size * count,
@@ -153,8 +153,8 @@ def _prepare() -> timedelta:
             f"a process that was forked from rank {process_place().rank} cannot take part in its "
             "collectives. Make the call in the rank itself."
         )
-    timeout = timedelta(seconds=_environment.read_int("LOCKSTEP_TIMEOUT", 1800, lowest=1))
-    core.set_default_timeout(timeout)
+    timeout = choices.timeout()
+    _C.set_default_timeout(timeout)
     return timeout
 
 
@@ -162,7 +162,7 @@ def _connect(layout: hosts.Layout) -> Place:
     global _joined, _joined_from
     own = layout.place
     first_local_rank = own.rank - own.local_rank
-    core.join(
+    _C.join(
         own.job,
         own.rank,
         own.world_size,

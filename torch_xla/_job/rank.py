@@ -18,9 +18,10 @@ from typing import Any
 
 import torch
 
-from torch_xla import _exit
-from torch_xla._extension import core
+from torch_xla._execution import ending
+from torch_xla._extension import _C
 from torch_xla._job import board, membership, threads
+from torch_xla._settings import environment
 
 _PR_SET_PDEATHSIG = 1
 
@@ -40,7 +41,7 @@ class Report:
         with contextlib.suppress(Exception):
             pickled = pickle.dumps(error)
         text = "".join(traceback.format_exception(error))
-        return cls(time.monotonic(), _exit.explain(error), text, pickled)
+        return cls(time.monotonic(), ending.explain(error), text, pickled)
 
     def rebuild(self) -> BaseException:
         with contextlib.suppress(Exception):
@@ -51,7 +52,7 @@ class Report:
 
 def set_client_defaults() -> None:
     # transformers' hub kernels know no xla device, and raise when a loaded model starts to train.
-    os.environ.setdefault("USE_HUB_KERNELS", "NO")
+    environment.set_default("USE_HUB_KERNELS", "NO")
 
 
 def main(
@@ -65,8 +66,8 @@ def main(
     if (launcher := multiprocessing.parent_process()) and not launcher.is_alive():
         return
     _tie_forks_to_this_process()
-    os.environ.update(variables)
-    core.set_current_index(0)  # A parent that forks may have chosen another.
+    environment.update(variables)
+    _C.set_current_index(0)  # A parent that forks may have chosen another.
     board.keep(board_address)
     set_client_defaults()
     if cores := variables.get("OMP_NUM_THREADS"):
@@ -78,13 +79,13 @@ def main(
         except SystemExit as leaving:
             if leaving.code:
                 raise
-        _exit.finish_work()
+        ending.finish_work()
     except BaseException as error:
         # Reported before the peers are told, so that it is earlier than what it causes.
         pipe.send(Report.of(error))
-        _exit.abandon_work(error)
+        ending.abandon_work(error)
         sys.exit(1)
-    core.leave_job()
+    _C.leave_job()
 
 
 def _die_with_parent() -> None:

@@ -15,10 +15,10 @@ from typing import Any
 
 import torch.multiprocessing  # noqa: F401  (It lets tensors be arguments.)
 
-from torch_xla import _environment
-from torch_xla._extension import core
+from torch_xla._extension import _C
 from torch_xla._job import rank
 from torch_xla._job.board import Board
+from torch_xla._settings import environment
 
 # How long ranks get to end by themselves after a failure, and again after SIGTERM.
 _GRACE_SECONDS = 1.5
@@ -49,7 +49,7 @@ class _Rank:
         """Deaths come first, and errors that only pass on another rank's failure last."""
         if not self.report:
             return 0, 0
-        return (2 if core.passes_on_failure(self.report.summary) else 1), self.report.time
+        return (2 if _C.passes_on_failure(self.report.summary) else 1), self.report.time
 
     def describe(self) -> str:
         code = self.process.exitcode or 0
@@ -82,7 +82,7 @@ def run(
             boards.append(board := Board())
             process = context.Process(target=rank.main, args=(fn, args, own, writer, board.address))
             # A spawned rank imports the main module before it is given its arguments.
-            with writer, _environment.overridden(own):
+            with writer, environment.overridden(own):
                 process.start()
             ranks.append(_Rank(int(own["RANK"]), process, reader, board))
         _watch(ranks, until=lambda: any(each.has_failed() for each in ranks))

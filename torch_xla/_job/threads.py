@@ -6,8 +6,8 @@ import threading
 import time
 from collections.abc import Callable
 
-from torch_xla import _closures, _exit
-from torch_xla._extension import core
+from torch_xla._execution import closures, ending
+from torch_xla._extension import _C
 from torch_xla._job import membership
 
 # How long the other threads get to end by themselves after a failure, and again once told to.
@@ -36,14 +36,14 @@ def run(fn: Callable[[], object]) -> None:
         (rank, error), *others = failed
         error.add_note(f"Raised in rank {rank}.")
         for rank, other in others:
-            error.add_note(f"Then rank {rank} raised {_exit.explain(other)}")
+            error.add_note(f"Then rank {rank} raised {ending.explain(other)}")
         raise error
 
 
 def _replica(
     fn: Callable[[], object], index: int, failures: list[tuple[int, BaseException]]
 ) -> None:
-    core.set_current_index(index)
+    _C.set_current_index(index)
     rank = membership.place().rank
     try:
         try:
@@ -51,15 +51,15 @@ def _replica(
         except SystemExit as leaving:
             if leaving.code:
                 raise
-        _exit.finish_work()
-        core.leave_job()
+        ending.finish_work()
+        _C.leave_job()
     except BaseException as error:
         # Listed before the peers are told, so that it is earlier than what it causes.
         failures.append((rank, error))
-        core.fail_job(_exit.explain(error))
-        _closures.forget()
+        _C.fail_job(ending.explain(error))
+        closures.forget()
         # The device outlives the job, and its next user must not inherit these calls or errors.
-        for drain in (core.submit_effects, core.wait_until_idle):
+        for drain in (_C.submit_effects, _C.wait_until_idle):
             with contextlib.suppress(Exception):
                 drain()
 
@@ -77,13 +77,13 @@ def _wait_briefly(threads: list[threading.Thread]) -> None:
 
 def _stop(threads: list[threading.Thread]) -> None:
     """Ends their waits for each other, and raises KeyboardInterrupt in those that run Python."""
-    own = core.current_index()
+    own = _C.current_index()
     for index, thread in enumerate(threads):
         if thread.is_alive() and thread.ident:
-            core.set_current_index(index)
-            core.fail_job("the launcher has stopped it")
+            _C.set_current_index(index)
+            _C.fail_job("the launcher has stopped it")
             ctypes.pythonapi.PyThreadState_SetAsyncExc(
                 ctypes.c_ulong(thread.ident), ctypes.py_object(KeyboardInterrupt)
             )
-    core.set_current_index(own)
+    _C.set_current_index(own)
     _wait_briefly(threads)

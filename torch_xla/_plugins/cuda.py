@@ -3,26 +3,54 @@
 import contextlib
 import ctypes
 import functools
-import os
 import warnings
 from pathlib import Path
 
 import torch
 
-from torch_xla._job.places import Place
 from torch_xla._plugins import packages
-
-Options = dict[str, bool | int | float | str | list[int]]
+from torch_xla._plugins.platform import Platform
+from torch_xla._settings import environment, places
+from torch_xla._settings.environment import Options
+from torch_xla._settings.places import Place
 
 # The plugin shares NVIDIA's libraries with torch, so it should be for the same CUDA.
 _MAJORS = ("12", "13") if (torch.version.cuda or "").startswith("12") else ("13", "12")
-PACKAGE = f"jax-cuda{_MAJORS[0]}-plugin[with-cuda]"
+
 
 # Each after those that it needs.
 _LIBRARIES = (
     "cudart", "nvJitLink", "nvrtc", "cublasLt", "cublas", "nccl", "cupti", "cusparse", "cusolver",
     "cufft", "nvshmem_host", "cudnn",
 )  # fmt: skip
+
+
+class Cuda(Platform):
+    package = f"jax-cuda{_MAJORS[0]}-plugin[with-cuda]"
+
+    def find_library(self) -> Path | None:
+        return find_library()
+
+    def require_device(self) -> None:
+        if _installed_count() is None:
+            raise RuntimeError(
+                "PJRT_DEVICE is CUDA, but no NVIDIA driver answers. Install one so that "
+                "`nvidia-smi` works, or set PJRT_DEVICE=CPU."
+            )
+        if device_count() == 0:
+            visible = environment.read_all().get("CUDA_VISIBLE_DEVICES")
+            raise RuntimeError(
+                f"PJRT_DEVICE is CUDA, but no GPU is visible (CUDA_VISIBLE_DEVICES is "
+                f"{visible!r}). Expose one, or set PJRT_DEVICE=CPU."
+            )
+
+    def process_count(self) -> int:
+        return device_count()
+
+    def prepare(self, plugin: Path, place: Place | None) -> tuple[Options, Options]:
+        options = _client_options(place), _compiler_options(plugin)
+        _preload_libraries(plugin)
+        return options
 
 
 def find_library() -> Path | None:
@@ -48,28 +76,15 @@ def device_count() -> int:
     return next(beyond, len(visible))
 
 
-def require_device() -> None:
-    if _installed_count() is None:
-        raise RuntimeError(
-            "PJRT_DEVICE is CUDA, but no NVIDIA driver answers. Install one so that `nvidia-smi` "
-            "works, or set PJRT_DEVICE=CPU."
-        )
-    if device_count() == 0:
-        raise RuntimeError(
-            "PJRT_DEVICE is CUDA, but no GPU is visible (CUDA_VISIBLE_DEVICES is "
-            f"{os.environ.get('CUDA_VISIBLE_DEVICES')!r}). Expose one, or set PJRT_DEVICE=CPU."
-        )
-
-
-def client_options(place: Place | None) -> Options:
+def _client_options(place: Place | None) -> Options:
     """A process that is no rank sees every GPU."""
     # The default takes three quarters of the memory at once, from under torch's own CUDA tensors.
     options: Options = {"preallocate": False, "memory_fraction": 0.95}
     if place is None:
         return options
     # A scheduler may show each rank its own GPU alone.
-    has_own = device_count() == 1 and "LOCKSTEP_JOB" not in os.environ
-    index = 0 if has_own and "CUDA_VISIBLE_DEVICES" in os.environ else place.local_rank
+    has_own = device_count() == 1 and not places.is_from_launch()
+    index = 0 if has_own and environment.exists("CUDA_VISIBLE_DEVICES") else place.local_rank
     if index >= device_count():
         raise RuntimeError(
             f"local rank {index} has no GPU: this host shows {device_count()}. Start one process "
@@ -82,7 +97,7 @@ def client_options(place: Place | None) -> Options:
     }
 
 
-def compiler_options(plugin: Path) -> Options:
+def _compiler_options(plugin: Path) -> Options:
     # Shared tuning makes a compile wait for other ranks, which may never compile that program.
     options: Options = {"xla_gpu_shard_autotuning": False}
     wheel = "cuda_nvcc" if plugin.parent.name == "xla_cuda12" else "cu13"
@@ -93,7 +108,7 @@ def compiler_options(plugin: Path) -> Options:
     return options
 
 
-def preload_libraries(plugin: Path) -> None:
+def _preload_libraries(plugin: Path) -> None:
     """The plugin looks for NVIDIA's wheels only beside itself. What is missing, it reports."""
     is_13 = plugin.parent.name != "xla_cuda12"
     for name in _LIBRARIES:

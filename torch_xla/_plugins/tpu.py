@@ -3,12 +3,16 @@
 import dataclasses
 import functools
 import math
-import os
 import re
 from pathlib import Path
 
-from torch_xla._job.places import Place
+import torch
+
 from torch_xla._plugins import packages
+from torch_xla._plugins.platform import Platform
+from torch_xla._settings import environment, places
+from torch_xla._settings.environment import Options
+from torch_xla._settings.places import Place
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 
@@ -36,10 +40,58 @@ class Slice:
         return _generation_of(self.accelerator_type)
 
 
-def find_library() -> Path | None:
-    if given := os.environ.get("TPU_LIBRARY_PATH"):
-        return Path(given).absolute() if Path(given).is_file() else None
-    return packages.find_file("libtpu", "libtpu.so")
+class Tpu(Platform):
+    package = "libtpu"
+    # libtpu's processes find each other by its variables.
+    needs_store = False
+    # Ranks follow the order of the devices.
+    decides_ranks = True
+    is_offered_unasked = True
+
+    def find_library(self) -> Path | None:
+        if given := environment.read_path("TPU_LIBRARY_PATH"):
+            return given if given.is_file() else None
+        return packages.find_file("libtpu", "libtpu.so")
+
+    def require_device(self) -> None:
+        _require_chip()
+
+    def process_count(self) -> int:
+        return _process_count()
+
+    def devices_per_process(self) -> int:
+        return 2 if _V2_OR_V3 in _chips() else 1
+
+    def place_ranks(self, variables: list[dict[str, str]]) -> None:
+        """Every host of a pod runs the same script, and so starts its own part of one job."""
+        pod = describe()
+        if len(pod.hosts) == 1:
+            return
+        for index, own in enumerate(variables):
+            del own["LOCKSTEP_JOB"]
+            own["RANK"] = str(pod.worker * len(variables) + index)
+            own["WORLD_SIZE"] = str(len(pod.hosts) * len(variables))
+            own["MASTER_ADDR"] = places.given_master()[0] or pod.hosts[0]
+            own["MASTER_PORT"] = str(places.master_address()[1])
+
+    def prepare(self, plugin: Path, place: Place | None) -> tuple[Options, Options]:
+        set_variables(place)
+        return {
+            "max_inflight_computations": 32,
+            "ml_framework_name": "PyTorch/XLA",
+            "ml_framework_version": torch.__version__,
+        }, {}
+
+    def accelerator_type(self) -> str:
+        return describe().accelerator_type
+
+    def self_test_ranks(self) -> int | None:
+        """A TPU runs on all of its chips or on one."""
+        return None
+
+
+def _skips_metadata() -> bool:
+    return bool(environment.read_text("TPU_SKIP_MDS_QUERY"))
 
 
 @functools.cache
@@ -55,19 +107,15 @@ def chip_count() -> int:
     return len(_chips())
 
 
-def devices_per_chip() -> int:
-    return 2 if _V2_OR_V3 in _chips() else 1
-
-
-def process_count() -> int:
+def _process_count() -> int:
     """On this host. A chip belongs to one process."""
-    bounds = os.environ.get("TPU_PROCESS_BOUNDS")
-    if not bounds or os.environ.get("TPU_SKIP_MDS_QUERY"):
+    bounds = environment.read_text("TPU_PROCESS_BOUNDS")
+    if not bounds or _skips_metadata():
         return chip_count()
     return min(chip_count(), math.prod(_bounds("TPU_PROCESS_BOUNDS", bounds)))
 
 
-def require_device() -> None:
+def _require_chip() -> None:
     if chip_count() == 0:
         raise RuntimeError(
             "PJRT_DEVICE is TPU, but this machine has no TPU chip. Run on a TPU VM, or set "
@@ -77,9 +125,9 @@ def require_device() -> None:
 
 @functools.cache
 def describe() -> Slice:
-    require_device()  # Anywhere else, the metadata address is somebody else's or never answers.
-    if os.environ.get("TPU_SKIP_MDS_QUERY"):
-        facts = dict(os.environ)
+    _require_chip()  # Anywhere else, the metadata address is somebody else's or never answers.
+    if _skips_metadata():
+        facts = environment.read_all()
         hosts = facts.get("TPU_WORKER_HOSTNAMES", "").split(",")
     else:
         facts = dict(re.findall(r"(?m)^(\w+): *['\"]?([^'\"\n]*)", _ask_metadata("tpu-env")))
@@ -124,7 +172,7 @@ def _bounds(name: str, text: str) -> tuple[int, ...]:
 def _ask_metadata(attribute: str) -> str:
     import urllib.request  # Slow to import, and only a TPU needs it.
 
-    host = os.environ.get("GCE_METADATA_HOST") or "metadata.google.internal"
+    host = environment.read_text("GCE_METADATA_HOST") or "metadata.google.internal"
     url = f"http://{host}/computeMetadata/v1/instance/attributes/{attribute}"
     request = urllib.request.Request(url, headers={"Metadata-Flavor": "Google"})
     try:
@@ -150,23 +198,18 @@ def set_variables(place: Place | None) -> None:
         variables = _variables_in_job(tpu, place)
     # With TPU_SKIP_MDS_QUERY, what these held described the host, and has been used.
     for name, value in variables.items():
-        if os.environ.get("TPU_SKIP_MDS_QUERY") and name != "TPU_VISIBLE_CHIPS":
-            os.environ[name] = value
-        os.environ.setdefault(name, value)
-    os.environ.setdefault("ALLOW_MULTIPLE_LIBTPU_LOAD", "1")
+        if _skips_metadata() and name != "TPU_VISIBLE_CHIPS":
+            environment.update({name: value})
+        environment.set_default(name, value)
+    environment.set_default("ALLOW_MULTIPLE_LIBTPU_LOAD", "1")
     if tpu.generation == 4:
-        os.environ.setdefault("TPU_MEGACORE", "megacore_dense")
+        environment.set_default("TPU_MEGACORE", "megacore_dense")
     # That barrier wants the same program on every chip, and hangs otherwise.
-    barrier, arguments = (
-        "--xla_tpu_use_enhanced_launch_barrier",
-        os.environ.get("LIBTPU_INIT_ARGS", ""),
-    )
-    if barrier not in arguments:
-        os.environ["LIBTPU_INIT_ARGS"] = f"{arguments} {barrier}=false".strip()
+    environment.add_flag("LIBTPU_INIT_ARGS", "--xla_tpu_use_enhanced_launch_barrier", "false")
 
 
 def _variables_in_job(tpu: Slice, place: Place) -> dict[str, str]:
-    local = process_count()
+    local = _process_count()
     if place.world_size != local * len(tpu.hosts):
         raise RuntimeError(
             f"the TPU {tpu.accelerator_type} needs {local} processes on each of its "

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from torch_xla._extension import core
+from torch_xla._extension import _C
 from torch_xla._rules import (  # noqa: F401  (Importing one fills the registry.)
     bags,
     compositions,
@@ -47,6 +47,6 @@ def _guarded(name: str, rule: Callable[..., Any]) -> Callable[..., Any]:
 
 def register() -> None:
     for name, rule in registry.RULES.items():
-        core.add_rule(name, _guarded(name, rule))
+        _C.add_rule(name, _guarded(name, rule))
     for (name, key), kernel in registry.KERNELS.items():
         _library.impl(name, kernel, key)

@@ -1,7 +1,7 @@
 """`ctc_loss` with its lengths on the device.
 
 PyTorch's composite reads them on the host, which would cut the step and compile it again for each
-set of lengths. The recurrence itself is in csrc/ops/ctc.cpp.
+set of lengths. The recurrence itself is in csrc/cpu/ops/ctc.cpp.
 """
 
 from collections.abc import Sequence

@@ -1,6 +1,6 @@
 """Every change that Lockstep makes to PyTorch's Python side, each with its reason.
 
-tests/test_torch_patches.py fails when one no longer applies or is no longer needed.
+tests/torch_patches fails when one no longer applies or is no longer needed.
 """
 
 from torch_xla._torch_patches import (

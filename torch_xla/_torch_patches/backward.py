@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from torch_xla._extension import core
+from torch_xla._extension import _C
 
 
 def _is_whole_pass_on_device(roots: Sequence[Any]) -> bool:
@@ -26,12 +26,12 @@ def apply() -> None:
 
     @functools.wraps(run_backward)
     def on_calling_thread(roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
-        if not core.is_started():
+        if not _C.is_started():
             return run_backward(roots, *args, **kwargs)
         with torch.autograd.set_multithreading_enabled(False):
             gradients = run_backward(roots, *args, **kwargs)
         if kwargs.get("accumulate_grad") and _is_whole_pass_on_device(roots):
-            core.end_backward()
+            _C.end_backward()
         return gradients
 
     for module in (torch.autograd, torch.autograd.graph):

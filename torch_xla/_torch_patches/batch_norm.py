@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from torch_xla import _batch_norm
+from torch_xla._training import batch_norm
 
 
 def apply() -> None:
@@ -24,6 +24,6 @@ def apply() -> None:
             dist.all_reduce(result, group=self.process_group)
             return result
 
-        return _batch_norm.across_ranks(self, input, total)
+        return batch_norm.across_ranks(self, input, total)
 
     nn.SyncBatchNorm.forward = forward_on_xla_too  # type: ignore[method-assign]

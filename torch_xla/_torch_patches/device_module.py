@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 import torch
 
-from torch_xla import _devices
-from torch_xla._devices import DeviceLike
-from torch_xla._extension import core
+from torch_xla._device import devices
+from torch_xla._device.devices import DeviceLike
+from torch_xla._extension import _C
 
 # Checkpointing saves the generator only if this is set. Ours works before the runtime starts.
 _initialized = True
@@ -18,32 +18,32 @@ def is_available() -> bool:
 
 
 def is_initialized() -> bool:
-    return core.is_started()
+    return _C.is_started()
 
 
 def device_count() -> int:
-    return _devices.device_count()
+    return devices.device_count()
 
 
 def set_device(device: DeviceLike) -> None:
     """In a rank PyTorch passes the local rank, which has no bearing on the rank's own device."""
-    if not _devices.is_rank():
-        core.set_current_index(_devices.index_of(device))
+    if not devices.is_rank():
+        _C.set_current_index(devices.index_of(device))
 
 
 def current_device() -> int:
-    return core.current_index()
+    return _C.current_index()
 
 
 @contextlib.contextmanager
 def device(device: DeviceLike) -> Iterator[None]:
-    before = core.current_index()
+    before = _C.current_index()
     if device != -1:
         set_device(device)
     try:
         yield
     finally:
-        core.set_current_index(before)
+        _C.set_current_index(before)
 
 
 _made_current = device
@@ -51,16 +51,16 @@ _made_current = device
 
 def synchronize(device: DeviceLike = None) -> None:
     with _made_current(device):
-        core.sync()
-        core.wait_until_idle()
+        _C.sync()
+        _C.wait_until_idle()
 
 
 def get_rng_state(device: DeviceLike = None) -> torch.Tensor:
-    return _devices.generator_of(device).get_state()
+    return devices.generator_of(device).get_state()
 
 
 def set_rng_state(new_state: torch.Tensor, device: DeviceLike = None) -> None:
-    _devices.generator_of(device).set_state(new_state)
+    devices.generator_of(device).set_state(new_state)
 
 
 # Work runs in the order it was recorded, so there is one stream, and events have nothing to order.

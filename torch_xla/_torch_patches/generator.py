@@ -7,7 +7,7 @@ import functools
 
 import torch
 
-from torch_xla import _devices
+from torch_xla._device import devices
 from torch_xla._torch_patches import device_module
 
 
@@ -18,6 +18,6 @@ def apply() -> None:
     @functools.wraps(seed_custom_device)
     def seed_xla_too(seed: int) -> None:
         seed_custom_device(seed)
-        _devices.seed_all(seed)
+        devices.seed_all(seed)
 
     torch.random._seed_custom_device = seed_xla_too

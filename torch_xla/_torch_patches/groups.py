@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.distributed import distributed_c10d
 
-from torch_xla._extension import core
+from torch_xla._extension import _C
 
 
 def apply() -> None:
@@ -17,7 +17,7 @@ def apply() -> None:
 
     @functools.wraps(make_group)
     def submit_first(*args: Any, **kwargs: Any) -> Any:
-        core.submit_effects()
+        _C.submit_effects()
         return make_group(*args, **kwargs)
 
     distributed_c10d._new_process_group_helper = submit_first

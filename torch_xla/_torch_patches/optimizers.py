@@ -14,14 +14,14 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils import _foreach_utils
 
-from torch_xla._extension import core
+from torch_xla._extension import _C
 
 _DEVICE_LISTS = ("_get_foreach_kernels_supported_devices", "_get_fused_kernels_supported_devices")
 
 
 def _end_step(*_: object) -> None:
     if not torch.compiler.is_compiling():
-        core.end_step()
+        _C.end_step()
 
 
 def _with_xla(list_devices: Callable[[], list[str]]) -> Callable[[], list[str]]:
@@ -38,7 +38,7 @@ def _fusing(by_lists: Callable[..., None], fused: Callable[..., None]) -> Callab
             and not (options.get("capturable") or options.get("differentiable"))
             and not torch.is_grad_enabled()
             and not any(torch.is_tensor(value) for value in options.values())
-            and core.are_float32_on_one_device(list(params))
+            and _C.are_float32_on_one_device(list(params))
             # Fused SGD starts all of its velocities or none.
             and len({each is None for each in state}) < 2
         )
@@ -56,7 +56,7 @@ def _fused_adam(
     **options: Any,
 ) -> None:
     """PyTorch's sorts the tensors by device again, and counts each one's step with an op."""
-    if not core.count_step(list(lists[-1])):
+    if not _C.count_step(list(lists[-1])):
         torch._foreach_add_(lists[-1], 1)
     (torch._fused_adamw_ if decoupled_weight_decay else torch._fused_adam_)(*lists, **options)
 

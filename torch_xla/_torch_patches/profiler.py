@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.autograd import profiler
 
-from torch_xla._extension import core
+from torch_xla._extension import _C
 
 
 def apply() -> None:
@@ -18,11 +18,11 @@ def apply() -> None:
     @functools.wraps(enable)
     def enable_with_spans(*args: Any, **kwargs: Any) -> None:
         enable(*args, **kwargs)
-        core.keep_spans()
+        _C.keep_spans()
 
     @functools.wraps(disable)
     def disable_with_spans() -> Any:
-        core.hand_spans_to_profiler()
+        _C.hand_spans_to_profiler()
         return disable()
 
     names.update(_enable_profiler=enable_with_spans, _disable_profiler=disable_with_spans)

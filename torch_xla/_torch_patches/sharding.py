@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
-from torch_xla._extension import core
+from torch_xla._extension import _C
 
 
 def forget_special_case(function: Callable[..., Any]) -> None:
@@ -48,7 +48,7 @@ def apply() -> None:
     def resize_any(self: torch.UntypedStorage, size: int) -> Any:
         if self.device.type != "xla":
             return resize(self, size)
-        core.resize_storage(self, size)
+        _C.resize_storage(self, size)
         return self
 
     DeviceMesh.__init__ = make_any_mesh  # type: ignore[method-assign]

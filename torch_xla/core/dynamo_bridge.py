@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from torch_xla import _steps
-from torch_xla._extension import core
+from torch_xla._execution import steps
+from torch_xla._extension import _C
 
 
 def extract_compiled_graph(
@@ -18,9 +18,9 @@ def extract_compiled_graph(
     """
 
     def run(*inputs: Any) -> Any:
-        if core.mode() != core.Mode.EAGER:
+        if _C.mode() != _C.Mode.EAGER:
             return graph_module(*inputs)
-        with _steps.Region(full_graph=False, name=None, most_programs=None):
+        with steps.Region(full_graph=False, name=None, most_programs=None):
             return graph_module(*inputs)
 
     return run

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_xla import _batch_norm, runtime
-from torch_xla.core import _collectives
-from torch_xla.core._collectives import Groups
+from torch_xla import runtime
+from torch_xla._training import batch_norm, collectives
+from torch_xla._training.collectives import Groups
 
 
 class _AllReduce(torch.autograd.Function):
@@ -16,11 +16,11 @@ class _AllReduce(torch.autograd.Function):
         ctx.reduce_type, ctx.scale = reduce_type, scale
         if reduce_type == "mul":
             # Dividing the product by this rank's factor would fail where that is zero.
-            members = _collectives.own_group(groups, "all_reduce")
-            factors = _collectives.all_gather(value[None], groups=groups)
+            members = collectives.own_group(groups, "all_reduce")
+            factors = collectives.all_gather(value[None], groups=groups)
             factors[members.index(runtime.global_ordinal())] = 1
             ctx.save_for_backward(factors.prod(0))
-        reduced = _collectives.all_reduce(reduce_type, value, groups=groups)
+        reduced = collectives.all_reduce(reduce_type, value, groups=groups)
         if reduce_type in ("min", "max"):
             ctx.save_for_backward(value == reduced)
         return reduced if scale == 1 else reduced * scale
@@ -36,7 +36,7 @@ class _AllGather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, value: Tensor, dim: int) -> Tensor:
         ctx.dim, ctx.shape = dim, value.shape
-        return _collectives.all_gather(value, dim).clone()
+        return collectives.all_gather(value, dim).clone()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
@@ -75,4 +75,4 @@ class SyncBatchNorm(torch.nn.modules.batchnorm._BatchNorm):
         if not self.training:
             return super().forward(input)
         self._check_input_dim(input)
-        return _batch_norm.across_ranks(self, input, lambda x: _collectives.all_reduce("sum", x))
+        return batch_norm.across_ranks(self, input, lambda x: collectives.all_reduce("sum", x))

@@ -1,19 +1,19 @@
 """`xm`: collectives, training steps, saving, and the older names for devices and ranks."""
 
-import os
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TextIO
 
 import torch
 
-from torch_xla import _devices, _steps, runtime
-from torch_xla._closures import add_step_closure
-from torch_xla._devices import DeviceLike
-from torch_xla._extension import core
+from torch_xla import _plugins, runtime
+from torch_xla._device import devices as _devices
+from torch_xla._device.devices import DeviceLike
+from torch_xla._execution import steps
+from torch_xla._execution.closures import add_step_closure
+from torch_xla._extension import _C
 from torch_xla._job import membership
-from torch_xla.core._collectives import (
+from torch_xla._training.collectives import (
     REDUCE_AND,
     REDUCE_MAX,
     REDUCE_MIN,
@@ -30,16 +30,16 @@ from torch_xla.core._collectives import (
     reduce_scatter,
     reduce_scatter_bucketized,
 )
-from torch_xla.core._meetings import mesh_reduce, rendezvous
-from torch_xla.core._saving import save
-from torch_xla.core._training import (
+from torch_xla._training.data_parallel import (
     RateTracker,
     _fetch_gradients,
     broadcast_master_param,
     optimizer_step,
     reduce_gradients,
 )
-from torch_xla.core._transfers import _maybe_convert_to_cpu, send_cpu_data_to_device
+from torch_xla._training.meetings import mesh_reduce, rendezvous
+from torch_xla._training.saving import save
+from torch_xla._training.transfers import _maybe_convert_to_cpu, send_cpu_data_to_device
 
 __all__ = [
     "REDUCE_AND", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_MUL", "REDUCE_OR", "REDUCE_SUM",
@@ -61,17 +61,17 @@ def xla_device(n: int | None = None, devkind: str | None = None) -> torch.device
 
 def mark_step(wait: bool = False, reset_scope: bool = True) -> None:
     """The older name of `torch_xla.sync`."""
-    _steps.sync(wait)
+    steps.sync(wait)
 
 
 def wait_device_ops(devices: Sequence[str] = ()) -> None:
     """Waits for the programs that are already queued, by default on all devices of this rank."""
     if devices:
-        core.wait_for_devices([_devices.index_of(each) for each in devices])
+        _C.wait_for_devices([_devices.index_of(each) for each in devices])
     elif membership.replica_count() > 1:
-        core.wait_until_idle()
+        _C.wait_until_idle()
     else:
-        core.wait_for_devices(core.running_indices())
+        _C.wait_for_devices(_C.running_indices())
 
 
 def get_ordinal(defval: int = 0) -> int:
@@ -129,16 +129,7 @@ def get_rng_state(device: DeviceLike = None) -> int:
 
 def get_memory_info(device: DeviceLike = None) -> dict[str, int]:
     """The CPU's device memory is the process's own, so there these are the process's figures."""
-    if runtime.device_type() == "CPU":
-        lines = Path("/proc/self/status").read_text().splitlines()
-        status = dict(line.split(":", 1) for line in lines)
-        used, peak = (1024 * int(status[field].split()[0]) for field in ("VmRSS", "VmHWM"))
-        limit = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    elif stats := core.memory_stats(_devices.index_of(device)):
-        used, peak, limit = stats
-    else:
-        raise NotImplementedError(f"the {runtime.device_type()} plugin keeps no memory statistics")
-
+    used, peak, limit = _plugins.current().memory_stats(_devices.index_of(device))
     return {
         "bytes_used": used,
         "bytes_limit": limit,

@@ -2,40 +2,40 @@
 
 from collections.abc import Iterable
 
-from torch_xla._extension import core
+from torch_xla._extension import _C
 
 _SHORT_COUNTERS = ("CachedCompile", "MarkStep")
 _SHORT_METRICS = ("CompileTime", "ExecuteTime", "TransferToDeviceTime", "TransferFromDeviceTime")
 
 
 def counter_names() -> list[str]:
-    return list(core.counters())
+    return list(_C.counters())
 
 
 def counter_value(name: str) -> int | None:
-    return core.counters().get(name)
+    return _C.counters().get(name)
 
 
 def metric_names() -> list[str]:
-    return core.metric_names()
+    return _C.metric_names()
 
 
 def metric_data(name: str) -> tuple[int, float, tuple[tuple[float, float], ...]] | None:
     """The number of samples, their sum, and the latest ones as (time, value)."""
-    return core.metric_data(name)
+    return _C.metric_data(name)
 
 
 def executed_fallback_ops() -> list[str]:
     """The ops that ran on the CPU for want of a lowering. Each has a counter of its name."""
-    return [name for name in core.counters() if "::" in name]
+    return [name for name in _C.counters() if "::" in name]
 
 
 def clear_counters() -> None:
-    core.clear_counters()
+    _C.clear_counters()
 
 
 def clear_metrics() -> None:
-    core.clear_metrics()
+    _C.clear_metrics()
 
 
 def clear_all() -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.profiler import record_function
 
-from torch_xla import _steps
+from torch_xla._execution import steps
 
 
 class Trace(record_function):
@@ -23,7 +23,7 @@ class StepTrace(Trace):
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
         try:
             if error is None:
-                _steps.sync()
+                steps.sync()
         finally:
             super().__exit__(kind, error, traceback)
 

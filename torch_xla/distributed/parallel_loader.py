@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
-from torch_xla import _devices, _steps
-from torch_xla.core import _transfers
-from torch_xla.distributed._prefetch import Prefetcher
+from torch_xla._device import devices as _devices
+from torch_xla._execution import steps
+from torch_xla._training import transfers
+from torch_xla._training.prefetch import Prefetcher
 
 
 def _tells_its_position(loader: object) -> bool:
@@ -42,14 +43,14 @@ class PerDeviceLoader:
         # Before the fetch, so that the device computes while the next batch is loaded.
         has_synced = next(self._turns) == 0
         if has_synced:
-            _steps.sync()
+            steps.sync()
         try:
             batch = self._source.next_batch(self._device)
         except StopIteration:
             if not has_synced:
-                _steps.sync()
+                steps.sync()
             raise
-        return _transfers.to_device(batch, self._device)
+        return transfers.to_device(batch, self._device)
 
     next = __next__
 
@@ -78,7 +79,7 @@ class ParallelLoader:
             raise ValueError(
                 f"batches_per_execution must be at least 1, but is {batches_per_execution}"
             )
-        _transfers.refuse_sharding(input_sharding)
+        transfers.refuse_sharding(input_sharding)
         self.batches_per_execution = batches_per_execution
         self._cpu_loader: Any = cpu_loader
         self._batches = iter(cpu_loader)

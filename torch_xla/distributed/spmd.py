@@ -1,5 +1,5 @@
 """GSPMD, which Lockstep lacks. DTensor and FSDP2 work instead."""
 
-from torch_xla import _absent
+from torch_xla._compatibility import absent
 
-__getattr__ = _absent.refusing(__name__)
+__getattr__ = absent.refusing(__name__)

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import Backend, Store, _DistributedBackendOptions
 from torch.distributed.rendezvous import register_rendezvous_handler
 
-from torch_xla._extension import core
+from torch_xla._extension import _C
 from torch_xla._job import membership, stores
 
 # transformers only imports this name.
@@ -32,7 +32,7 @@ def _make_backend(group: _DistributedBackendOptions, _: object) -> Backend:
         membership.join_as(group.group_rank, group.group_size, group.store)
         # So that one setting covers `xm`'s collectives too.
         if group.timeout != dist.default_pg_timeout:
-            core.set_default_timeout(group.timeout)
+            _C.set_default_timeout(group.timeout)
     elif not membership.has_peers() and len(members) < dist.get_world_size():
         raise RuntimeError(
             f"the xla group of ranks {members} cannot be made before all ranks have met. Use "
@@ -41,8 +41,8 @@ def _make_backend(group: _DistributedBackendOptions, _: object) -> Backend:
     else:
         membership.join_as(dist.get_rank(), dist.get_world_size(), group.store)
     # torch does not tell its default apart from a choice of the same length.
-    timeout = core.default_timeout() if group.timeout == dist.default_pg_timeout else group.timeout
-    return core.make_backend(members, group.group_rank, timeout)
+    timeout = _C.default_timeout() if group.timeout == dist.default_pg_timeout else group.timeout
+    return _C.make_backend(members, group.group_rank, timeout)
 
 
 def _meet(

@@ -5,7 +5,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from torch_xla._job import host_lock, launch, membership, places
+from torch_xla._job import host_lock, launch, membership
+from torch_xla._settings import places
 
 _Result = TypeVar("_Result")
 

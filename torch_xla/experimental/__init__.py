@@ -2,19 +2,19 @@
 
 import contextlib
 
-from torch_xla import _steps
-from torch_xla._extension import core
+from torch_xla._execution import steps
+from torch_xla._extension import _C
 
 __all__ = ["eager_mode", "eager_mode_context", "is_eager_mode"]
 
 
 def eager_mode(enable: bool) -> None:
-    core.set_mode(core.Mode.EAGER if enable else core.Mode.LAZY)
+    _C.set_mode(_C.Mode.EAGER if enable else _C.Mode.LAZY)
 
 
 def is_eager_mode() -> bool:
-    return core.mode() == core.Mode.EAGER
+    return _C.mode() == _C.Mode.EAGER
 
 
 def eager_mode_context(enable: bool) -> contextlib.AbstractContextManager[None]:
-    return _steps.in_mode(core.Mode.EAGER if enable else core.Mode.LAZY)
+    return steps.in_mode(_C.Mode.EAGER if enable else _C.Mode.LAZY)

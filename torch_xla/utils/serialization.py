@@ -10,8 +10,7 @@ from typing import Any
 
 import torch
 
-from torch_xla import _nested
-from torch_xla.core import _saving
+from torch_xla._training import nested, saving
 
 
 @dataclasses.dataclass
@@ -24,7 +23,7 @@ class TensorReference:
 def save(
     data: Any, path: str | os.PathLike[str], master_only: bool = True, global_master: bool = False
 ) -> None:
-    _saving.save(data, path, master_only, global_master)
+    saving.save(data, path, master_only, global_master)
 
 
 def load(path: str | os.PathLike[str]) -> Any:
@@ -35,4 +34,4 @@ def load(path: str | os.PathLike[str]) -> Any:
     def fetch(reference: TensorReference) -> Any:
         return torch.load(Path(f"{path}.tensors", f"tensor_{int(reference.tid)}.pt"), "cpu")
 
-    return _nested.map_leaves(data, TensorReference, fetch)
+    return nested.map_leaves(data, TensorReference, fetch)

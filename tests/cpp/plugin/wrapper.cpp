@@ -1,4 +1,4 @@
-// The CPU plugin in an accelerator's clothes, for tests/test_accelerators.py. It also answers the
+// The CPU plugin in an accelerator's clothes, for tests/plugins. It also answers the
 // two calls of NVML that count GPUs. Variables steer it:
 //
 //   WRAPPED_PLUGIN    the CPU plugin

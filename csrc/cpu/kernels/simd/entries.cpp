@@ -1,0 +1,36 @@
+#include "cpu/kernels/simd/entries.h"
+
+namespace lockstep::cpu::kernels::LOCKSTEP_ISA {
+namespace {
+
+template <void (*kernel)(const FloatCall&)>
+void run(const Call& call) {
+  kernel(FloatCall{call});
+}
+
+}  // namespace
+
+std::span<const Entry> entries() {
+  static constexpr Entry kEntries[]{
+      {kMatmul, run<matmul>},
+      {kSum, run<sum>},
+      {kConvolution, run<convolution>},
+      {kConvolutionInputGradient, run<convolution_input_gradient>},
+      {kConvolutionWeightGradient, run<convolution_weight_gradient>},
+      {kAttention, run<attention>},
+      {kAttentionBackward, run<attention_backward>},
+      {kLayerNorm, run<layer_norm>},
+      {kLayerNormBackward, run<layer_norm_backward>},
+      {kSoftmax, run<softmax>},
+      {kSoftmaxBackward, run<softmax_backward>},
+      {kLstm, run<lstm>},
+      {kLstmBackward, run<lstm_backward>},
+      {kGru, run<gru>},
+      {kGruBackward, run<gru_backward>},
+      {kAdam, run<adam>},
+      {kSgd, run<sgd>},
+  };
+  return kEntries;
+}
+
+}  // namespace lockstep::cpu::kernels::LOCKSTEP_ISA

@@ -1,0 +1,89 @@
+#include "cpu/kernels/simd/matmul.h"
+
+#include "cpu/kernels/simd/entries.h"
+
+namespace lockstep::cpu::kernels::LOCKSTEP_ISA {
+namespace {
+
+// Panels of this depth and width take half of a 512 KB cache.
+constexpr int64_t kBlock = 256;
+constexpr int64_t kStripRows = 16 * kTileRows;
+
+void multiply_block(Matrix left, const Panels& panels, Sizes sizes, float* out, int64_t out_stride,
+                    bool accumulate) {
+  if (left.column_stride != 1) {
+    for (int64_t first = 0; first < sizes.rows; first += kStripRows) {
+      const Strips strips(std::min(kStripRows, sizes.rows - first), sizes.depth);
+      for (int64_t k = 0; k < sizes.depth; ++k) strips.put_column(k, left.at(first, k));
+      strips.multiply(panels, out + (first * out_stride), out_stride, accumulate);
+    }
+    return;
+  }
+  const Run all{0, 0, sizes.depth};
+  for (int64_t first = 0; first < sizes.rows; first += kTileRows) {
+    Rows rows{.count = std::min(kTileRows, sizes.rows - first)};
+    for (int64_t i = 0; i < rows.count; ++i) {
+      rows.left[i] = left.at(first + i, 0);
+      rows.out[i] = out + ((first + i) * out_stride);
+    }
+    multiply(rows, {&all, 1}, panels, accumulate);
+  }
+}
+
+// Matrix `index` of a batch, whose strides are those of the batch's dims and then its own two.
+Matrix nth_matrix(const float* data, std::span<const int64_t> strides,
+                  std::span<const int64_t> batch, int64_t index) {
+  for (size_t dim = batch.size(); dim-- > 0; index /= batch[dim])
+    data += (index % batch[dim]) * strides[dim];
+  return {data, strides[batch.size()], strides.back()};
+}
+
+}  // namespace
+
+void multiply(Matrix left, Matrix right, Sizes sizes, float* out, int64_t out_stride,
+              bool accumulate) {
+  const int64_t width = even_block(sizes.columns, kBlock, kPanelWidth);
+  const int64_t most_depth = even_block(sizes.depth, kBlock);
+  for (int64_t column = 0; column < sizes.columns; column += width) {
+    for (int64_t first = 0; first < sizes.depth; first += most_depth) {
+      const int64_t depth = std::min(most_depth, sizes.depth - first);
+      const Panels panels(depth, std::min(width, sizes.columns - column));
+      if (right.column_stride == 1) {
+        for (int64_t k = 0; k < depth; ++k) panels.put_row(k, right.at(first + k, column));
+      } else {
+        panels.put_columns(right.at(first, column), right.column_stride, depth,
+                           [](int64_t k) { return k; });
+      }
+      multiply_block(left.from(0, first), panels, {sizes.rows, depth}, out + column, out_stride,
+                     accumulate || first > 0);
+    }
+  }
+}
+
+void matmul(const FloatCall& call) {
+  const std::span<const int64_t> dims = call.results[0].dims;
+  const std::span<const int64_t> batch = dims.first(dims.size() - 2);
+  const auto [depth, left_strides, right_strides] = MatmulParameters::decode(call.parameters);
+  const auto [left, right] = call.inputs<2>();
+  const Sizes sizes{dims[batch.size()], depth, dims.back()};
+  const int64_t count = call.results[0].size() / (sizes.rows * sizes.columns);
+
+  const int64_t wanted = call.task_count(call.results[0].size() * sizes.depth / kTermsPerElement);
+  const int64_t width =
+      wanted > count ? even_block(sizes.columns, kBlock, kPanelWidth) : sizes.columns;
+  const int64_t across = parts(sizes.columns, width);
+  const int64_t height = round_up(parts(sizes.rows, parts(wanted, count * across)), kTileRows);
+  const int64_t down = parts(sizes.rows, height);
+  call.for_each(count * down * across, wanted > 1, [&](int64_t task) {
+    const int64_t index = task / (down * across);
+    const int64_t row = task / across % down * height;
+    const int64_t column = task % across * width;
+    multiply(
+        nth_matrix(left, left_strides, batch, index).from(row, 0),
+        nth_matrix(right, right_strides, batch, index).from(0, column),
+        {std::min(height, sizes.rows - row), sizes.depth, std::min(width, sizes.columns - column)},
+        call.out(0) + (((index * sizes.rows) + row) * sizes.columns) + column, sizes.columns);
+  });
+}
+
+}  // namespace lockstep::cpu::kernels::LOCKSTEP_ISA

@@ -1,0 +1,33 @@
+// Matrix products on one thread.
+#pragma once
+
+#include "cpu/kernels/simd/tiles.h"
+
+namespace lockstep::cpu::kernels::LOCKSTEP_ISA {
+
+// One of the two strides is 1.
+struct Matrix {
+  const float* at(int64_t row, int64_t column) const {
+    return data + (row * row_stride) + (column * column_stride);
+  }
+  Matrix from(int64_t row, int64_t column) const {
+    return {at(row, column), row_stride, column_stride};
+  }
+  Matrix transposed() const { return {data, column_stride, row_stride}; }
+
+  const float* data;
+  int64_t row_stride;
+  int64_t column_stride = 1;
+};
+
+struct Sizes {
+  int64_t rows;
+  int64_t depth;
+  int64_t columns;
+};
+
+// No size is 0.
+void multiply(Matrix left, Matrix right, Sizes sizes, float* out, int64_t out_stride,
+              bool accumulate = false);
+
+}  // namespace lockstep::cpu::kernels::LOCKSTEP_ISA

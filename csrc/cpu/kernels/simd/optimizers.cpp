@@ -1,0 +1,82 @@
+// One pass over all of an optimizer's tensors.
+
+#include <array>
+#include <vector>
+
+#include "cpu/kernels/simd/entries.h"
+
+namespace lockstep::cpu::kernels::LOCKSTEP_ISA {
+namespace {
+
+// Calls `update` with the length of a stretch of a parameter, where its gradient starts, and where
+// the parameter and each of its `states` start.
+template <class Update>
+void for_each_stretch(const FloatCall& call, size_t states, const Update& update) {
+  constexpr int64_t kStretch = 1 << 16;
+  const size_t count = call.results.size() / (1 + states);
+  std::vector<std::pair<size_t, int64_t>> starts;
+  int64_t elements = 0;
+  for (size_t i = 0; i < count; ++i) {
+    const int64_t size = call.results[i].size();
+    for (int64_t first = 0; first < size; first += kStretch) starts.emplace_back(i, first);
+    elements += size;
+  }
+  call.for_each(std::ssize(starts), call.task_count(elements) > 1, [&](int64_t task) {
+    const auto [index, first] = starts[task];
+    std::array<float*, 3> updated{};
+    for (size_t i = 0; i <= states; ++i) updated[i] = call.out((i * count) + index) + first;
+    update(std::min(kStretch, call.results[index].size() - first),
+           call.in(call.results.size() + index) + first, updated);
+  });
+}
+
+template <size_t kCount>
+std::array<float, kCount> trailing_numbers(const FloatCall& call) {
+  std::array<float, kCount> numbers{};
+  for (size_t i = 0; i < kCount; ++i) numbers[i] = *call.in(call.operands.size() - kCount + i);
+  return numbers;
+}
+
+}  // namespace
+
+void adam(const FloatCall& call) {
+  const auto numbers = trailing_numbers<9>(call);
+  for_each_stretch(call, 2, [&](int64_t length, const float* grads, std::array<float*, 3> state) {
+    const auto [sign, decay, kept, mean_share, beta2, square_share, rate, correction, epsilon] =
+        numbers;
+    for (int64_t i = 0; i < length; ++i) {
+      const float parameter = state[0][i];
+      const float grad = decay == 0 ? sign * grads[i] : (sign * grads[i]) + (decay * parameter);
+      const float exp_avg = state[1][i] + ((grad - state[1][i]) * mean_share);
+      const float exp_avg_sq = (state[2][i] * beta2) + (square_share * grad * grad);
+      state[0][i] = (parameter * kept) -
+                    (rate * exp_avg / ((__builtin_sqrtf(exp_avg_sq) / correction) + epsilon));
+      state[1][i] = exp_avg;
+      state[2][i] = exp_avg_sq;
+    }
+  });
+}
+
+void sgd(const FloatCall& call) {
+  const auto given = encoding::decode<SgdParameters>(call.parameters);
+  const bool has_momentum = given.has_momentum;
+  const bool is_nesterov = given.is_nesterov;
+  const auto numbers = trailing_numbers<6>(call);
+  for_each_stretch(
+      call, has_momentum ? 1 : 0,
+      [&](int64_t length, const float* grads, std::array<float*, 3> state) {
+        const auto [sign, decay, rate, momentum, share, is_first] = numbers;
+        for (int64_t i = 0; i < length; ++i) {
+          const float parameter = state[0][i];
+          float grad = decay == 0 ? sign * grads[i] : (sign * grads[i]) + (decay * parameter);
+          if (has_momentum) {
+            const float velocity = is_first != 0 ? grad : (state[1][i] * momentum) + (grad * share);
+            state[1][i] = velocity;
+            grad = is_nesterov ? grad + (momentum * velocity) : velocity;
+          }
+          state[0][i] = parameter - (rate * grad);
+        }
+      });
+}
+
+}  // namespace lockstep::cpu::kernels::LOCKSTEP_ISA

@@ -1,0 +1,180 @@
+// What matrix products and convolutions are made of. A block of the right operand is packed into
+// panels that stay in the L2 cache, and a few rows of the left at a time are run across them.
+#pragma once
+
+#include <array>
+#include <span>
+#include <vector>
+
+#include "cpu/kernels/simd/vector.h"
+
+namespace lockstep::cpu::kernels::LOCKSTEP_ISA {
+
+// A tile's sums fill most of the vector registers.
+inline constexpr int64_t kTileRows = 6;
+inline constexpr int64_t kTileVectors = kLanes == 16 ? 4 : 2;
+inline constexpr int64_t kPanelWidth = kTileVectors * kLanes;
+
+constexpr int64_t parts(int64_t total, int64_t part) { return (total + part - 1) / part; }
+constexpr int64_t round_up(int64_t total, int64_t unit) { return parts(total, unit) * unit; }
+
+// The size of the fewest blocks of up to about `most` that divide `total` evenly.
+constexpr int64_t even_block(int64_t total, int64_t most, int64_t unit = 1) {
+  return round_up(parts(total, parts(total, most)), unit);
+}
+
+// Memory that only grows. Keep one in a thread_local.
+class Scratch {
+ public:
+  float* take(int64_t count) {
+    const auto lines = static_cast<size_t>(parts(count, std::ssize(Line().numbers)));
+    if (lines > lines_.size()) lines_.resize(lines);
+    return reinterpret_cast<float*>(lines_.data());
+  }
+
+ private:
+  struct alignas(64) Line {
+    std::array<float, 16> numbers;
+  };
+
+  std::vector<Line> lines_;
+};
+
+// Swaps the off-diagonal blocks of size `kWidth`, and then those of each smaller size.
+template <int64_t kWidth = kLanes / 2>
+[[gnu::always_inline]] inline void transpose_square(std::array<Vector, kLanes>& rows) {
+#pragma GCC unroll 16
+  for (int64_t row = 0; row < kLanes; ++row) {
+    if ((row & kWidth) != 0) continue;
+    const Vector a = rows[row];
+    const Vector b = rows[row + kWidth];
+    rows[row] =
+        shuffle(a, b, [](int64_t i) { return (i & kWidth) == 0 ? i : kLanes + i - kWidth; });
+    rows[row + kWidth] =
+        shuffle(a, b, [](int64_t i) { return (i & kWidth) == 0 ? i + kWidth : kLanes + i; });
+  }
+  if constexpr (kWidth > 1) transpose_square<kWidth / 2>(rows);
+}
+
+// Sets `to(column)[row]` to `from[row * stride + column]`.
+template <class To>
+void transpose(const float* from, int64_t stride, int64_t rows, int64_t columns, const To& to) {
+  using Four [[gnu::vector_size(4 * sizeof(float))]] = float;
+  const auto four_at = [&](int64_t row, int64_t column) {
+    Four four;
+    std::memcpy(&four, from + (row * stride) + column, sizeof(four));
+    return four;
+  };
+  const auto low = [](Four a, Four b) { return __builtin_shufflevector(a, b, 0, 4, 1, 5); };
+  const auto high = [](Four a, Four b) { return __builtin_shufflevector(a, b, 2, 6, 3, 7); };
+  const auto put = [](float* place, Four four) { std::memcpy(place, &four, sizeof(four)); };
+  int64_t column = 0;
+  for (; rows % kLanes == 0 && column + kLanes <= columns; column += kLanes) {
+    for (int64_t row = 0; row < rows; row += kLanes) {
+      std::array<Vector, kLanes> square;
+#pragma GCC unroll 16
+      for (int64_t i = 0; i < kLanes; ++i) square[i] = load(from + ((row + i) * stride) + column);
+      transpose_square(square);
+#pragma GCC unroll 16
+      for (int64_t i = 0; i < kLanes; ++i) store(to(column + i) + row, square[i]);
+    }
+  }
+  for (; column + 4 <= columns; column += 4) {
+    const std::array targets{to(column), to(column + 1), to(column + 2), to(column + 3)};
+    int64_t row = 0;
+    for (; row + 4 <= rows; row += 4) {
+      const Four a = four_at(row, column);
+      const Four b = four_at(row + 1, column);
+      const Four c = four_at(row + 2, column);
+      const Four d = four_at(row + 3, column);
+      put(targets[0] + row, low(low(a, c), low(b, d)));
+      put(targets[1] + row, high(low(a, c), low(b, d)));
+      put(targets[2] + row, low(high(a, c), high(b, d)));
+      put(targets[3] + row, high(high(a, c), high(b, d)));
+    }
+    for (; row < rows; ++row) {
+      for (int64_t i = 0; i < 4; ++i) targets[i][row] = from[(row * stride) + column + i];
+    }
+  }
+  for (; column < columns; ++column) {
+    float* target = to(column);
+    for (int64_t row = 0; row < rows; ++row) target[row] = from[(row * stride) + column];
+  }
+}
+
+// A block of the right operand. This thread's next one takes over its memory.
+class Panels {
+ public:
+  Panels(int64_t depth, int64_t columns);
+
+  int64_t columns() const { return columns_; }
+  // A row of the panel that starts at `column`.
+  float* at(int64_t row, int64_t column) const {
+    return data_ + (column * depth_) + (row * kPanelWidth);
+  }
+
+  void put_row(int64_t row, const float* from) const {
+    int64_t column = 0;
+    for (; column + kPanelWidth <= columns_; column += kPanelWidth) {
+      for (int64_t lane = 0; lane < kPanelWidth; lane += kLanes)
+        store(at(row, column) + lane, load(from + column + lane));
+    }
+    if (column < columns_) std::copy(from + column, from + columns_, at(row, column));
+  }
+
+  // For an operand whose columns are contiguous. Element i of a column goes to `row_of(i)`.
+  template <class RowOf>
+  void put_columns(const float* from, int64_t stride, int64_t length, const RowOf& row_of) const {
+    for (int64_t column = 0; column < columns_; column += kPanelWidth) {
+      transpose(from + (column * stride), stride, std::min(kPanelWidth, columns_ - column), length,
+                [&](int64_t i) { return at(row_of(i), column); });
+    }
+  }
+
+ private:
+  int64_t depth_;
+  int64_t columns_;
+  float* data_;
+};
+
+// `length` terms of a sum: those from `left` on in each row, times the panels' rows from `right`
+// on.
+struct Run {
+  int64_t left;
+  int64_t right;
+  int64_t length;
+};
+
+struct Rows {
+  std::array<const float*, kTileRows> left;
+  std::array<float*, kTileRows> out;
+  int64_t count;
+  // From one term of a left row to the next.
+  int64_t step = 1;
+};
+
+void multiply(const Rows& rows, std::span<const Run> runs, const Panels& panels, bool accumulate);
+
+// A block of a left operand whose columns are contiguous, rearranged tile by tile. This thread's
+// next one takes over its memory.
+class Strips {
+ public:
+  Strips(int64_t rows, int64_t depth);
+
+  void put_column(int64_t column, const float* from) const {
+    float* to = data_ + (column * kTileRows);
+    int64_t row = 0;
+    for (; row + kTileRows <= rows_; row += kTileRows)
+      std::memcpy(to + (row * depth_), from + row, kTileRows * sizeof(float));
+    for (int64_t rest = row; rest < rows_; ++rest) to[(row * depth_) + rest - row] = from[rest];
+  }
+
+  void multiply(const Panels& panels, float* out, int64_t out_stride, bool accumulate) const;
+
+ private:
+  int64_t rows_;
+  int64_t depth_;
+  float* data_;
+};
+
+}  // namespace lockstep::cpu::kernels::LOCKSTEP_ISA

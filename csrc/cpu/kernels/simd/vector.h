@@ -1,0 +1,141 @@
+// Vectors of floats. This folder is compiled once for each instruction set, into the namespace
+// LOCKSTEP_ISA, with vectors of LOCKSTEP_LANES.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cstdint>
+#include <cstring>
+#include <functional>
+#include <limits>
+#include <utility>
+
+namespace lockstep::cpu::kernels::LOCKSTEP_ISA {
+
+inline constexpr int64_t kLanes = LOCKSTEP_LANES;
+inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+using Vector [[gnu::vector_size(kLanes * sizeof(float))]] = float;
+using IntVector [[gnu::vector_size(kLanes * sizeof(float))]] = int32_t;
+
+// Subtracting zero changes no number, so the compiler makes this a plain broadcast.
+inline Vector splat(float number) { return number - Vector{}; }
+
+inline Vector load(const float* from) {
+  Vector vector;
+  std::memcpy(&vector, from, sizeof(vector));
+  return vector;
+}
+
+inline void store(float* to, Vector vector) { std::memcpy(to, &vector, sizeof(vector)); }
+
+// Lane i of the result is lane `source(i)` of `a` and `b` end to end.
+template <class Source>
+[[gnu::always_inline]] inline Vector shuffle(Vector a, Vector b, Source /*source*/) {
+  return [&]<size_t... I>(std::index_sequence<I...>) {
+    return __builtin_shufflevector(a, b, Source()(I)...);
+  }(std::make_index_sequence<kLanes>());
+}
+
+// A whole vector's worth of a row.
+struct Whole {
+  Vector get(const float* row) const { return load(row + offset); }
+  void put(float* row, Vector vector) const { store(row + offset, vector); }
+  static Vector padded(Vector vector, float /*fill*/) { return vector; }
+
+  int64_t offset;
+};
+
+// The end of a row, which fills only `count` lanes.
+struct Tail {
+  Vector get(const float* row) const {
+    Vector vector{};
+    std::memcpy(&vector, row + offset, count * sizeof(float));
+    return vector;
+  }
+  void put(float* row, Vector vector) const {
+    std::memcpy(row + offset, &vector, count * sizeof(float));
+  }
+  Vector padded(Vector vector, float fill) const {
+    for (int64_t lane = count; lane < kLanes; ++lane) vector[lane] = fill;
+    return vector;
+  }
+
+  int64_t offset;
+  int64_t count;
+};
+
+// Calls `visit` with a Whole or a Tail for each part of a row.
+template <class Visit>
+[[gnu::always_inline]] inline void along(int64_t length, const Visit& visit) {
+  int64_t offset = 0;
+  for (; offset + kLanes <= length; offset += kLanes) visit(Whole{offset});
+  if (offset < length) visit(Tail{offset, length - offset});
+}
+
+// Combines the lanes by halves.
+template <int64_t kWidth = kLanes / 2, class Combine>
+[[gnu::always_inline]] inline float across(Vector vector, const Combine& combine) {
+  if constexpr (kWidth == 0) {
+    return vector[0];
+  } else {
+    const Vector other = shuffle(vector, vector, [](int64_t lane) { return lane ^ kWidth; });
+    return across<kWidth / 2>(combine(vector, other), combine);
+  }
+}
+
+// Sums in blocks, so that rounding errors do not grow with the length.
+template <class Term>
+[[gnu::always_inline]] inline float sum_along(int64_t length, const Term& term) {
+  constexpr int64_t kBlock = 64 * kLanes;
+  double sum = 0;
+  for (int64_t first = 0; first < length; first += kBlock) {
+    Vector block{};
+    along(std::min(kBlock, length - first), [&](auto part) {
+      part.offset += first;
+      block += part.padded(term(part), 0);
+    });
+    sum += across(block, std::plus<>());
+  }
+  return static_cast<float>(sum);
+}
+
+// This passes over NaN, which callers meet again when they subtract it from the row.
+inline float greatest(const float* row, int64_t length) {
+  const auto greater = [](Vector best, Vector x) { return x > best ? x : best; };
+  Vector best = splat(-kInfinity);
+  along(length, [&](auto part) { best = greater(best, part.padded(part.get(row), -kInfinity)); });
+  return across(best, greater);
+}
+
+// For x up to 88. It is within two units in the last place, keeps NaN, and gives 0 where the
+// result would be denormal.
+inline Vector exp(Vector x) {
+  // Adding this leaves the nearest whole number in the low bits.
+  constexpr float kRounder = 0x1.8p23F;
+  constexpr float kLog2E = 0x1.715476p0F;
+  // ln 2 in two parts, of which the first times a small whole number is exact.
+  constexpr float kLn2High = 0x1.62e4p-1F;
+  constexpr float kLn2Low = 0x1.7f7d1cp-20F;
+  const Vector shifted = (x * kLog2E) + kRounder;
+  const Vector whole = shifted - kRounder;
+  const Vector rest = x - (whole * kLn2High) - (whole * kLn2Low);
+  Vector series = splat(1.0F / 5040);
+  for (const float term : {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F})
+    series = (series * rest) + term;
+  const auto power = std::bit_cast<Vector>((std::bit_cast<IntVector>(shifted) + 127) << 23);
+  return x < -87.0F ? Vector{} : series * power;
+}
+
+inline Vector sigmoid(Vector x) { return x < -87.0F ? Vector{} : 1 / (1 + exp(-x)); }
+
+// Near zero the sigmoid would cancel, so a series serves there.
+inline Vector tanh(Vector x) {
+  const Vector square = x * x;
+  Vector series = splat(-1382.0F / 155925);
+  for (const float term : {62.0F / 2835, -17.0F / 315, 2.0F / 15, -1.0F / 3, 1.0F})
+    series = (series * square) + term;
+  return square < 0.16F ? x * series : (2 * sigmoid(2 * x)) - 1;
+}
+
+}  // namespace lockstep::cpu::kernels::LOCKSTEP_ISA

@@ -1,0 +1,19 @@
+#include "cpu/kernels/vectorised.h"
+
+namespace lockstep::cpu::kernels {
+
+graph::Ints MatmulParameters::encode() const {
+  return graph::joined(graph::Ints{depth}, graph::joined(left_strides, right_strides));
+}
+
+MatmulParameters MatmulParameters::decode(graph::IntSpan words) {
+  const size_t rank = words.size() / 2;
+  return {words.front(), words.subspan(1, rank), words.last(rank)};
+}
+
+std::span<const Entry> vectorised_kernels(std::string_view capability) {
+  if (capability == "AVX512") return avx512::entries();
+  return capability == "AVX2" ? avx2::entries() : baseline::entries();
+}
+
+}  // namespace lockstep::cpu::kernels

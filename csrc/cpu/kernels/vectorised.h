@@ -1,0 +1,116 @@
+// Lockstep's own CPU kernels, for the float32 work that takes most of a training step. Besides
+// running faster than XLA's code, a call is one node to record and nothing to compile.
+//
+// Each is given as operands -> results, with a struct for its parameters if it has any. Arrays are
+// f32 and none is empty.
+#pragma once
+
+#include <string_view>
+
+#include "cpu/kernels/call.h"
+
+namespace lockstep::cpu::kernels {
+
+// left, right -> [batch..., rows, columns]
+inline constexpr const char* kMatmul = "lockstep.matmul";
+struct MatmulParameters {
+  graph::Ints encode() const;
+  static MatmulParameters decode(graph::IntSpan words);
+
+  int64_t depth;
+  // For [batch..., rows, depth] and [batch..., depth, columns]. One of the last two of each is 1.
+  graph::IntSpan left_strides;
+  graph::IntSpan right_strides;
+};
+
+// [..., length, width] -> [..., width]. The dims may be split in any way.
+inline constexpr const char* kSum = "lockstep.sum";
+struct SumParameters {
+  int64_t length;
+  int64_t width;
+};
+
+// Images are [batch, y, x, channel], and weights [output, input, y, x].
+struct ConvolutionParameters {
+  int64_t stride_y, stride_x, padding_y, padding_x, dilation_y, dilation_x;
+};
+//   input, weight -> output
+inline constexpr const char* kConvolution = "lockstep.convolution";
+//   output, weight -> input
+inline constexpr const char* kConvolutionInputGradient = "lockstep.convolution_input_gradient";
+//   output, input -> weight
+inline constexpr const char* kConvolutionWeightGradient = "lockstep.convolution_weight_gradient";
+
+// Arrays are [batch, head, position, feature], with the middle two swapped if heads are inner. The
+// logs of the rows' totals are [batch, head, position]. A mask is [batch, head, query, key], in
+// which the first three may be 1.
+struct AttentionParameters {
+  bool is_causal;
+  bool heads_are_inner;
+};
+//   query, key, value, scale, mask? -> output, log totals
+inline constexpr const char* kAttention = "lockstep.attention";
+//   query, key, value, scale, grad, output, log totals, mask? -> the first three's gradients
+inline constexpr const char* kAttentionBackward = "lockstep.attention_backward";
+
+// input, weight, bias, epsilon -> output, mean, inverse deviation
+inline constexpr const char* kLayerNorm = "lockstep.layer_norm";
+// grad, input, mean, inverse deviation, weight -> the gradients of input, weight and bias
+inline constexpr const char* kLayerNormBackward = "lockstep.layer_norm_backward";
+
+// Both work along the last dim, and take this as their parameter. kSafe gives zeros for a row that
+// is -infinity throughout.
+enum class Softmax : uint8_t { kPlain, kSafe, kLog };
+//   input -> output
+inline constexpr const char* kSoftmax = "lockstep.softmax";
+//   grad, output -> the input's gradient
+inline constexpr const char* kSoftmaxBackward = "lockstep.softmax_backward";
+
+// Sequences are [step, sample, feature], and a row of gates has a block of features for each gate,
+// in PyTorch's order. These two take the input's share of the gates, and activate them in place.
+//   gates, the hidden weight transposed, first hidden, first cell -> gates, hiddens, cells
+inline constexpr const char* kLstm = "lockstep.lstm";
+//   gates, the hidden weight transposed, first hidden, the hidden bias -> gates, hiddens, and the
+//   hidden's share of the last gate
+inline constexpr const char* kGru = "lockstep.gru";
+//   grad, the hidden weight, gates, cells, first cell, the last cell's gradient -> the gradients of
+//   the gates before activation, of the first hidden and of the first cell
+inline constexpr const char* kLstmBackward = "lockstep.lstm_backward";
+//   grad, the hidden weight, gates, kGru's last result, the hidden before each step -> the
+//   gradients of the input's share of the gates, of the first hidden, and of the hidden's share
+inline constexpr const char* kGruBackward = "lockstep.gru_backward";
+
+// These update all parameters and then each list of state in place. Their other operands are the
+// gradients, and numbers that start with the gradients' sign and the weight decay added to them.
+//   The state is exp_avg and exp_avg_sq. Then the share of a parameter that is kept, 1 - beta1,
+//   beta2, 1 - beta2, the corrected rate, the root of exp_avg_sq's correction, and epsilon.
+inline constexpr const char* kAdam = "lockstep.adam";
+//   The state is velocities, if any. Then the rate, the momentum, 1 - dampening, and whether this
+//   is the first step.
+inline constexpr const char* kSgd = "lockstep.sgd";
+
+struct SgdParameters {
+  bool has_momentum;
+  bool is_nesterov;
+};
+
+struct Entry {
+  const char* name;
+  void (*kernel)(const Call&);
+};
+
+// `capability` is an instruction set, as torch.backends.cpu.get_cpu_capability names it.
+std::span<const Entry> vectorised_kernels(std::string_view capability);
+
+// One build of simd/ each.
+namespace baseline {
+std::span<const Entry> entries();
+}
+namespace avx2 {
+std::span<const Entry> entries();
+}
+namespace avx512 {
+std::span<const Entry> entries();
+}
+
+}  // namespace lockstep::cpu::kernels

@@ -1,0 +1,78 @@
+#include "cpu/memory.h"
+
+#include <malloc.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/sysinfo.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <climits>
+#include <cstdlib>
+#include <fstream>
+#include <string>
+
+namespace lockstep::cpu {
+namespace {
+
+// Null while the heap is not followed.
+std::atomic<char*> advised_until{nullptr};
+
+char* heap_start(char* end) {
+  std::ifstream maps("/proc/self/maps");
+  for (std::string line; std::getline(maps, line);) {
+    if (line.ends_with("[heap]"))
+      return end - (reinterpret_cast<uintptr_t>(end) - std::stoull(line, nullptr, 16));
+  }
+  return end;
+}
+
+void advise(char* start, const char* end, int advice) {
+  start -= reinterpret_cast<uintptr_t>(start) % getpagesize();
+  madvise(start, end - start, advice);
+}
+
+}  // namespace
+
+uint64_t host_memory_bytes() {
+  struct sysinfo machine{};
+  rlimit addresses{.rlim_cur = RLIM_INFINITY};
+  getrlimit(RLIMIT_AS, &addresses);
+  if (sysinfo(&machine) != 0) return addresses.rlim_cur;
+  return std::min<uint64_t>((machine.totalram + machine.totalswap) * machine.mem_unit,
+                            addresses.rlim_cur);
+}
+
+bool can_allocate(uint64_t bytes) {
+  if (bytes > host_memory_bytes()) return false;
+  // Nothing is touched, so this costs no pages. The volatile keeps the call from being dropped.
+  void* const volatile trial = std::malloc(bytes);
+  const bool granted = trial != nullptr;
+  std::free(trial);
+  return granted;
+}
+
+void keep_freed_memory() {
+  mallopt(M_MMAP_MAX, 0);
+  mallopt(M_TRIM_THRESHOLD, INT_MAX);
+  mallopt(M_ARENA_MAX, 1);
+  // So that most pages have been advised before they are first touched.
+  mallopt(M_TOP_PAD, 128 << 20);
+  char* const end = static_cast<char*>(sbrk(0));
+  char* const start = heap_start(end);
+  advise(start, end, MADV_HUGEPAGE);
+  // The holes that importing torch has left are used first. Older kernels refuse this.
+  constexpr int kCollapse = 25;
+  advise(start, end, kCollapse);
+  advised_until = end;
+}
+
+void follow_heap() {
+  char* start = advised_until;
+  char* const end = static_cast<char*>(sbrk(0));
+  if (start != nullptr && end > start && advised_until.compare_exchange_strong(start, end))
+    advise(start, end, MADV_HUGEPAGE);
+}
+
+}  // namespace lockstep::cpu

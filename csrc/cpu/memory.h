@@ -1,0 +1,22 @@
+// The host's memory as the CPU's device: how much there is, and how malloc hands it out.
+#pragma once
+
+#include <cstdint>
+
+namespace lockstep::cpu {
+
+// The least of the machine's memory and swap, and this process's address-space limit.
+uint64_t host_memory_bytes();
+
+// Whether malloc would grant that much now.
+bool can_allocate(uint64_t bytes);
+
+// Makes malloc keep freed memory. The plugin allocates a program's temporaries anew for each run,
+// and otherwise pays a page fault for every 4 KB of them in every step.
+void keep_freed_memory();
+
+// Once that has been called, this asks for huge pages in whatever the heap has grown by. Recording
+// follows pointers all over it, which is slow if each misses the TLB.
+void follow_heap();
+
+}  // namespace lockstep::cpu

@@ -1,0 +1,24 @@
+// Lowers an op to a call of ATen's own kernel from within a program. Nothing is cut or copied.
+#pragma once
+
+#include "cpu/ops/aten_call.h"
+#include "cpu/ops/registry.h"
+
+namespace lockstep::cpu {
+
+// The permutation that moves dim 1 to the end.
+Ints channels_last_order(int64_t rank);
+
+struct Formats {
+  Layout images = Layout::kChannelsLast;
+  // A weight and its gradient stay row-major, like the parameter that they belong to.
+  size_t weight_argument = SIZE_MAX;
+  size_t weight_output = SIZE_MAX;
+};
+
+// Runs `op` on the call's arguments, and writes the declared outputs. The kernel runs later, so
+// whatever it would reject must have been declined.
+void call_aten(const c10::OperatorName& op, Arguments arguments, Outputs& out,
+               Formats formats = {});
+
+}  // namespace lockstep::cpu

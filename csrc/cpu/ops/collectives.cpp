@@ -1,0 +1,118 @@
+// A collective as a node of a CPU program: a kernel that hands the call to a communication thread,
+// while the program goes on computing.
+
+#include <ATen/Context.h>
+#include <pmmintrin.h>
+
+#include "collectives/communicate.h"
+#include "collectives/job.h"
+#include "cpu/ops/registry.h"
+
+namespace lockstep::cpu {
+namespace {
+
+using at::TensorList;
+using collectives::run_on_transport;
+
+constexpr const char* kCollective = "lockstep.collective";
+
+struct Threads {
+  // The plugin's own threads flush denormals, and results must not depend on which one computes.
+  // A new thread inherits the mode of the one that starts it.
+  Threads() {
+    communication.push([] { at::Context::setFlushDenormal(false); });
+    completion.push([] { at::Context::setFlushDenormal(true); });
+  }
+
+  runtime::TaskQueue communication{"xla-collective"};
+  // Completing a call runs the rest of the program, which would keep the next call waiting.
+  runtime::TaskQueue completion{"xla-complete"};
+};
+
+Threads& threads() {
+  static Threads& instance = *new Threads;
+  return instance;
+}
+
+// A collective's result must not depend on which thread serves it, since ranks may differ in that.
+class KeepingDenormals {
+ public:
+  KeepingDenormals() { _mm_setcsr(before_ & ~(_MM_FLUSH_ZERO_MASK | _MM_DENORMALS_ZERO_MASK)); }
+  KeepingDenormals(const KeepingDenormals&) = delete;
+  KeepingDenormals& operator=(const KeepingDenormals&) = delete;
+  ~KeepingDenormals() { _mm_setcsr(before_); }
+
+ private:
+  unsigned before_ = _mm_getcsr();
+};
+
+void collective_kernel(const kernels::Call& frame) {
+  // The last operand and the last result are tokens.
+  transport::Stream input;
+  transport::Stream output;
+  for (const kernels::Array& operand : frame.operands.first(frame.operands.size() - 1))
+    input.append(operand.bytes());
+  for (const kernels::Array& result : frame.results.first(frame.results.size() - 1))
+    output.append(result.bytes());
+  transport::Call call = transport::Call::decode(frame.parameters);
+  // Handing a short message to another thread takes longer than moving it.
+  constexpr size_t kShortBytes = size_t{16} << 10;
+  if (!has_other_work(frame) || input.size() + output.size() <= kShortBytes) {
+    const KeepingDenormals mode;
+    run_on_transport(call, input, output);
+    return;
+  }
+  threads().communication.push([call = std::move(call), input = std::move(input),
+                                output = std::move(output), completion = frame.caller.defer()] {
+    try {
+      run_on_transport(call, input, output);
+      threads().completion.push([completion] { completion(nullptr); });
+    } catch (const std::exception& error) {
+      threads().completion.push(
+          [completion, message = std::string(error.what())] { completion(message.c_str()); });
+    }
+  });
+}
+
+bool record(const transport::Call& call, TensorList inputs, TensorList outputs) {
+  graph::Values operands;
+  std::vector<size_t> piece_counts;
+  for (const Tensor& input : inputs) {
+    const graph::Values pieces = tensor::read_pieces(input);
+    operands.insert(operands.end(), pieces.begin(), pieces.end());
+    piece_counts.push_back(pieces.size());
+  }
+  std::vector<graph::Shape> shapes;
+  if (call.is_in_place()) {
+    for (const graph::Value& piece : operands) shapes.push_back(piece.shape());
+  } else {
+    for (const Tensor& output : outputs) shapes.push_back(tensor::shape_of(output));
+  }
+  const int64_t in_place = call.is_in_place() ? std::ssize(operands) : 0;
+  const graph::Values results = runtime::device().record_effect([&](Value token) {
+    shapes.push_back(token.shape());
+    operands.push_back(std::move(token));
+    return custom_call(kCollective, std::move(operands), shapes, call.encode(), in_place);
+  });
+  std::span<const graph::Value> rest = results;
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    if (call.is_in_place()) {
+      tensor::write_pieces(outputs[i], rest.first(piece_counts[i]));
+      rest = rest.subspan(piece_counts[i]);
+    } else {
+      tensor::write(outputs[i], results[i]);
+    }
+  }
+  // A receiver must not have to wait until this rank happens to sync.
+  if (call.kind == transport::Kind::kSend) runtime::device().submit_effects();
+  return true;
+}
+
+}  // namespace
+
+void specialise_collectives(KernelPlatform& platform) {
+  platform.add_kernel(kCollective, collective_kernel);
+  platform.specialise(collectives::transport_hook, record);
+}
+
+}  // namespace lockstep::cpu

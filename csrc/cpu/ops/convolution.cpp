@@ -1,0 +1,76 @@
+// Convolution: by Lockstep's kernel where that applies, and otherwise by ATen's. Both take images
+// channels-last, and the layout pass keeps them so from one call to the next.
+
+#include "cpu/ops/aten_lowering.h"
+
+namespace lockstep::cpu {
+namespace {
+
+using graph::Unknown;
+
+Value convolve_by_kernel(Unknown unknown, const Value& first, const Value& second,
+                         const graph::Window& window, graph::IntSpan dims) {
+  const auto planar = [](graph::IntSpan given) {
+    return Ints{given[0], given[1], given.size() == 3 ? 1 : given[2], given.back()};
+  };
+  const auto order = [](bool is_weight) {
+    return is_weight ? graph::range(0, 4) : channels_last_order(4);
+  };
+  const auto operand = [&](const Value& x, bool is_weight) {
+    return transpose(reshape(x, planar(x.dims())), order(is_weight));
+  };
+  // A convolution in one dim runs along x.
+  const auto y_of = [](const Ints& numbers, int64_t neutral) {
+    return numbers.size() == 1 ? neutral : numbers.front();
+  };
+  const kernels::ConvolutionParameters parameters{y_of(window.stride, 1),   window.stride.back(),
+                                                  y_of(window.padding, 0),  window.padding.back(),
+                                                  y_of(window.dilation, 1), window.dilation.back()};
+  constexpr std::array kKernels{kernels::kConvolution, kernels::kConvolutionInputGradient,
+                                kernels::kConvolutionWeightGradient};
+  const bool is_weight = unknown == Unknown::kWeight;
+  const graph::Shape shape(DType::kF32, graph::pick(planar(dims), order(is_weight)));
+  const Values results = graph::custom_call(kKernels.at(static_cast<size_t>(unknown)),
+                                            {operand(first, false), operand(second, !is_weight)},
+                                            {&shape, 1}, encoding::encode(parameters));
+  return reshape(transpose(results.front(), graph::inverse_permutation(order(is_weight))), dims);
+}
+
+// ATen converts a weight and its gradient to the images' format on every call. Where the weight is
+// the larger, converting the images is cheaper.
+Layout image_layout(const Tensor& input, const Tensor& weight, const Tensor& output) {
+  const bool is_pointwise = weight.numel() == weight.size(0) * weight.size(1);
+  return is_pointwise || weight.numel() < input.numel() + output.numel() ? Layout::kChannelsLast
+                                                                         : Layout::kRowMajor;
+}
+
+bool needs_aten(const Tensor& input, const graph::Window& window) {
+  return input.scalar_type() == at::kDouble || input.dim() > 4 || window.groups > 1;
+}
+
+bool convolution(Arguments arguments, Outputs& out, const graph::Window& window) {
+  const Tensor& input = arguments[0].toTensor();
+  if (!needs_aten(input, window)) return false;
+  call_aten({"aten::convolution", ""}, arguments, out,
+            {.images = image_layout(input, arguments[1].toTensor(), out[0]), .weight_argument = 1});
+  return true;
+}
+
+bool convolution_backward(Arguments arguments, Outputs& out, const graph::Window& window) {
+  const Tensor& input = arguments[1].toTensor();
+  if (!needs_aten(input, window)) return false;
+  const Layout images = image_layout(input, arguments[2].toTensor(), arguments[0].toTensor());
+  call_aten({"aten::convolution_backward", ""}, arguments, out,
+            {.images = images, .weight_argument = 2, .weight_output = 1});
+  return true;
+}
+
+}  // namespace
+
+void specialise_convolution(KernelPlatform& platform) {
+  platform.specialise(hooks::convolve, convolve_by_kernel);
+  platform.specialise(hooks::convolution, convolution);
+  platform.specialise(hooks::convolution_backward, convolution_backward);
+}
+
+}  // namespace lockstep::cpu

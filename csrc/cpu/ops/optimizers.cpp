@@ -1,0 +1,122 @@
+// Adam and SGD in float32, with one kernel call for all parameters that share a count of steps.
+
+#include <unordered_set>
+
+#include "cpu/ops/registry.h"
+#include "ops/optimizer_step.h"
+#include "tensor/allocation.h"
+
+namespace lockstep::cpu {
+namespace {
+
+using Lists = std::vector<const char*>;
+
+// `item` goes through the dispatcher twice.
+double number_in(const Tensor& on_cpu) {
+  const bool is_usual = on_cpu.scalar_type() == at::kFloat && on_cpu.dim() == 0;
+  return is_usual ? *on_cpu.const_data_ptr<float>() : on_cpu.item<double>();
+}
+
+// By their count of steps, and none if the kernel does not apply. A parameter that counts on the
+// device is on its own.
+std::map<double, std::vector<size_t>> batches_of(OptimizerStep& step, Lists lists) {
+  if (step.is_given("found_inf") || step.is_given("grad_scale")) return {};
+  lists.push_back("grads");
+  const bool counts_steps = step.takes("state_steps");
+  std::map<double, std::vector<size_t>> batches;
+  std::unordered_set<const void*> seen;
+  for (size_t index = 0; index < step.parameter_count(); ++index) {
+    step.turn_to(index);
+    for (const char* list : lists) {
+      const Tensor& each = step.tensor_in(list);
+      if (each.scalar_type() != at::kFloat || each.numel() == 0) return {};
+    }
+    if (!seen.insert(step.tensor_in("self").unsafeGetTensorImpl()).second) return {};
+    double steps = 0;
+    if (counts_steps) {
+      const Tensor& count = step.tensor_in("state_steps");
+      steps = count.is_cpu() ? number_in(count) : -1 - static_cast<double>(index);
+    }
+    batches[steps].push_back(index);
+  }
+  return batches;
+}
+
+// The kernel takes arrays in the order of the parameter's memory, and so updates it where it lies.
+Value to_memory_order(const Tensor& parameter, Value x) {
+  if (parameter.is_contiguous()) return x;
+  return transpose(x, tensor::view_of(parameter).memory_order());
+}
+
+Value from_memory_order(const Tensor& parameter, const Value& x) {
+  if (parameter.is_contiguous()) return x;
+  return transpose(x, graph::inverse_permutation(tensor::view_of(parameter).memory_order()));
+}
+
+// `lists` are those of the state. `numbers` gives what the kernel takes after the gradients' sign.
+bool update(OptimizerStep& step, const char* kernel, Lists lists,
+            const std::function<Values()>& numbers, const Ints& parameters = {}) {
+  lists.insert(lists.begin(), "self");
+  const auto batches = batches_of(step, lists);
+  for (const auto& [steps, batch] : batches) {
+    Values operands;
+    std::vector<graph::Shape> shapes;
+    const auto take = [&](const char* list) {
+      for (const size_t index : batch) {
+        step.turn_to(index);
+        operands.push_back(to_memory_order(step.tensor_in("self"), step.read(list)));
+      }
+    };
+    std::ranges::for_each(lists, take);
+    for (const Value& updated : operands) shapes.push_back(updated.shape());
+    take("grads");
+    operands.push_back(constant(DType::kF32, step.flag("maximize") ? -1 : 1));
+    std::ranges::move(numbers(), std::back_inserter(operands));
+    const Values results =
+        custom_call(kernel, std::move(operands), shapes, parameters, std::ssize(shapes));
+    auto result = results.begin();
+    for (const char* list : lists) {
+      for (const size_t index : batch) {
+        step.turn_to(index);
+        step.write(list, from_memory_order(step.tensor_in("self"), *result++));
+      }
+    }
+  }
+  return !batches.empty();
+}
+
+bool adam(OptimizerStep& step, bool decouples_decay) {
+  const auto numbers = [&] {
+    const auto [mean_share, square_share, rate, correction] = AdamNumbers(step);
+    return Values{decouples_decay ? constant_like(rate, 0) : step.number("weight_decay"),
+                  decouples_decay ? AdamNumbers::kept_by_decay(step) : constant_like(rate, 1),
+                  mean_share,
+                  step.number("beta2"),
+                  square_share,
+                  rate,
+                  correction,
+                  step.number("eps")};
+  };
+  return !step.flag("amsgrad") &&
+         update(step, kernels::kAdam, {"exp_avgs", "exp_avg_sqs"}, numbers);
+}
+
+bool sgd(OptimizerStep& step) {
+  const kernels::SgdParameters parameters{step.has(SgdNumbers::kVelocities), step.flag("nesterov")};
+  const auto numbers = [&] {
+    return Values{step.number("weight_decay"), step.number("lr"), step.number("momentum"),
+                  SgdNumbers::share(step), SgdNumbers::is_first(step)};
+  };
+  return update(step, kernels::kSgd,
+                Lists(parameters.has_momentum ? 1 : 0, SgdNumbers::kVelocities), numbers,
+                encoding::encode(parameters));
+}
+
+}  // namespace
+
+void specialise_optimizers(KernelPlatform& platform) {
+  platform.specialise(hooks::adam, adam);
+  platform.specialise(hooks::sgd, sgd);
+}
+
+}  // namespace lockstep::cpu

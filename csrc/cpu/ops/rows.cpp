@@ -1,0 +1,76 @@
+// Softmax and layer norm along the last dims.
+
+#include "cpu/ops/registry.h"
+
+namespace lockstep::cpu {
+namespace {
+
+// Shorter rows are left to XLA.
+constexpr int64_t kShortestRow = 8;
+
+kernels::Softmax kernel_kind(Softmax kind) {
+  if (kind == Softmax::kLog) return kernels::Softmax::kLog;
+  return kind == Softmax::kSafe ? kernels::Softmax::kSafe : kernels::Softmax::kPlain;
+}
+
+Value along_rows(const char* kernel, Softmax kind, Values operands, int64_t dim) {
+  const Value& x = operands.front();
+  if (!suits_kernels(x) || x.rank() == 0 || wrap_dims(dim, x.rank()).front() != x.rank() - 1 ||
+      x.dims().back() < kShortestRow) {
+    return {};
+  }
+  const graph::Shape shape = x.shape().with(DType::kF32);
+  for (Value& operand : operands) operand = to_math(operand);
+  return custom_call(kernel, std::move(operands), {&shape, 1},
+                     encoding::encode(kernel_kind(kind)))[0];
+}
+
+Value softmax(Softmax kind, const Value& x, int64_t dim) {
+  return along_rows(kernels::kSoftmax, kind, {x}, dim);
+}
+
+Value softmax_backward(Softmax kind, const Value& grad, const Value& output, int64_t dim) {
+  return along_rows(kernels::kSoftmaxBackward, kind, {grad, output}, dim);
+}
+
+// An absent weight or bias as a kernel takes it.
+Value filled(const Value& parameter, graph::IntSpan row, double neutral) {
+  return parameter ? to_math(parameter) : broadcast(constant(DType::kF32, neutral), row);
+}
+
+Values layer_norm(const Value& input, graph::IntSpan row, const Value& weight, const Value& bias,
+                  double epsilon) {
+  if (!suits_kernels(input)) return {};
+  Ints kept = input.dims();
+  std::fill(kept.end() - std::ssize(row), kept.end(), 1);
+  const graph::Shape statistic(DType::kF32, kept);
+  return custom_call(kernels::kLayerNorm,
+                     {to_math(input), filled(weight, row, 1), filled(bias, row, 0),
+                      tensor::scalar(epsilon, DType::kF32)},
+                     std::array{input.shape().with(DType::kF32), statistic, statistic});
+}
+
+Values layer_norm_backward(const Value& grad, const Value& input, graph::IntSpan row,
+                           const Value& mean, const Value& inverse_std, const Value& weight) {
+  const graph::Shape parameter(DType::kF32, row);
+  // In a very short row the terms cancel, and the kernel's fused products would leave a residue.
+  if (!suits_kernels(input) || parameter.size() < kShortestRow) return {};
+  const int64_t rows = input.size() / parameter.size();
+  require(grad.shape() == input.shape() && mean.size() == rows && inverse_std.size() == rows,
+          kShapes);
+  return custom_call(kernels::kLayerNormBackward,
+                     {to_math(grad), to_math(input), convert(mean, DType::kF32),
+                      convert(inverse_std, DType::kF32), filled(weight, row, 1)},
+                     std::array{input.shape().with(DType::kF32), parameter, parameter});
+}
+
+}  // namespace
+
+void specialise_rows(KernelPlatform& platform) {
+  platform.specialise(hooks::softmax, softmax);
+  platform.specialise(hooks::softmax_backward, softmax_backward);
+  platform.specialise(hooks::layer_norm, layer_norm);
+  platform.specialise(hooks::layer_norm_backward, layer_norm_backward);
+}
+
+}  // namespace lockstep::cpu

@@ -1,0 +1,74 @@
+#include "cpu/platform.h"
+
+#include "cpu/kernels/vectorised.h"
+#include "cpu/memory.h"
+#include "cpu/xla/ffi.h"
+#include "cpu/xla/tuning.h"
+#include "graph/passes/index_checks.h"
+#include "graph/passes/layout.h"
+#include "graph/passes/ordering.h"
+#include "graph/passes/scalars.h"
+
+namespace lockstep::cpu {
+
+graph::Function PlainPlatform::lower(const graph::Function& function) const {
+  return reduce_in_lanes(Platform::lower(function));
+}
+
+pjrt::Options PlainPlatform::compiler_options() const {
+  pjrt::Options options = Platform::compiler_options();
+  // With fast min/max, a max-reduce drops NaN.
+  options.emplace("xla_cpu_enable_fast_min_max", false);
+  return options;
+}
+
+// XLA's usual order of work overlaps collectives with computing, but runs independent passes of a
+// loop side by side, and holds the values of all. So a program that needs much memory is compiled a
+// second time, in case ordering it for memory halves that.
+pjrt::Executable PlainPlatform::compile(const std::string& stablehlo,
+                                        std::span<const int> replicas) const {
+  constexpr int64_t kMuch = int64_t{256} << 20;
+  pjrt::Executable usual = Platform::compile(stablehlo, replicas);
+  if (usual.needed_bytes() < kMuch) return usual;
+  pjrt::Options options = compiler_options();
+  options.emplace("xla_cpu_enable_concurrency_optimized_scheduler", false);
+  pjrt::Executable lean = client().compile(stablehlo, replicas, options);
+  return std::move(2 * lean.needed_bytes() < usual.needed_bytes() ? lean : usual);
+}
+
+uint64_t PlainPlatform::most_bytes() const { return host_memory_bytes(); }
+
+bool PlainPlatform::has_room(PJRT_Device* /*device*/, int64_t bytes) const {
+  return can_allocate(bytes);
+}
+
+void PlainPlatform::before_allocating() const { follow_heap(); }
+
+KernelPlatform::KernelPlatform(std::shared_ptr<const pjrt::Client> client,
+                               const runtime::Settings& settings, std::string_view capability,
+                               Guards::StopEffects stop_effects)
+    : PlainPlatform(std::move(client), settings),
+      guards_(this->client().plugin(), std::move(stop_effects)) {
+  register_tuning_kernels(this->client().plugin());
+  for (const auto& [name, kernel] : kernels::vectorised_kernels(capability))
+    add_kernel(name, kernel);
+}
+
+void KernelPlatform::add_kernel(const std::string& target, kernels::Kernel kernel) {
+  register_kernel(client().plugin(), target, std::move(kernel));
+}
+
+std::unique_ptr<runtime::Executable> KernelPlatform::prepare(graph::Function function,
+                                                             const std::string& name) const {
+  const bool has_effects = !function.effects.empty();
+  auto compiled = Platform::prepare(std::move(function), name);
+  return has_effects ? guards_.watch(std::move(compiled)) : std::move(compiled);
+}
+
+graph::Function KernelPlatform::lower(const graph::Function& function) const {
+  graph::Function lowered = order_by_data(lower_checks(mark_overlaps(function), Guards::record));
+  lowered = sink_transposes(bind_scalars(lowered, unpack_by_kernel));
+  return reduce_in_lanes(call_kernels(lowered));
+}
+
+}  // namespace lockstep::cpu

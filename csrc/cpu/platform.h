@@ -1,0 +1,44 @@
+// The CPU as a device. Nothing outside this folder knows of it but python/module.cpp.
+#pragma once
+
+#include "cpu/xla/effects.h"
+#include "runtime/platform.h"
+
+namespace lockstep::cpu {
+
+// Its programs are plain StableHLO, as an accelerator's are.
+class PlainPlatform : public runtime::Platform {
+ public:
+  using Platform::Platform;
+
+  graph::Function lower(const graph::Function& function) const override;
+  pjrt::Options compiler_options() const override;
+  pjrt::Executable compile(const std::string& stablehlo,
+                           std::span<const int> replicas) const override;
+
+  uint64_t most_bytes() const override;
+  bool has_room(PJRT_Device* device, int64_t bytes) const override;
+  void before_allocating() const override;
+  bool reads_in_place() const override { return true; }
+};
+
+// Its programs call kernels where XLA's own code is slow to run or to compile. The plugin keeps the
+// kernels for good, so a process can have only one, and must never free it.
+class KernelPlatform final : public PlainPlatform {
+ public:
+  // For `capability`, see kernels::vectorised_kernels.
+  KernelPlatform(std::shared_ptr<const pjrt::Client> client, const runtime::Settings& settings,
+                 std::string_view capability, Guards::StopEffects stop_effects);
+
+  // Lets programs call `kernel` as `target`.
+  void add_kernel(const std::string& target, kernels::Kernel kernel);
+
+  std::unique_ptr<runtime::Executable> prepare(graph::Function function,
+                                               const std::string& name) const override;
+  graph::Function lower(const graph::Function& function) const override;
+
+ private:
+  mutable Guards guards_;
+};
+
+}  // namespace lockstep::cpu

@@ -1,0 +1,180 @@
+#include "cpu/xla/tuning.h"
+
+#include <algorithm>
+#include <cstring>
+#include <set>
+#include <unordered_map>
+
+#include "cpu/kernels/vectorised.h"
+#include "cpu/xla/ffi.h"
+#include "graph/builder.h"
+
+namespace lockstep::cpu {
+namespace {
+
+using graph::Ints;
+using graph::Value;
+
+// Returns an array of any dtype in place, and does nothing.
+constexpr const char* kIdentity = "lockstep.identity";
+constexpr const char* kUnpack = "lockstep.unpack_scalars";
+
+constexpr int64_t kLanes = 16;
+
+bool folds_into_lanes(int64_t length) { return length >= 2 * kLanes && length % kLanes == 0; }
+
+// XLA vectorises a reduction only across the last dim, not along it. So the last dim is folded
+// into lanes that are reduced side by side, and a barrier keeps the two stages from being merged.
+graph::Values fold_into_lanes(const graph::Node& node, graph::Values operands) {
+  if (node.op != graph::Op::kReduce) return rebuild(node, std::move(operands));
+  const auto [combiner, reduced] = node.as<graph::op::Reduce>();
+  const Value x = operands[0];
+  const int64_t last = x.rank() - 1;
+  if (reduced.back() != last || !folds_into_lanes(x.dim(last))) {
+    return rebuild(node, std::move(operands));
+  }
+  const auto reduce_to = [&](const Value& input, graph::Shape shape, graph::IntSpan dims) {
+    return graph::Node::make(graph::op::Reduce{combiner, dims}, shape, {input, operands[1]});
+  };
+  Ints folded = x.dims();
+  folded.back() /= kLanes;
+  folded.push_back(kLanes);
+  const graph::Shape result = node.shape();
+  const Value lanes = reduce_to(reshape(x, folded),
+                                {x.dtype(), graph::joined(result.dims(), Ints{kLanes})}, reduced);
+  return {reduce_to(barrier(lanes), result, Ints{result.rank()})};
+}
+
+// XLA fuses a chain of elementwise ops, such as a running total, and so holds everything that feeds
+// it until the end. A call ends a chain that would hold many large values; a barrier is dropped
+// too early to do that.
+class ChainBreaker {
+ public:
+  graph::Values operator()(const graph::Node& node, graph::Values operands) {
+    constexpr int64_t kLarge = int64_t{1} << 20;
+    constexpr int64_t kMostBytes = int64_t{64} << 20;
+    constexpr size_t kMostValues = 8;
+    graph::Values results = rebuild(node, std::move(operands));
+    if (!fuses(node)) return results;
+    std::set<const graph::Result*> held;
+    for (const Value& operand : node.operands) {
+      if (const auto found = held_by_.find(&operand.node()); found != held_by_.end()) {
+        held.insert(found->second.begin(), found->second.end());
+      } else if (operand.node().op != graph::Op::kParameter && operand.shape().bytes() >= kLarge) {
+        held.insert(&operand.result());
+      }
+    }
+    int64_t bytes = 0;
+    for (const graph::Result* each : held) bytes += each->shape.bytes();
+    if (held.size() > kMostValues && bytes > kMostBytes)
+      return custom_call(kIdentity, results, std::array{results[0].shape()}, {}, 1);
+    held_by_.emplace(&node, std::move(held));
+    return results;
+  }
+
+ private:
+  static bool fuses(const graph::Node& node) {
+    using enum graph::Op;
+    return std::ranges::count(
+               std::array{kElementwise, kCompare, kReshape, kTranspose, kBroadcast, kIota},
+               node.op) > 0;
+  }
+
+  std::unordered_map<const graph::Node*, std::set<const graph::Result*>> held_by_;
+};
+
+// A matrix or a batch of them, as memory and the strides of the dims in `order`.
+std::pair<Value, Ints> as_strided(const Value& operand, const Ints& order) {
+  const graph::Node& node = operand.node();
+  if (node.op == graph::Op::kTranspose) {
+    const graph::IntSpan permutation = node.as<graph::op::Transpose>().permutation;
+    if (std::ranges::count(permutation.last(2), operand.rank() - 1) == 1) {
+      const Value& memory = node.operands.front();
+      const Ints strides = graph::pick(graph::row_major_strides(memory.dims()), permutation);
+      return {memory, graph::pick(strides, order)};
+    }
+  }
+  return {operand, graph::pick(graph::row_major_strides(operand.dims()), order)};
+}
+
+graph::Values matmul_by_kernel(const graph::Node& node, graph::Values operands) {
+  const graph::Shape result = node.shape();
+  const auto [batch_rank, left_dim, right_dim] = node.as<graph::op::Dot>();
+  const int64_t depth = operands[0].dim(left_dim);
+  // XLA's own loops suit a product with a vector or little more.
+  if (operands[0].rank() != batch_rank + 2 || operands[1].rank() != batch_rank + 2 ||
+      result.size() == 0 ||
+      std::min({result.dims()[batch_rank], depth, result.dims().back()}) < 4) {
+    return rebuild(node, std::move(operands));
+  }
+  const auto order = [&](bool swapped) {
+    Ints dims = graph::range(0, batch_rank + 2);
+    if (swapped) std::swap(dims[batch_rank], dims.back());
+    return dims;
+  };
+  const auto [left, left_strides] = as_strided(operands[0], order(left_dim == batch_rank));
+  const auto [right, right_strides] = as_strided(operands[1], order(right_dim != batch_rank));
+  return graph::custom_call(kernels::kMatmul, {left, right}, {&result, 1},
+                            kernels::MatmulParameters{depth, left_strides, right_strides}.encode());
+}
+
+// XLA splits the sum along a long dim into windows, which it neither vectorises nor fuses. The
+// kernel takes the last run of adjacent dims, and leaves any others.
+graph::Values sum_by_kernel(const graph::Node& node, graph::Values operands) {
+  constexpr int64_t kWindow = 32;
+  const Value& x = operands[0];
+  const auto [combiner, dims] = node.as<graph::op::Reduce>();
+  Ints others(dims.begin(), dims.end());
+  const int64_t end = others.back() + 1;
+  int64_t begin = end;
+  for (; !others.empty() && others.back() == begin - 1; --begin) others.pop_back();
+  const Ints run = graph::range(begin, end);
+  Ints lengths = graph::pick(x.dims(), run);
+  if (end == x.rank() && folds_into_lanes(lengths.back())) lengths.back() /= kLanes;
+  if (combiner != graph::Combiner::kSum || x.size() < kWindow * kWindow ||
+      std::ranges::max(lengths) <= kWindow) {
+    return rebuild(node, std::move(operands));
+  }
+  const graph::Shape shape(x.dtype(), graph::pick(x.dims(), graph::other_dims(x.rank(), run)));
+  const kernels::SumParameters sizes{x.size() / shape.size(),
+                                     graph::product(std::span(x.dims()).subspan(end))};
+  return {graph::sum(
+      graph::custom_call(kernels::kSum, {x}, {&shape, 1}, encoding::encode(sizes))[0], others)};
+}
+
+graph::Values by_kernel(const graph::Node& node, graph::Values operands) {
+  if (node.shape().dtype() == graph::DType::kF32) {
+    if (node.op == graph::Op::kDot) return matmul_by_kernel(node, std::move(operands));
+    if (node.op == graph::Op::kReduce) return sum_by_kernel(node, std::move(operands));
+  }
+  return rebuild(node, std::move(operands));
+}
+
+void unpack(const kernels::Call& call) {
+  const std::byte* word = call.operands.front().data;
+  for (const kernels::Array& result : call.results) {
+    std::memcpy(result.data, word, result.bytes().size());
+    word += sizeof(uint64_t);
+  }
+}
+
+}  // namespace
+
+graph::Function reduce_in_lanes(const graph::Function& function) {
+  return rewrite(function, fold_into_lanes);
+}
+
+graph::Function call_kernels(const graph::Function& function) {
+  return rewrite(rewrite(function, by_kernel), ChainBreaker());
+}
+
+graph::Values unpack_by_kernel(const Value& packed, std::span<const graph::Shape> shapes) {
+  return graph::custom_call(kUnpack, {packed}, shapes);
+}
+
+void register_tuning_kernels(const pjrt::Plugin& plugin) {
+  register_kernel(plugin, kIdentity, [](const kernels::Call& /*call*/) {});
+  register_kernel(plugin, kUnpack, unpack);
+}
+
+}  // namespace lockstep::cpu

@@ -1,0 +1,22 @@
+// Passes that work around what XLA's CPU compiler does slowly.
+#pragma once
+
+#include "graph/function.h"
+#include "pjrt/plugin.h"
+
+namespace lockstep::cpu {
+
+// Rewrites the reductions that XLA does not vectorise. The result is still plain StableHLO.
+graph::Function reduce_in_lanes(const graph::Function& function);
+
+// Hands f32 matrix products and long sums to Lockstep's kernels. A transposed factor is read where
+// it lies. It also bounds what XLA fuses.
+graph::Function call_kernels(const graph::Function& function);
+
+// A graph::Unpack. Slicing a thousand scalars in the graph makes the compiler 15 times slower.
+graph::Values unpack_by_kernel(const graph::Value& packed, std::span<const graph::Shape> shapes);
+
+// Those that only these passes call.
+void register_tuning_kernels(const pjrt::Plugin& plugin);
+
+}  // namespace lockstep::cpu

@@ -1,0 +1,227 @@
+// What a node can be: a struct of attributes for each Op. `Node::make` takes one, and `node.as`
+// gives it back. A span in one that `as` returned lives as long as the node.
+#pragma once
+
+#include <chrono>
+#include <optional>
+#include <string>
+
+#include "graph/primitives.h"
+#include "graph/shape.h"
+
+namespace lockstep::graph {
+
+enum class Op : uint8_t {
+  kData,
+  kScalar,
+  kParameter,
+  kConstant,
+  kIota,
+  kToken,
+  kElementwise,
+  kCompare,
+  kBitcast,
+  kBroadcast,
+  kReshape,
+  kTranspose,
+  kReverse,
+  kSlice,
+  kDynamicSlice,
+  kDynamicUpdateSlice,
+  kPad,
+  kConcatenate,
+  kReduce,
+  kDot,
+  kConvolution,
+  kGather,
+  kScatter,
+  kSort,
+  kFft,
+  kBarrier,
+  kCheck,
+  kCustomCall,
+  kCollective,
+};
+
+// On booleans, sum and max mean "any", product and min "all".
+enum class Combiner : uint8_t { kSum, kProduct, kMax, kMin };
+enum class Direction : uint8_t {
+  kEqual,
+  kNotEqual,
+  kLess,
+  kLessOrEqual,
+  kGreater,
+  kGreaterOrEqual
+};
+// Which of a convolution's three arrays is computed from the other two.
+enum class Unknown : uint8_t { kOutput, kInput, kWeight };
+
+namespace op {
+
+template <Op op>
+struct WithoutAttributes {
+  static constexpr Op kOp = op;
+};
+// Contents on the device. A pending node turns into this when it is cut.
+using Data = WithoutAttributes<Op::kData>;
+// Stands for Data in a Function.
+using Parameter = WithoutAttributes<Op::kParameter>;
+// The start of an effect chain.
+using Token = WithoutAttributes<Op::kToken>;
+using Bitcast = WithoutAttributes<Op::kBitcast>;
+using Reshape = WithoutAttributes<Op::kReshape>;
+// The last operands of these two are a start for each dim.
+using DynamicSlice = WithoutAttributes<Op::kDynamicSlice>;
+using DynamicUpdateSlice = WithoutAttributes<Op::kDynamicUpdateSlice>;
+// Forward and unscaled, along the last dim.
+using Fft = WithoutAttributes<Op::kFft>;
+// An identity that XLA does not fuse across.
+using Barrier = WithoutAttributes<Op::kBarrier>;
+
+// Passed to the program as an argument, so no part of its structure.
+struct Scalar {
+  static constexpr Op kOp = Op::kScalar;
+  uint64_t bits;
+};
+
+struct Constant {
+  static constexpr Op kOp = Op::kConstant;
+  // The integer, or the bits of a double.
+  int64_t word;
+};
+
+struct Iota {
+  static constexpr Op kOp = Op::kIota;
+  int64_t dim;
+};
+
+// In these two, operands of rank 0 are broadcast.
+struct Elementwise {
+  static constexpr Op kOp = Op::kElementwise;
+  Primitive primitive;
+};
+
+struct Compare {
+  static constexpr Op kOp = Op::kCompare;
+  Direction direction;
+};
+
+struct Broadcast {
+  static constexpr Op kOp = Op::kBroadcast;
+  // The result's dim for each of the operand's.
+  IntSpan placement;
+};
+
+struct Transpose {
+  static constexpr Op kOp = Op::kTranspose;
+  // The operand's dim for each of the result's.
+  IntSpan permutation;
+};
+
+struct Reverse {
+  static constexpr Op kOp = Op::kReverse;
+  IntSpan dims;
+};
+
+struct Slice {
+  static constexpr Op kOp = Op::kSlice;
+  IntSpan starts;
+};
+
+// The second operand is the fill.
+struct Pad {
+  static constexpr Op kOp = Op::kPad;
+  IntSpan low;
+};
+
+struct Concatenate {
+  static constexpr Op kOp = Op::kConcatenate;
+  int64_t dim;
+};
+
+// The second operand is the neutral element.
+struct Reduce {
+  static constexpr Op kOp = Op::kReduce;
+  Combiner combiner;
+  // In ascending order.
+  IntSpan dims;
+};
+
+struct Dot {
+  static constexpr Op kOp = Op::kDot;
+  int64_t batch_rank;
+  // The dims that are contracted.
+  int64_t left_dim;
+  int64_t right_dim;
+};
+
+// The second operand slides over the first. The lists have an entry for each spatial dim.
+struct Convolution {
+  static constexpr Op kOp = Op::kConvolution;
+  Unknown unknown;
+  int64_t groups;
+  IntSpan strides;
+  IntSpan low_padding;
+  IntSpan first_dilation;
+  IntSpan second_dilation;
+};
+
+// In these two, the second operand's last dim runs over `dims`.
+struct Gather {
+  static constexpr Op kOp = Op::kGather;
+  IntSpan dims;
+};
+
+struct Scatter {
+  static constexpr Op kOp = Op::kScatter;
+  // None to overwrite.
+  std::optional<Combiner> combiner;
+  IntSpan dims;
+};
+
+struct Sort {
+  static constexpr Op kOp = Op::kSort;
+  int64_t dim;
+  bool descending;
+};
+
+// An identity on i64 values that fails whatever is computed from it, unless all lie in the range.
+struct Check {
+  static constexpr Op kOp = Op::kCheck;
+  // With static storage. If the values are indices this is the op to blame, and else the message.
+  const char* text;
+  bool is_of_indices;
+  int64_t lowest;
+  int64_t highest;
+};
+
+// Calls a kernel of the platform's. One with an effect has a token as its last operand and result.
+struct CustomCall {
+  static constexpr Op kOp = Op::kCustomCall;
+  // With static storage.
+  const char* target;
+  // That many results reuse the memory of the first operands.
+  int64_t in_place;
+  IntSpan parameters;
+};
+
+// One of StableHLO's own. All those of a program have the same members, which are its replicas.
+struct Collective {
+  static constexpr Op kOp = Op::kCollective;
+  // kAllReduce and kPermute take any shape. In the others, dim 0 of the operand or the result runs
+  // over the members, and is 1 if it does not.
+  enum class Kind : uint8_t { kAllReduce, kAllGather, kReduceScatter, kAllToAll, kPermute };
+
+  Kind kind = Kind::kAllGather;
+  Combiner combiner = Combiner::kSum;
+  // Ranks in the job.
+  Ints members;
+  // For kPermute, positions among the members: a source, its target, the next source and so on.
+  Ints pairs;
+  // As the user would know the call.
+  std::string description;
+  std::chrono::milliseconds timeout{0};
+};
+
+}  // namespace op
+}  // namespace lockstep::graph

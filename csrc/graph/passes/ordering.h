@@ -1,0 +1,12 @@
+// StableHLO's collectives take no token, and XLA may reorder or prune them.
+#pragma once
+
+#include "graph/function.h"
+
+namespace lockstep::graph {
+
+// If `function` has any, appends a scalar, which must be passed as true, and threads it through
+// them to one more output.
+Function order_by_data(const Function& function);
+
+}  // namespace lockstep::graph

@@ -1,0 +1,144 @@
+#include "graph/view.h"
+
+#include <algorithm>
+#include <optional>
+
+#include "graph/arithmetic.h"
+
+namespace lockstep::graph {
+namespace {
+
+// The dims along which a view moves through memory, from the greatest stride to the least.
+Ints moving_dims(const View& view) {
+  Ints dims = view.memory_order();
+  std::erase_if(dims, [&](int64_t dim) { return view.sizes[dim] == 1 || view.strides[dim] == 0; });
+  return dims;
+}
+
+// Most views are a box within their memory, once that is reshaped to a grid to suit their strides.
+struct Box {
+  Ints grid;
+  Ints starts;
+  Ints sizes;
+
+  Values start_scalars() const {
+    Values scalars;
+    for (size_t i = 0; i < grid.size(); ++i) {
+      scalars.push_back(sizes[i] == grid[i] ? integer_constant(DType::kI64, 0)
+                                            : index_scalar(starts[i]));
+    }
+    return scalars;
+  }
+};
+
+std::optional<Box> find_box(const View& view, const Ints& dims, int64_t memory_size) {
+  Ints strides = pick(view.strides, dims);
+  Box box{.sizes = pick(view.sizes, dims)};
+  if (strides.empty() || strides.back() != 1) {
+    strides.push_back(1);
+    box.sizes.push_back(1);
+  }
+  // The last row of the grid may reach past the end of the memory.
+  int64_t extent = (memory_size + strides.front() - 1) / strides.front() * strides.front();
+  int64_t offset = view.offset;
+  for (size_t i = 0; i < strides.size(); ++i) {
+    if (extent % strides[i] != 0) return std::nullopt;
+    box.grid.push_back(extent / strides[i]);
+    box.starts.push_back(offset / strides[i]);
+    if (box.starts[i] + box.sizes[i] > box.grid[i]) return std::nullopt;
+    extent = strides[i];
+    offset %= strides[i];
+  }
+  return box;
+}
+
+Value as_grid(const Value& memory, const Box& box) {
+  const int64_t missing = product(box.grid) - memory.size();
+  if (missing == 0) return reshape(memory, box.grid);
+  return reshape(pad(flatten(memory), constant_like(memory, 0), Ints{0}, Ints{missing}), box.grid);
+}
+
+Value positions(const View& view, const Ints& dims) {
+  const Shape shape(DType::kI64, pick(view.sizes, dims));
+  Value position = broadcast(index_scalar(view.offset), shape.dims());
+  for (int64_t i = 0; i < shape.rank(); ++i) {
+    position = position + iota(shape, i) * integer_constant(shape.dtype(), view.strides[dims[i]]);
+  }
+  return position;
+}
+
+// The permutation that sorts `dims`.
+Ints sorting_permutation(const Ints& dims) {
+  Ints order = range(0, std::ssize(dims));
+  std::ranges::sort(order, {}, [&](int64_t i) { return dims[i]; });
+  return order;
+}
+
+}  // namespace
+
+int64_t View::end() const {
+  int64_t last = offset;
+  for (size_t i = 0; i < sizes.size(); ++i) last += (sizes[i] - 1) * strides[i];
+  return (last + 1) * byte_size(dtype);
+}
+
+bool View::is_contiguous() const {
+  int64_t expected = 1;
+  for (size_t i = sizes.size(); i-- > 0;) {
+    if (sizes[i] != 1 && strides[i] != expected) return false;
+    expected *= sizes[i];
+  }
+  return true;
+}
+
+bool View::is_dense() const {
+  if (is_contiguous()) return true;
+  const Ints order = memory_order();
+  return View{dtype, pick(sizes, order), pick(strides, order), 0}.is_contiguous();
+}
+
+Ints View::memory_order() const {
+  Ints order = range(0, std::ssize(sizes));
+  if (!is_contiguous()) {
+    std::ranges::sort(order, {}, [&](int64_t dim) { return std::pair(-strides[dim], dim); });
+  }
+  return order;
+}
+
+Value read_view(const Value& memory, const View& view) {
+  if (product(view.sizes) == memory.size()) {
+    if (view.is_contiguous()) return reshape(memory, view.sizes);
+    if (view.is_dense()) {
+      const Ints order = view.memory_order();
+      return transpose(reshape(memory, pick(view.sizes, order)), inverse_permutation(order));
+    }
+  }
+  const Ints dims = moving_dims(view);
+  const std::optional<Box> box = find_box(view, dims, memory.size());
+  Value elements = box ? dynamic_slice(as_grid(memory, *box), box->start_scalars(), box->sizes)
+                       : gather(flatten(memory), {positions(view, dims)}, Ints{0});
+  const Ints order = sorting_permutation(dims);
+  elements = transpose(reshape(elements, pick(view.sizes, dims)), order);
+  if (elements.size() == product(view.sizes)) return reshape(elements, view.sizes);
+  return broadcast_in_dims(elements, view.sizes, pick(dims, order));
+}
+
+Value write_view(const Value& memory, const View& view, const Value& value) {
+  const Ints dims = moving_dims(view);
+  const Ints order = sorting_permutation(dims);
+  // Only fills may write through a dim of stride 0, so any one of its elements will do.
+  Ints distinct(view.sizes.size(), 1);
+  for (const int64_t dim : dims) distinct[dim] = view.sizes[dim];
+  Value elements = slice(value, Ints(distinct.size()), distinct);
+  elements =
+      transpose(reshape(elements, pick(distinct, pick(dims, order))), inverse_permutation(order));
+
+  const std::optional<Box> box = find_box(view, dims, memory.size());
+  Value updated = box ? dynamic_update_slice(as_grid(memory, *box), reshape(elements, box->sizes),
+                                             box->start_scalars())
+                      : scatter(flatten(memory), {positions(view, dims)}, Ints{0}, elements);
+  if (updated.size() != memory.size()) updated = narrow(flatten(updated), 0, 0, memory.size());
+  return reshape(updated, memory.dims());
+}
+
+}  // namespace lockstep::graph

@@ -1,0 +1,75 @@
+// Every op that a platform may record in its own way, such as by a kernel. Each hook is called once
+// the op has checked its arguments, and an empty or false result leaves the op to its portable
+// code. Results of 16-bit operands are in f32.
+#pragma once
+
+#include "graph/convolution.h"
+#include "ops/lowering.h"
+#include "runtime/hook.h"
+
+namespace lockstep::ops {
+
+struct Heads;
+class OptimizerStep;
+
+// kSafe gives zeros for a row that is -infinity throughout.
+enum class Softmax : uint8_t { kPlain, kSafe, kLog };
+
+// The arguments of `lstm` or `gru`. An LSTM has two states, and a GRU one.
+struct RecurrentStack {
+  const Tensor& input;
+  at::TensorList states;
+  at::TensorList parameters;
+  bool has_biases;
+  int64_t layers;
+  double dropout;
+  bool train, bidirectional, batch_first;
+};
+
+namespace hooks {
+
+using runtime::Hook;
+using V = const Value&;
+
+inline constexpr Hook<Value(Softmax, V x, int64_t dim)> softmax;
+inline constexpr Hook<Value(Softmax, V grad, V output, int64_t dim)> softmax_backward;
+
+// Returns the output, the mean and the inverse deviation. A weight or bias may be empty.
+inline constexpr Hook<Values(V input, graph::IntSpan row, V weight, V bias, double epsilon)>
+    layer_norm;
+// Returns the gradients of the input, the weight and the bias.
+inline constexpr Hook<Values(V grad, V input, graph::IntSpan row, V mean, V inverse_std, V weight)>
+    layer_norm_backward;
+
+// Returns the output, and the log of each row's total weight.
+inline constexpr Hook<Values(const Heads&)> attention;
+// Returns the gradients of the query, the key and the value.
+inline constexpr Hook<Values(const Heads&, V grad, V output, V log_total)> attention_backward;
+
+// As graph::dot of two matrices of `linear`, plus a bias for each column if there is one.
+inline constexpr Hook<Value(V left, V right, int64_t left_dim, int64_t right_dim, V bias)>
+    linear_product;
+
+// As graph::convolve.
+inline constexpr Hook<Value(graph::Unknown, V first, V second, const graph::Window&,
+                            graph::IntSpan dims)>
+    convolve;
+
+// These take a whole op, whose outputs have been declared.
+inline constexpr Hook<bool(Arguments, Outputs&, const graph::Window&)> convolution;
+inline constexpr Hook<bool(Arguments, Outputs&, const graph::Window&)> convolution_backward;
+// Also grid sampling. `rank` counts the spatial dims, or is 0 if the op has no portable code.
+inline constexpr Hook<bool(const c10::OperatorName&, Arguments, Outputs&, int64_t rank)> pooling;
+
+// These two have no portable code, and must both decline or neither.
+inline constexpr Hook<bool(Arguments, Outputs&)> ctc_loss;
+inline constexpr Hook<bool(Arguments, Outputs&)> ctc_loss_backward;
+
+// Above autograd, and with only the input checked. Returns the output, and then the last states.
+inline constexpr Hook<std::vector<Tensor>(const RecurrentStack&)> recurrence;
+
+inline constexpr Hook<bool(OptimizerStep&, bool decouples_decay)> adam;
+inline constexpr Hook<bool(OptimizerStep&)> sgd;
+
+}  // namespace hooks
+}  // namespace lockstep::ops

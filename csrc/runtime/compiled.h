@@ -1,0 +1,15 @@
+// The executable that the plugin's compiler makes.
+#pragma once
+
+#include "runtime/platform.h"
+
+namespace lockstep::runtime {
+
+// The text that the compiler gets.
+std::string stablehlo_of(const Platform& platform, const graph::Function& function);
+
+// Takes it from the disk cache if it can.
+std::unique_ptr<Executable> make_compiled(const Platform& platform, graph::Function function,
+                                          const std::string& name);
+
+}  // namespace lockstep::runtime

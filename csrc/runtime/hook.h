@@ -1,0 +1,22 @@
+// A place where portable code lets the platform record something in its stead.
+//
+//   inline constexpr Hook<Value(const Value&)> softmax_hook;    beside the portable code
+//   if (Value y = softmax_hook(x)) return y;                    in it
+//   platform.specialise(softmax_hook, softmax_by_kernel);       in the platform's folder
+#pragma once
+
+#include "runtime/process.h"
+
+namespace lockstep::runtime {
+
+// An empty or false result leaves the call to the portable code, and so must have recorded nothing.
+template <class Result, class... Parameters>
+class Hook<Result(Parameters...)> {
+ public:
+  Result operator()(Parameters... arguments) const {
+    auto* const function = platform().find(*this);
+    return function != nullptr ? function(arguments...) : Result();
+  }
+};
+
+}  // namespace lockstep::runtime

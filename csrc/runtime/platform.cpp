@@ -1,0 +1,53 @@
+#include "runtime/platform.h"
+
+#include <algorithm>
+
+#include "graph/passes/index_checks.h"
+#include "graph/passes/layout.h"
+#include "graph/passes/ordering.h"
+#include "graph/passes/precision.h"
+#include "graph/passes/scalars.h"
+#include "runtime/compiled.h"
+
+namespace lockstep::runtime {
+
+Platform::Platform(std::shared_ptr<const pjrt::Client> client, const Settings& settings)
+    : client_(std::move(client)),
+      compiler_options_(settings.compiler_options),
+      disk_cache_(settings.disk_cache) {
+  for (PJRT_Device* each : client_->devices()) device_ids_.push_back(client_->id_of(each));
+  std::ranges::sort(device_ids_);
+  // Excess precision would make bf16 results depend on what XLA fuses.
+  compiler_options_.emplace("xla_allow_excess_precision", false);
+  if (!disk_cache_.folder.empty())
+    disk_cache_.folder += " " + client_->kind_of(client_->addressable_devices().front());
+}
+
+std::unique_ptr<Executable> Platform::prepare(graph::Function function,
+                                              const std::string& name) const {
+  return make_compiled(*this, std::move(function), name);
+}
+
+graph::Function Platform::lower(const graph::Function& function) const {
+  return narrow_products(sink_transposes(bind_scalars(order_by_data(lower_checks(function)))));
+}
+
+pjrt::Executable Platform::compile(const std::string& stablehlo,
+                                   std::span<const int> replicas) const {
+  return client_->compile(stablehlo, replicas, compiler_options());
+}
+
+bool Platform::has_room(PJRT_Device* device, int64_t bytes) const {
+  const std::optional<pjrt::MemoryStats> stats = client_->memory_stats(device);
+  return !stats || stats->limit == 0 || bytes <= stats->limit - stats->in_use;
+}
+
+std::shared_ptr<const pjrt::Client> open_client(const Settings& settings) {
+  auto client = pjrt::Client::create(pjrt::Plugin::load(settings.plugin_path),
+                                     settings.client_options, settings.store);
+  if (client->addressable_devices().empty())
+    throw std::runtime_error("the PJRT plugin " + settings.plugin_path + " found no device");
+  return client;
+}
+
+}  // namespace lockstep::runtime

@@ -1,0 +1,72 @@
+// What a kind of device does in its own way. This class is what any plugin gets; a platform that
+// can do better derives from it. Portable code asks it for behaviour, never for its name.
+#pragma once
+
+#include "graph/function.h"
+#include "runtime/executable.h"
+#include "runtime/settings.h"
+
+namespace lockstep::runtime {
+
+// A place where portable code lets the platform record something in its stead; see hook.h.
+template <class Signature>
+class Hook;
+
+// The devices of a process share one. It is thread-safe once it has been specialised.
+class Platform {
+ public:
+  Platform(std::shared_ptr<const pjrt::Client> client, const Settings& settings);
+  Platform(const Platform&) = delete;
+  Platform& operator=(const Platform&) = delete;
+  virtual ~Platform() = default;
+
+  // Makes a function runnable, by default with the plugin's compiler. That uses the next three.
+  virtual std::unique_ptr<Executable> prepare(graph::Function function,
+                                              const std::string& name) const;
+  // The passes, after which StableHLO has every node.
+  virtual graph::Function lower(const graph::Function& function) const;
+  virtual pjrt::Options compiler_options() const { return compiler_options_; }
+  virtual pjrt::Executable compile(const std::string& stablehlo,
+                                   std::span<const int> replicas) const;
+
+  // The size of an array beyond which it could never be had.
+  virtual uint64_t most_bytes() const { return UINT64_MAX; }
+  // Whether that much could be had now.
+  virtual bool has_room(PJRT_Device* device, int64_t bytes) const;
+  // Called before every upload and every run.
+  virtual void before_allocating() const {}
+  // Whether the host reads a buffer where it lies, so that its size costs nothing.
+  virtual bool reads_in_place() const { return false; }
+
+  template <class Signature>
+  void specialise(const Hook<Signature>& hook, std::type_identity_t<Signature>* function) {
+    specialised_.emplace_back(&hook, reinterpret_cast<AnyFunction*>(function));
+  }
+  // Null if the platform has left the hook alone.
+  template <class Signature>
+  Signature* find(const Hook<Signature>& hook) const {
+    for (const auto& [address, function] : specialised_) {
+      if (address == &hook) return reinterpret_cast<Signature*>(function);
+    }
+    return nullptr;
+  }
+
+  const pjrt::Client& client() const { return *client_; }
+  // Those of the whole job, in ascending order. A device's place here is its rank.
+  const std::vector<int>& device_ids() const { return device_ids_; }
+  const DiskCache& disk_cache() const { return disk_cache_; }
+
+ private:
+  using AnyFunction = void();
+
+  std::shared_ptr<const pjrt::Client> client_;
+  std::vector<int> device_ids_;
+  pjrt::Options compiler_options_;
+  DiskCache disk_cache_;
+  std::vector<std::pair<const void*, AnyFunction*>> specialised_;
+};
+
+// Loads the plugin and creates its client.
+std::shared_ptr<const pjrt::Client> open_client(const Settings& settings);
+
+}  // namespace lockstep::runtime

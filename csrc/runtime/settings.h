@@ -1,0 +1,35 @@
+// What the user has chosen. This is the only file of the core that reads the environment.
+#pragma once
+
+#include <filesystem>
+
+#include "pjrt/client.h"
+#include "runtime/disk_cache.h"
+
+namespace lockstep::runtime {
+
+// torch_xla/_device/start.py reads these once, when the runtime starts.
+struct Settings {
+  std::string plugin_path;
+  pjrt::Options client_options;
+  // Fields of XLA's DebugOptions.
+  pjrt::Options compiler_options;
+  // For a client that spans processes.
+  pjrt::KeyValueStore store;
+  DiskCache disk_cache;
+  // Whether programs may call the platform's own kernels, or must be plain StableHLO.
+  bool use_kernels = true;
+};
+
+// Programs set these three around a part of their work, so each is looked up where it applies. A
+// value that makes no sense gives a std::invalid_argument.
+namespace switches {
+
+enum class Fallback : uint8_t { kWarn, kAllow, kError };
+Fallback fallback();
+bool sync_waits();
+// Empty if programs are not to be dumped.
+std::filesystem::path dump_folder();
+
+}  // namespace switches
+}  // namespace lockstep::runtime

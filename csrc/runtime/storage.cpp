@@ -1,0 +1,150 @@
+#include "runtime/storage.h"
+
+#include <algorithm>
+
+#include "graph/builder.h"
+
+namespace lockstep::runtime {
+namespace {
+
+using graph::DType;
+using graph::Value;
+using graph::Values;
+using graph::View;
+
+// Each segment is an argument of every program that reads them all.
+constexpr size_t kMaxSegments = 2048;
+
+bool holds_elements_of(const Segment& segment, DType dtype) {
+  return segment.value.dtype() == dtype && segment.begin % byte_size(dtype) == 0;
+}
+
+bool lie_within(std::span<const Segment> segments, int64_t begin, int64_t end) {
+  return segments.empty() || (segments.front().begin >= begin && segments.back().end() <= end);
+}
+
+// A vector of `unit` over [begin, end), which must contain the segments.
+Value join(std::span<const Segment> segments, int64_t begin, int64_t end, DType unit) {
+  Values parts;
+  const auto fill_until = [&](int64_t position) {
+    if (position > begin)
+      parts.push_back(graph::zeros({unit, {(position - begin) / byte_size(unit)}}));
+  };
+  for (const Segment& segment : segments) {
+    fill_until(segment.begin);
+    parts.push_back(reinterpret(flatten(segment.value), unit));
+    begin = segment.end();
+  }
+  fill_until(end);
+  return concatenate(parts, 0);
+}
+
+}  // namespace
+
+Value Storage::read(const View& view) {
+  if (const auto segment = segment_holding(view)) {
+    return read_view(segment->value, view.relative_to(segment->begin));
+  }
+  const Segments near = overlapping(view.begin(), view.end());
+  if (near.empty()) return graph::zeros({view.dtype, view.sizes});
+  const Segment merged = merge(view.begin(), view.end(), view.dtype);
+  // A loaded checkpoint arrives as bytes, which should be converted once and not in every step.
+  if (near.size() == 1 && near[0].value.dtype() == DType::kU8 && view.dtype != DType::kBool &&
+      near[0].begin == merged.begin && near[0].end() == merged.end()) {
+    replace(near, merged);
+  }
+  return read_view(merged.value, view.relative_to(merged.begin));
+}
+
+void Storage::write(const View& view, const Value& value) {
+  const Segments old = overlapping(view.begin(), view.end());
+  const bool has_room = !old.empty() || segments_.size() < kMaxSegments;
+  if (has_room && lie_within(old, view.begin(), view.end()) && view.is_dense()) {
+    replace(old,
+            {view.begin(), view.is_contiguous() ? value : transpose(value, view.memory_order())});
+    return;
+  }
+  std::optional<Segment> target = segment_holding(view);
+  if (!target) target = merge(0, std::max(bytes_, view.end()), view.dtype);
+  replace(overlapping(target->begin, target->end()),
+          {target->begin, write_view(target->value, view.relative_to(target->begin), value)});
+}
+
+std::optional<Segment> Storage::segment_holding(const View& view) const {
+  const int64_t end = view.end();
+  const Segments found = overlapping(view.begin(), end);
+  if (found.size() == 1 && found[0].begin <= view.begin() && found[0].end() >= end &&
+      holds_elements_of(found[0], view.dtype)) {
+    return found[0];
+  }
+  return std::nullopt;
+}
+
+Values Storage::read_pieces(const View& view) {
+  Values pieces;
+  int64_t position = view.begin();
+  if (view.is_contiguous()) {
+    for (const Segment& segment : overlapping(position, view.end())) {
+      if (segment.begin != position || segment.value.dtype() != view.dtype) return {read(view)};
+      pieces.push_back(segment.value);
+      position = segment.end();
+    }
+  }
+  return position == view.end() ? pieces : Values{read(view)};
+}
+
+void Storage::write_pieces(const View& view, std::span<const Value> pieces) {
+  if (!view.is_contiguous()) {
+    write(view, pieces.front());
+    return;
+  }
+  int64_t offset = view.offset;
+  for (const Value& piece : pieces) {
+    write({view.dtype, piece.dims(), graph::row_major_strides(piece.dims()), offset}, piece);
+    offset += piece.size();
+  }
+}
+
+void Storage::resize(int64_t bytes) {
+  bytes_ = bytes;
+  std::erase_if(segments_, [&](const Segment& segment) { return segment.begin >= bytes; });
+}
+
+void Storage::append_pending(Values& values) const {
+  for (const Segment& segment : segments_) {
+    if (segment.value.is_pending()) values.push_back(segment.value);
+  }
+}
+
+Storage::Segments Storage::overlapping(int64_t begin, int64_t end) const {
+  const auto first = std::ranges::upper_bound(segments_, begin, {}, &Segment::end);
+  return {first, std::ranges::lower_bound(first, segments_.end(), end, {}, &Segment::begin)};
+}
+
+// One segment of `dtype` that covers at least [begin, end) and splits no existing segment that
+// overlaps that range.
+Segment Storage::merge(int64_t begin, int64_t end, DType dtype) const {
+  const Segments near = overlapping(begin, end);
+  const bool same_type =
+      std::ranges::all_of(near, [&](const Segment& old) { return holds_elements_of(old, dtype); });
+  const int64_t size = byte_size(dtype);
+  if (!near.empty()) {
+    begin = std::min(begin, near.front().begin);
+    end = std::max(end, near.back().end());
+  }
+  // Rounding outwards can only add bytes that lie outside the range that was asked for.
+  begin = begin / size * size;
+  end = (end + size - 1) / size * size;
+  return {begin, reinterpret(join(near, begin, end, same_type ? dtype : DType::kU8), dtype)};
+}
+
+void Storage::replace(Segments old, Segment segment) {
+  const auto first = segments_.begin() + (old.data() - segments_.data());
+  if (old.size() == 1) {
+    *first = std::move(segment);
+  } else {
+    segments_.insert(segments_.erase(first, first + std::ssize(old)), std::move(segment));
+  }
+}
+
+}  // namespace lockstep::runtime

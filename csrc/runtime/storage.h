@@ -1,0 +1,56 @@
+// The memory behind xla tensors, as graph values.
+#pragma once
+
+#include <optional>
+
+#include "graph/view.h"
+#include "runtime/device.h"
+
+namespace lockstep::runtime {
+
+// A value whose row-major order is the storage's contents from byte `begin` on.
+struct Segment {
+  int64_t begin;
+  graph::Value value;
+
+  int64_t end() const { return begin + value.shape().bytes(); }
+};
+
+// Holds disjoint segments, usually one. A write that covers whole segments replaces them, so the
+// gradients in a DDP bucket stay separate values that never depend on the bucket's old contents.
+// Bytes in no segment are undefined and read as zero.
+//
+// Not thread-safe: use it under its device's mutex.
+class Storage final : public Holder {
+ public:
+  explicit Storage(int64_t bytes) : bytes_(bytes) {}
+
+  graph::Value read(const graph::View& view);
+  void write(const graph::View& view, const graph::Value& value);
+
+  // The segment that holds all of `view`, if one does and has its dtype.
+  std::optional<Segment> segment_holding(const graph::View& view) const;
+
+  // Values whose elements, end to end, are those of `view` in row-major order. They are the
+  // segments themselves where possible, which spares a collective from joining and splitting them.
+  graph::Values read_pieces(const graph::View& view);
+  // `pieces` are shaped as read_pieces returned them.
+  void write_pieces(const graph::View& view, std::span<const graph::Value> pieces);
+
+  // Keeps the contents, as far as they fit.
+  void resize(int64_t bytes);
+
+  void append_pending(graph::Values& values) const override;
+
+ private:
+  using Segments = std::span<const Segment>;
+
+  Segments overlapping(int64_t begin, int64_t end) const;
+  Segment merge(int64_t begin, int64_t end, graph::DType dtype) const;
+  void replace(Segments old, Segment segment);
+
+  int64_t bytes_;
+  std::vector<Segment, graph::Recycler<Segment>> segments_;  // In order of position.
+};
+
+}  // namespace lockstep::runtime

@@ -1,0 +1,1 @@
+"""csrc/collectives, against gloo and arithmetic."""

@@ -1,0 +1,1 @@
+"""Upstream's names, released names, and the frameworks that use them."""

@@ -1,0 +1,130 @@
+// The kernels that pass over their arrays once or twice.
+
+#include "cpu/kernels/fixture.h"
+
+namespace lockstep::cpu::kernels {
+namespace {
+
+// Rows and their length. The last is split among threads.
+constexpr std::array<std::array<int64_t, 2>, 5> kTables{
+    {{1, 1}, {3, 9}, {2, 16}, {2, 1030}, {3600, 37}}};
+
+TEST_P(Kernels, Sum) {
+  for (const Ints& dims : {Ints{1, 40'001, 1}, {3, 5, 1}, {2, 131, 19}, {1, 3600, 37}}) {
+    Floats terms = noise(dims);
+    Floats sums({dims[0], dims[2]});
+    call(kSum, {&terms}, {&sums}, encoding::encode(SumParameters{dims[1], dims[2]}));
+    Doubles expected(sums.data.size());
+    for (int64_t i = 0; i < std::ssize(terms.data); ++i)
+      expected[(i / (dims[1] * dims[2]) * dims[2]) + (i % dims[2])] += terms.data[i];
+    expect_near(sums, expected);
+  }
+}
+
+TEST_P(Kernels, Softmax) {
+  for (const auto [rows, length] : kTables) {
+    for (const Softmax kind : {Softmax::kPlain, Softmax::kSafe, Softmax::kLog}) {
+      const Oracle oracle = [&](const Inputs& given) {
+        Doubles y = given[0];
+        for (double* row = y.data(); row != y.data() + y.size(); row += length) {
+          double total = 0;
+          for (int64_t i = 0; i < length; ++i) total += std::exp(row[i]);
+          for (int64_t i = 0; i < length; ++i)
+            row[i] = kind == Softmax::kLog ? row[i] - std::log(total) : std::exp(row[i]) / total;
+        }
+        return y;
+      };
+      Floats x = noise({rows, length}, 3);
+      Floats grad = noise(x.dims);
+      Floats y(x.dims);
+      Floats slope(x.dims);
+      call(kSoftmax, {&x}, {&y}, encoding::encode(kind));
+      call(kSoftmaxBackward, {&grad, &y}, {&slope}, encoding::encode(kind));
+      expect_near(y, oracle({x.wide()}));
+      expect_gradients(oracle, {x.wide()}, grad.wide(), {slope.wide()});
+    }
+  }
+}
+
+TEST_P(Kernels, LayerNorm) {
+  for (const auto [rows, length] : kTables) {
+    const Oracle oracle = [&](const Inputs& given) {
+      Doubles y = given[0];
+      const auto count = static_cast<double>(length);
+      for (double* row = y.data(); row != y.data() + y.size(); row += length) {
+        const double mean = std::accumulate(row, row + length, 0.0) / count;
+        const double variance =
+            (std::inner_product(row, row + length, row, 0.0) / count) - (mean * mean);
+        for (int64_t i = 0; i < length; ++i)
+          row[i] = ((row[i] - mean) / std::sqrt(variance + 0.125) * given[1][i]) + given[2][i];
+      }
+      return y;
+    };
+    Floats x = noise({rows, length});
+    Floats grad = noise(x.dims);
+    Floats weight = noise({length});
+    Floats bias = noise({length});
+    Floats epsilon({}, 0.125);
+    Floats y(x.dims);
+    Floats mean({rows});
+    Floats inverse_std({rows});
+    std::vector slopes{Floats(x.dims), Floats({length}), Floats({length})};
+    call(kLayerNorm, {&x, &weight, &bias, &epsilon}, {&y, &mean, &inverse_std});
+    call(kLayerNormBackward, {&grad, &x, &mean, &inverse_std, &weight},
+         {&slopes[0], &slopes[1], &slopes[2]});
+    const Inputs inputs{x.wide(), weight.wide(), bias.wide()};
+    expect_near(y, oracle(inputs));
+    expect_gradients(oracle, inputs, grad.wide(),
+                     {slopes[0].wide(), slopes[1].wide(), slopes[2].wide()});
+  }
+}
+
+TEST_P(Kernels, Optimizers) {
+  // Updates a short and a long parameter. `expected` gets one element of each list, with the
+  // gradient last, and updates the others.
+  const auto check = [&](const char* name, size_t lists, const std::vector<float>& numbers,
+                         const Ints& parameters, const std::function<void(Doubles&)>& expected) {
+    std::vector<Floats> arrays;
+    for (size_t list = 0; list <= lists; ++list) {
+      for (const int64_t size : {7, 140'001}) arrays.push_back(noise({size}));
+    }
+    for (size_t i = 4; lists == 3 && i < 6; ++i) {
+      for (float& exp_avg_sq : arrays[i].data) exp_avg_sq += 2;
+    }
+    const std::vector<Floats> before = arrays;
+    for (const float number : numbers) arrays.emplace_back(Ints(), number);
+    std::vector<Floats*> operands;
+    operands.reserve(arrays.size());
+    for (Floats& each : arrays) operands.push_back(&each);
+    call(name, operands, {operands.begin(), operands.begin() + (2 * lists)}, parameters);
+
+    Doubles element(lists + 1);
+    for (size_t which = 0; which < 2; ++which) {
+      Inputs after(lists, Doubles(before[which].data.size()));
+      for (size_t i = 0; i < after[0].size(); ++i) {
+        for (size_t list = 0; list <= lists; ++list)
+          element[list] = before[(2 * list) + which].data[i];
+        expected(element);
+        for (size_t list = 0; list < lists; ++list) after[list][i] = element[list];
+      }
+      for (size_t list = 0; list < lists; ++list)
+        expect_near(arrays[(2 * list) + which], after[list]);
+    }
+  };
+  check(kAdam, 3, {-1, 0.1, 0.9, 0.2, 0.7, 0.3, 0.5, 0.6, 0.01}, {}, [](Doubles& x) {
+    const double grad = (0.1 * x[0]) - x[3];
+    x[1] = (0.8 * x[1]) + (0.2 * grad);
+    x[2] = (0.7 * x[2]) + (0.3 * grad * grad);
+    x[0] = (0.9 * x[0]) - (0.5 * x[1] / ((std::sqrt(x[2]) / 0.6) + 0.01));
+  });
+  check(kSgd, 1, {1, 0, 0.5, 0, 1, 0}, encoding::encode(SgdParameters{false, false}),
+        [](Doubles& x) { x[0] -= 0.5 * x[1]; });
+  check(kSgd, 2, {1, 0, 0.5, 0.9, 0.7, 0}, encoding::encode(SgdParameters{true, true}),
+        [](Doubles& x) {
+          x[1] = (0.9 * x[1]) + (0.7 * x[2]);
+          x[0] -= 0.5 * (x[2] + (0.9 * x[1]));
+        });
+}
+
+}  // namespace
+}  // namespace lockstep::cpu::kernels

@@ -1,0 +1,250 @@
+// The kernels that are made of matrix products.
+
+#include "cpu/kernels/fixture.h"
+
+namespace lockstep::cpu::kernels {
+namespace {
+
+INSTANTIATE_TEST_SUITE_P(Each, Kernels, testing::Values("DEFAULT", "AVX2", "AVX512"),
+                         [](const auto& each) { return each.param; });
+
+TEST_P(Kernels, Matmul) {
+  for (int round = 0; round < 16; ++round) {
+    // The last is split among threads.
+    const bool is_large = round == 15;
+    const int64_t batch = is_large ? 1 : one_of({1, 2});
+    const int64_t rows = is_large ? 37 : one_of({1, 5, 6, 13, 103});
+    const int64_t depth = is_large ? 261 : one_of({1, 7, 16, 35});
+    const int64_t columns = is_large ? 270 : one_of({1, 4, 17, 64, 67});
+    const Ints left_strides =
+        (round & 1) != 0 ? Ints{rows * depth, depth, 1} : Ints{rows * depth, 1, rows};
+    const Ints right_strides =
+        (round & 2) != 0 ? Ints{depth * columns, columns, 1} : Ints{depth * columns, 1, depth};
+    Floats left = noise({batch * rows * depth});
+    Floats right = noise({batch * depth * columns});
+    Floats product({batch, rows, columns});
+    call(kMatmul, {&left, &right}, {&product},
+         MatmulParameters{depth, left_strides, right_strides}.encode());
+
+    Doubles expected(product.data.size());
+    for (int64_t i = 0; i < std::ssize(expected); ++i) {
+      const int64_t matrix = i / (rows * columns);
+      const float* row =
+          &left.data[(matrix * left_strides[0]) + (i / columns % rows * left_strides[1])];
+      const float* column =
+          &right.data[(matrix * right_strides[0]) + (i % columns * right_strides[2])];
+      for (int64_t k = 0; k < depth; ++k)
+        expected[i] += double{row[k * left_strides[2]]} * column[k * right_strides[1]];
+    }
+    expect_near(product, expected);
+  }
+}
+
+Doubles convolved(const Inputs& given, const Ints& image, const Ints& taps, const Ints& output,
+                  const ConvolutionParameters& window) {
+  Doubles sums(graph::product(output));
+  for (int64_t i = 0; i < std::ssize(sums); ++i) {
+    const int64_t pixel = i / output[3];
+    for (int64_t tap = 0; tap < taps[2] * taps[3]; ++tap) {
+      const int64_t y = (pixel / output[2] % output[1] * window.stride_y) - window.padding_y +
+                        (tap / taps[3] * window.dilation_y);
+      const int64_t x = (pixel % output[2] * window.stride_x) - window.padding_x +
+                        (tap % taps[3] * window.dilation_x);
+      if (y < 0 || y >= image[1] || x < 0 || x >= image[2]) continue;
+      const int64_t sample = pixel / (output[1] * output[2]);
+      const double* under = &given[0][((((sample * image[1]) + y) * image[2]) + x) * image[3]];
+      const double* weight = &given[1][(i % output[3] * taps[1] * taps[2] * taps[3]) + tap];
+      for (int64_t k = 0; k < image[3]; ++k) sums[i] += under[k] * weight[k * taps[2] * taps[3]];
+    }
+  }
+  return sums;
+}
+
+TEST_P(Kernels, Convolution) {
+  for (int round = 0; round < 13; ++round) {
+    ConvolutionParameters window{one_of({1, 2}), one_of({1, 3}), one_of({0, 1, 3}),
+                                 one_of({0, 2}), one_of({1, 2}), one_of({1, 2})};
+    Floats image = noise({one_of({1, 2}), 5, 7, one_of({1, 3, 17, 33})});
+    Floats weight = noise({one_of({1, 7, 18}), image.dims[3], one_of({1, 3}), one_of({1, 2, 3})});
+    if (round == 12) {  // Split among threads.
+      window = {1, 1, 1, 1, 1, 1};
+      image = noise({2, 10, 11, 17});
+      weight = noise({67, 17, 3, 3});
+    }
+    const auto count = [](int64_t size, int64_t taps, int64_t stride, int64_t padding,
+                          int64_t dilation) {
+      return ((size + (2 * padding) - ((taps - 1) * dilation) - 1) / stride) + 1;
+    };
+    Floats output(
+        {image.dims[0],
+         count(image.dims[1], weight.dims[2], window.stride_y, window.padding_y, window.dilation_y),
+         count(image.dims[2], weight.dims[3], window.stride_x, window.padding_x, window.dilation_x),
+         weight.dims[0]});
+    Floats grad = noise(output.dims);
+    Floats of_image(image.dims);
+    Floats of_weight(weight.dims);
+    const Ints parameters = encoding::encode(window);
+    call(kConvolution, {&image, &weight}, {&output}, parameters);
+    call(kConvolutionInputGradient, {&grad, &weight}, {&of_image}, parameters);
+    call(kConvolutionWeightGradient, {&grad, &image}, {&of_weight}, parameters);
+
+    const Oracle oracle = [&](const Inputs& given) {
+      return convolved(given, image.dims, weight.dims, output.dims, window);
+    };
+    expect_near(output, oracle({image.wide(), weight.wide()}));
+    expect_gradients(oracle, {image.wide(), weight.wide()}, grad.wide(),
+                     {of_image.wide(), of_weight.wide()});
+  }
+}
+
+// One sample with two heads. `given` is the query, the key, the value and a mask of [query, key].
+struct Attention {
+  Doubles operator()(const Inputs& given) const {
+    const auto start = [&](int64_t head, int64_t position, int64_t length) {
+      return width * (kind.heads_are_inner ? (position * 2) + head : (head * length) + position);
+    };
+    Doubles output(given[0].size());
+    for (int64_t row = 0; row < 2 * queries; ++row) {
+      const int64_t query = row % queries;
+      const int64_t own = start(row / queries, query, queries);
+      double total = 0;
+      for (int64_t key = 0; key < (kind.is_causal ? std::min(query + 1, keys) : keys); ++key) {
+        const int64_t other = start(row / queries, key, keys);
+        const double product =
+            std::inner_product(&given[0][own], &given[0][own] + width, &given[1][other], 0.0);
+        const double weight = std::exp((0.5 * product) + given[3][(query * keys) + key]);
+        total += weight;
+        for (int64_t i = 0; i < width; ++i) output[own + i] += weight * given[2][other + i];
+      }
+      for (int64_t i = 0; i < width; ++i) output[own + i] /= total;
+    }
+    return output;
+  }
+
+  AttentionParameters kind;
+  int64_t queries, keys, width;
+};
+
+TEST_P(Kernels, Attention) {
+  for (int round = 0; round < 8; ++round) {
+    const Attention oracle{{(round & 1) != 0, (round & 2) != 0},
+                           one_of({1, 7, 53}),
+                           one_of({1, 18, 67}),
+                           one_of({3, 16, 21})};
+    const auto heads = [&](int64_t length) {
+      return noise(oracle.kind.heads_are_inner ? Ints{1, length, 2, oracle.width}
+                                               : Ints{1, 2, length, oracle.width});
+    };
+    Floats query = heads(oracle.queries);
+    Floats key = heads(oracle.keys);
+    Floats value = heads(oracle.keys);
+    Floats grad = heads(oracle.queries);
+    Floats scale({}, 0.5);
+    Floats mask({1, 1, oracle.queries, oracle.keys}, 0);
+    Floats output(query.dims);
+    Floats log_totals({1, 2, oracle.queries});
+    std::vector slopes{Floats(query.dims), Floats(key.dims), Floats(value.dims)};
+    std::vector forward{&query, &key, &value, &scale};
+    std::vector backward{&query, &key, &value, &scale, &grad, &output, &log_totals};
+    if ((round & 4) != 0) {
+      mask = noise(mask.dims);
+      forward.push_back(&mask);
+      backward.push_back(&mask);
+    }
+    call(kAttention, forward, {&output, &log_totals}, encoding::encode(oracle.kind));
+    call(kAttentionBackward, backward, {&slopes[0], &slopes[1], &slopes[2]},
+         encoding::encode(oracle.kind));
+
+    const Inputs inputs{query.wide(), key.wide(), value.wide(), mask.wide()};
+    expect_near(output, oracle(inputs));
+    expect_gradients(oracle, inputs, grad.wide(),
+                     {slopes[0].wide(), slopes[1].wide(), slopes[2].wide()});
+  }
+}
+
+double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
+
+// `given` is the input's share of the gates, the first hidden, and the first cell or the bias.
+// Returns every hidden, and for an LSTM then the last cell.
+struct Recurrence {
+  Doubles operator()(const Inputs& given) const {
+    const int64_t length = (is_lstm ? 4 : 3) * width;
+    Doubles hiddens = given[1];
+    Doubles cell = is_lstm ? given[2] : Doubles();
+    for (int64_t row = 0; row < steps * batch; ++row) {
+      Doubles fed = is_lstm ? Doubles(length) : given[2];
+      for (int64_t i = 0; i < length * width; ++i)
+        fed[i / width] += weight[i] * hiddens[(row * width) + (i % width)];
+      for (int64_t i = 0; i < width; ++i) {
+        const auto own = [&](int64_t gate) {
+          return given[0][(row * length) + (gate * width) + i];
+        };
+        const auto both = [&](int64_t gate) { return own(gate) + fed[(gate * width) + i]; };
+        if (is_lstm) {
+          double& kept = cell[(row % batch * width) + i];
+          kept = (sigmoid(both(1)) * kept) + (sigmoid(both(0)) * std::tanh(both(2)));
+          hiddens.push_back(sigmoid(both(3)) * std::tanh(kept));
+        } else {
+          const double fresh = std::tanh(own(2) + (sigmoid(both(0)) * fed[(2 * width) + i]));
+          hiddens.push_back(fresh + (sigmoid(both(1)) * (hiddens[(row * width) + i] - fresh)));
+        }
+      }
+    }
+    hiddens.erase(hiddens.begin(), hiddens.begin() + (batch * width));
+    hiddens.insert(hiddens.end(), cell.begin(), cell.end());
+    return hiddens;
+  }
+
+  bool is_lstm;
+  int64_t steps, batch, width;
+  Doubles weight;
+};
+
+TEST_P(Kernels, Recurrence) {
+  for (int round = 0; round < 8; ++round) {
+    const bool is_lstm = round % 2 == 0;
+    const int64_t steps = one_of({1, 3});
+    const int64_t batch = one_of({1, 7});
+    const int64_t width = one_of({1, 5, 16, 21});
+    const int64_t length = (is_lstm ? 4 : 3) * width;
+    Floats gates = noise({steps, batch, length});
+    Floats weight = noise({length, width}, 0.5);
+    Floats transposed({width, length});
+    for (int64_t i = 0; i < length * width; ++i)
+      transposed.data[(i % width * length) + (i / width)] = weight.data[i];
+    Floats first = noise({batch, width});
+    Floats cell_or_bias = noise(is_lstm ? first.dims : Ints{length});
+    const Inputs inputs{gates.wide(), first.wide(), cell_or_bias.wide()};
+    const Recurrence oracle{is_lstm, steps, batch, width, weight.wide()};
+
+    Floats hiddens({steps, batch, width});
+    Floats trace(hiddens.dims);
+    call(is_lstm ? kLstm : kGru, {&gates, &transposed, &first, &cell_or_bias},
+         {&gates, &hiddens, &trace});
+    expect_near(hiddens, oracle(inputs));
+
+    Floats grad = noise(hiddens.dims);
+    Floats of_gates(gates.dims);
+    Floats of_first(first.dims);
+    Floats of_third(is_lstm ? first.dims : gates.dims);
+    Doubles slope = grad.wide();
+    Doubles third(inputs[2].size());
+    if (is_lstm) {
+      Floats of_last = noise(first.dims);
+      slope.insert(slope.end(), of_last.data.begin(), of_last.data.end());
+      call(kLstmBackward, {&grad, &weight, &gates, &trace, &cell_or_bias, &of_last},
+           {&of_gates, &of_first, &of_third});
+    } else {
+      Floats earlier = hiddens;
+      std::copy(hiddens.data.begin(), hiddens.data.end() - (batch * width),
+                std::ranges::copy(first.data, earlier.data.begin()).out);
+      call(kGruBackward, {&grad, &weight, &gates, &trace, &earlier},
+           {&of_gates, &of_first, &of_third});
+    }
+    for (size_t i = 0; i < of_third.data.size(); ++i) third[i % third.size()] += of_third.data[i];
+    expect_gradients(oracle, inputs, slope, {of_gates.wide(), of_first.wide(), third});
+  }
+}
+
+}  // namespace
+}  // namespace lockstep::cpu::kernels

@@ -1,0 +1,1 @@
+"""csrc/cpu: programs with and without its kernels."""

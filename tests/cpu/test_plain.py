@@ -1,0 +1,56 @@
+"""Other builds of the same programs: plain StableHLO, as an accelerator gets, and other kernels."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import scripts
+
+TESTS = Path(__file__).parents[1]
+PLAIN = {"LOCKSTEP_HOST_KERNELS": 0}
+PYTEST = "-m", "pytest", "-qx", "-p", "no:cacheprovider"
+
+pytestmark = [pytest.mark.long, pytest.mark.timeout(1000)]
+
+
+def assert_no_host_call(folder):
+    programs = list(folder.iterdir())
+    assert programs
+    assert not [path for path in programs if "custom_call" in path.read_text()]
+
+
+@pytest.mark.parametrize(
+    "files",
+    ["ops/test_opinfo.py", "cpu/test_kernels.py ops/test_training.py ops/test_precision.py"],
+)
+def test_the_op_suite_without_kernels(tmp_path, files):
+    paths = (TESTS / name for name in files.split())
+    assert scripts.run(*PYTEST, *paths, seconds=900, LOCKSTEP_DUMP_DIR=tmp_path, **PLAIN)[0] == 0
+    assert_no_host_call(tmp_path)
+
+
+@pytest.mark.parametrize("workload", ["mlp", "gpt", "resnet", "moco"])
+def test_a_workload_without_kernels(tmp_path, workload):
+    results = []
+    for engine in ("eager", "xla"):
+        options = "--workload", workload, "--engine", engine, "--steps=1", "--batch=4", "--unpinned"
+        script = TESTS.parent / "benchmarks/step_time.py"
+        status, output = scripts.run(
+            script, *options, seconds=450, LOCKSTEP_DUMP_DIR=tmp_path, **PLAIN
+        )
+        assert status == 0
+        results.append(json.loads(output.splitlines()[-1]))
+    eager, ours = results
+    assert ours["losses"] == pytest.approx(eager["losses"], rel=1e-3)
+    assert (ours["fallbacks"], ours["compiles_after_warmup"]) == ([], 0)
+    assert_no_host_call(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [{"ATEN_CPU_CAPABILITY": "default"}, {"ATEN_CPU_CAPABILITY": "avx2", "PJRT_NPROC": 3}],
+)
+def test_other_builds_of_the_kernels(variables):
+    with scripts.Script(*PYTEST, TESTS / "cpu/test_kernels.py", **variables) as run:
+        assert run.finish(900) == 0

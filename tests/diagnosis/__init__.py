@@ -1,0 +1,1 @@
+"""torch_xla/_diagnosis and csrc/runtime/diagnosis."""

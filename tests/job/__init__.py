@@ -1,0 +1,1 @@
+"""torch_xla/_job: starting ranks, and losing them."""

@@ -1,0 +1,1 @@
+"""csrc/ops and torch_xla/_rules, against CPU eager."""

@@ -1,0 +1,1 @@
+"""torch_xla/_plugins, with stand-ins for the hardware."""

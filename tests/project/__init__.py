@@ -1,0 +1,1 @@
+"""The layers, the manual, the examples and the project's own tools."""

@@ -1,0 +1,1 @@
+"""csrc/runtime and torch_xla/_execution: cuts, programs, caches and errors."""

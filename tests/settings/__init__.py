@@ -1,0 +1,1 @@
+"""torch_xla/_settings and csrc/runtime/settings.cpp."""

@@ -1,0 +1,1 @@
+"""csrc/tensor: views, storage, copies and moves."""

@@ -1,0 +1,1 @@
+"""torch_xla/_torch_patches."""

@@ -1,0 +1,1 @@
+"""torch_xla/_training, through `xm` and the loaders."""

@@ -1,0 +1,1 @@
+"""Names that are kept for programs and files from elsewhere."""

@@ -1,0 +1,1 @@
+"""This process's devices, and the start of their runtime."""

@@ -1,0 +1,72 @@
+"""Starts the runtime, when the core first needs it."""
+
+import dataclasses
+import hashlib
+import os
+from pathlib import Path
+
+import torch
+from torch._C._distributed_c10d import Store
+
+from torch_xla import _plugins
+from torch_xla._device import devices
+from torch_xla._extension import _C
+from torch_xla._job import membership
+from torch_xla._settings import choices, environment
+from torch_xla._settings.environment import Options
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """See csrc/runtime/settings.h."""
+
+    plugin_path: str
+    client_options: Options
+    compiler_options: Options
+    store: Store | None
+    cache_folder: str
+    cache_is_read_only: bool
+    use_kernels: bool
+
+
+def start() -> None:
+    platform = _plugins.current()
+    plugin = platform.find_plugin()
+    place = membership.process_place() if devices.is_rank() else None
+    has_peers = place is not None and place.world_size > 1
+    environment.set_default("TF_CPP_MIN_LOG_LEVEL", "1")  # The plugin logs every client it makes.
+    client_options, compiler_options = platform.prepare(plugin, place)
+    chosen = choices.AtStart.read()
+    threads = chosen.plugin_threads or str(torch.get_num_threads())
+    settings = Settings(
+        plugin_path=str(plugin),
+        client_options=client_options | chosen.client_options,
+        compiler_options=compiler_options | chosen.compiler_options,
+        store=membership.plugin_store() if has_peers and platform.needs_store else None,
+        cache_folder=_cache_folder(chosen, plugin, threads),
+        cache_is_read_only=chosen.cache_is_read_only,
+        use_kernels=chosen.use_kernels,
+    )
+    # Ranks that this process launches later must not inherit its count.
+    with environment.overridden({} if chosen.plugin_threads else {"PJRT_NPROC": threads}):
+        _C.start_with(settings)
+
+
+def _cache_folder(chosen: choices.AtStart, plugin: Path, threads: str) -> str:
+    """An executable is good only for what made it. The core adds the device's model."""
+    if chosen.cache is None:
+        return ""
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    features = next((line for line in lines if line.startswith(("flags", "Features"))), "")
+    makers = features, _fingerprint(plugin), chosen.plugin_flags, threads
+    return str(chosen.cache / hashlib.sha256(repr(makers).encode()).hexdigest()[:16])
+
+
+def _fingerprint(library: Path) -> str:
+    """The same for every copy of a build. Hashing all of a plugin would take a second, and its two
+    ends hold its build id, if any, and the addresses of its sections and symbols."""
+    end = 1 << 20
+    with library.open("rb") as file:
+        head, size = file.read(end), file.seek(0, os.SEEK_END)
+        file.seek(max(0, size - end))
+        return f"{size} {hashlib.sha256(head + file.read()).hexdigest()}"

@@ -1,0 +1,96 @@
+"""`torch_xla.explain`."""
+
+import collections
+import contextlib
+import dataclasses
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from torch_xla._diagnosis import listener
+from torch_xla._extension import _C
+
+
+@dataclasses.dataclass(frozen=True)
+class Cut:
+    cause: str
+    line: str
+    program: int
+    ops: int
+    # If the program had to be compiled, how it differs from the nearest earlier one.
+    compiled_because: str | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Occurrence:
+    # An op's name, or a shape.
+    what: str
+    line: str
+
+
+def _counted(count: int, plural: str) -> str:
+    return f"{count} {plural[:-1] if count == 1 else plural}"
+
+
+@dataclasses.dataclass
+class Report:
+    cuts: list[Cut] = dataclasses.field(default_factory=list)
+    fallbacks: list[Occurrence] = dataclasses.field(default_factory=list)
+    uploads: list[Occurrence] = dataclasses.field(default_factory=list)
+    downloads: list[Occurrence] = dataclasses.field(default_factory=list)
+
+    @property
+    def compiles(self) -> list[Cut]:
+        return [cut for cut in self.cuts if cut.compiled_because is not None]
+
+    def __str__(self) -> str:
+        names = ("cuts", "compiles", "fallbacks", "uploads", "downloads")
+        totals = ", ".join(_counted(len(getattr(self, name)), name) for name in names)
+        entries = [
+            f"{cut.line}: cut by {cut.cause}: program {cut.program}, {_counted(cut.ops, 'ops')}"
+            + (f", compiled because {cut.compiled_because}" if cut.compiled_because else "")
+            for cut in self.cuts
+        ]
+        entries += [f"{each.line}: {each.what} ran on the CPU" for each in self.fallbacks]
+        entries += [f"{each.line}: uploaded {each.what}" for each in self.uploads]
+        entries += [f"{each.line}: downloaded {each.what}" for each in self.downloads]
+        repeats = collections.Counter(entries).items()
+        lines = (f"  {entry}" + f" ({count} times)" * (count > 1) for entry, count in repeats)
+        return "\n".join([f"torch_xla.explain: {totals}", *lines])
+
+
+@contextlib.contextmanager
+def explain(
+    stablehlo: str | os.PathLike[str] | None = None, quiet: bool = False
+) -> Iterator[Report]:
+    """Reports each cut, compile, fallback and transfer that this thread causes within the block.
+
+    The report is printed to stderr at the end, unless `quiet`. With `stablehlo`, that folder gets
+    the text of each program. The block itself cuts nothing, so include the step's `sync()`.
+    """
+    report, written = Report(), set()
+    if stablehlo is not None:
+        Path(stablehlo).mkdir(parents=True, exist_ok=True)
+
+    def observe(event: _C.Event, file: str, number: int) -> None:
+        line, kinds = f"{file}:{number}", _C.EventKind
+        if event.kind != kinds.CUT:
+            lists = {kinds.FALLBACK: report.fallbacks, kinds.UPLOAD: report.uploads}
+            lists.get(event.kind, report.downloads).append(Occurrence(event.detail, line))
+            return
+        because = _C.describe_difference(event.program) if event.is_new else None
+        report.cuts.append(Cut(event.detail, line, event.program, event.ops, because))
+        if stablehlo is not None and event.program not in written:
+            written.add(event.program)
+            Path(stablehlo, f"program_{event.program}.mlir").write_text(_C.stablehlo(event.program))
+
+    listener.observers().append(observe)
+    _C.add_explainers(1)
+    try:
+        yield report
+    finally:
+        _C.add_explainers(-1)
+        listener.observers().remove(observe)
+        if not quiet:
+            print(report, file=sys.stderr)

@@ -1,0 +1,1 @@
+"""When recorded work runs: cuts, step closures and the end of a process."""

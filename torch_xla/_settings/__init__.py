@@ -1,0 +1,1 @@
+"""What the user has chosen. Only this package touches the environment."""

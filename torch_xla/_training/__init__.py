@@ -1,0 +1,1 @@
+"""The code behind `xm` and the loaders: collectives, gradients, transfers and checkpoints."""
