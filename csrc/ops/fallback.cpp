@@ -8,6 +8,7 @@
 #include "runtime/diagnosis/events.h"
 #include "runtime/diagnosis/metrics.h"
 #include "runtime/process.h"
+#include "runtime/settings.h"
 #include "tensor/copies.h"
 #include "tensor/generator.h"
 #include "tensor/values.h"
@@ -18,9 +19,19 @@ namespace {
 using at::Tensor;
 using c10::IValue;
 
+using runtime::switches::Fallback;
+
+// torch's bindings would report std::invalid_argument as a RuntimeError.
+Fallback fallback_policy() {
+  try {
+    return runtime::switches::fallback();
+  } catch (const std::invalid_argument& error) {
+    C10_THROW_ERROR(ValueError, error.what());
+  }
+}
+
 void report(const std::string& op, const char* reason) {
-  using runtime::switches::Fallback;
-  const Fallback policy = runtime::switches::fallback();
+  const Fallback policy = fallback_policy();
   const std::string lack = op + " has no XLA lowering for these arguments" +
                            (reason != nullptr ? " (" + std::string(reason) + ")" : "");
   TORCH_CHECK_NOT_IMPLEMENTED(policy != Fallback::kError, lack,

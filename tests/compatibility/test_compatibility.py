@@ -32,7 +32,10 @@ def test_each_name_has_its_status():
 
 
 def test_every_name_of_xm_is_listed():
-    assert {name for module, name, _ in NAMES if module == xm.__name__} == set(xm.__all__)
+    listed = {
+        name for module, name, status in NAMES if module == xm.__name__ and status != "absent"
+    }
+    assert listed == set(xm.__all__)
 
 
 def test_the_versions_are_those_tested():

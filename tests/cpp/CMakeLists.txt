@@ -29,7 +29,7 @@ endfunction()
 add_suite(core_tests cpu graph/*.cpp pjrt/*.cpp runtime/*.cpp cpu/*.cpp)
 target_compile_definitions(core_tests PRIVATE CPU_PLUGIN="${PLUGIN_DIR}/xla_cpu_pjrt.so")
 
-add_kernels(cpu_kernels_address -O1)
+add_kernels(cpu_kernels_address -Og)
 add_suite(kernel_tests_address cpu_kernels_address cpu/kernels/*.cpp)
 sanitize(address kernel_tests_address cpu_kernels_address cpu_kernels_address_baseline
          cpu_kernels_address_avx2 cpu_kernels_address_avx512)

@@ -2,7 +2,6 @@
 
 import collections
 
-
 import torch
 
 from opinfo import checks, exceptions

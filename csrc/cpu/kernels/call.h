@@ -10,8 +10,10 @@ namespace lockstep::cpu::kernels {
 
 // Row-major. A token has no bytes.
 struct Array {
-  int64_t size() const;
-  std::span<std::byte> bytes() const;
+  int64_t size() const { return graph::product(dims); }
+  std::span<std::byte> bytes() const {
+    return {data, static_cast<size_t>(size() * byte_size(dtype))};
+  }
 
   std::byte* data;
   graph::DType dtype;
