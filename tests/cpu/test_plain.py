@@ -34,7 +34,7 @@ def test_the_op_suite_without_kernels(tmp_path, files):
 def test_a_workload_without_kernels(tmp_path, workload):
     results = []
     for engine in ("eager", "xla"):
-        options = "--workload", workload, "--engine", engine, "--steps=1", "--batch=4", "--unpinned"
+        options = "--workload", workload, "--engine", engine, "--steps=1", "--unpinned"
         script = TESTS.parent / "benchmarks/step_time.py"
         status, output = scripts.run(
             script, *options, seconds=450, LOCKSTEP_DUMP_DIR=tmp_path, **PLAIN
