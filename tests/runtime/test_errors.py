@@ -73,6 +73,7 @@ def test_a_bad_index_is_raised_by_the_next_read(look_up, index):
 
 
 def test_a_fallback_is_counted_warns_once_and_can_be_an_error(monkeypatch):
+    monkeypatch.setattr("torch_xla._diagnosis.listener._warned", set())
     x = torch.eye(3)
     metrics.clear_counters()
     with pytest.warns(UserWarning, match="aten::geqrf has no XLA lowering") as warned:
