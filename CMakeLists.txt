@@ -78,7 +78,7 @@ function(add_kernels name)
     add_layer(${name}_${isa} cpu/kernels/simd)
     target_compile_definitions(${name}_${isa} PRIVATE LOCKSTEP_ISA=${isa} LOCKSTEP_LANES=${lanes})
     target_compile_options(${name}_${isa} PRIVATE -ffp-contract=fast -fno-math-errno
-                                                  -fno-trapping-math ${build} ${ARGN})
+                                                  -fno-trapping-math -fopenmp-simd ${build} ${ARGN})
     target_link_libraries(${name} PUBLIC ${name}_${isa})
   endforeach()
 endfunction()
@@ -89,7 +89,8 @@ add_layer(pjrt pjrt USES ${CMAKE_DL_LIBS})
 add_layer(runtime runtime RECURSE USES stablehlo pjrt Threads::Threads)
 add_kernels(cpu_kernels -O3)
 add_layer(cpu_xla cpu/xla USES runtime cpu_kernels)
-add_layer(cpu cpu USES cpu_xla)
+add_layer(cpu_evaluator cpu/evaluator USES runtime cpu_kernels)
+add_layer(cpu cpu USES cpu_xla cpu_evaluator)
 # This takes only torch's header-only number types.
 add_layer(transport transport USES Threads::Threads)
 # -O2 does not vectorise loops of unknown length.

@@ -23,6 +23,10 @@ from turns import TURNS, Program, run_in_turns
 HERE = Path(__file__).parent
 STEPS = {"mlp": 10 * TURNS, "gpt": TURNS, "resnet": TURNS, "moco": TURNS}
 TWO_CORES = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "PJRT_NPROC"), "2")
+COMPILED = {"LOCKSTEP_COMPILE": "always"}
+LIBRARY_JOBS = (
+    "llama", "llama-bf16", "llama-long", "bert", "mobilenet", "llama-ragged", "llama-generate",
+)  # fmt: skip
 # What Lockstep asks of malloc.
 KEPT_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
 
@@ -64,13 +68,16 @@ def side_by_side(name: str, label: str, engines: dict[str, Program]) -> Runs:
     print(f"{name}{label}:", *engines, file=sys.stderr)
     outputs = zip(engines, run_in_turns(list(engines.values())), strict=True)
     results = {engine: json.loads(output.splitlines()[-1]) for engine, output in outputs}
-    check_agreement(name, results["xla"], results["eager"])
+    for tier in ("xla", "compiled"):
+        check_agreement(name, results[tier], results["eager"])
     yield from ((engine + label, result) for engine, result in results.items())
 
 
 def workload(name: str, quick: bool) -> Runs:
-    def pair(ranks: int = 1, **variables: str) -> dict[str, Program]:
-        return {each: trainer(name, each, ranks=ranks, **variables) for each in ("eager", "xla")}
+    def usual(ranks: int = 1, **variables: str) -> dict[str, Program]:
+        """So few steps earn no compile, and "xla" is therefore the evaluator."""
+        engines = {each: trainer(name, each, ranks=ranks, **variables) for each in ("eager", "xla")}
+        return engines | {"compiled": trainer(name, "xla", ranks=ranks, **variables, **COMPILED)}
 
     def tuned(ranks: int) -> dict[str, Program]:
         options = ("--fused-optimizer", "--channels-last")
@@ -80,9 +87,19 @@ def workload(name: str, quick: bool) -> Runs:
     compilers = {"inductor": trainer(name, "inductor", *["--fused-optimizer"] * (name == "mlp"))}
     if name != "moco":
         compilers["jax"] = trainer(name, "jax")
-    yield from side_by_side(name, "", tuned(1) | pair() | ({} if quick else compilers))
-    yield from side_by_side(name, ", two ranks", pair(2) | ({} if quick else tuned(2)))
-    yield from side_by_side(name, ", two cores", pair(1, **TWO_CORES))
+    yield from side_by_side(name, "", tuned(1) | usual() | ({} if quick else compilers))
+    yield from side_by_side(name, ", two ranks", usual(2) | ({} if quick else tuned(2)))
+    yield from side_by_side(name, ", two cores", usual(1, **TWO_CORES))
+
+
+def library(quick: bool) -> Runs:
+    tiers = {"xla": {}} if quick else {"xla": {}, "compiled": COMPILED}
+    for job in ("llama-generate",) if quick else LIBRARY_JOBS:
+        for tier, variables in tiers.items():
+            result = run(sys.executable, "library_models.py", job, **variables)
+            if not result["right"] or result["fallbacks"]:
+                raise SystemExit(f"{job} went wrong:\n{result}")
+            yield f"{job}, {tier}", result
 
 
 def bf16(quick: bool) -> Runs:
@@ -114,13 +131,13 @@ def collectives(quick: bool) -> Runs:
 def start_up(quick: bool) -> Runs:
     yield "xla", run(sys.executable, "startup.py", "--engine=xla", "--ranks=2")
     with tempfile.TemporaryDirectory() as folder:
-        program = trainer("mlp", "xla", "--steps=1", XLA_PERSISTENT_CACHE_PATH=folder)
+        program = trainer("mlp", "xla", "--steps=1", XLA_PERSISTENT_CACHE_PATH=folder, **COMPILED)
         for cache in ("cold", "warm"):
             yield cache, run_alone(program)
 
 
 def main() -> None:
-    others = {"bf16": bf16, "collectives": collectives, "start-up": start_up}
+    others = {"library": library, "bf16": bf16, "collectives": collectives, "start-up": start_up}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="*", choices=[*STEPS, *others], default=[*STEPS, *others])
     parser.add_argument("--rounds", type=int, default=3)

@@ -13,6 +13,7 @@ Groups = dict[str, list[Round]]
 Figure = Callable[[Round], float]
 
 WORKLOADS = ("mlp", "gpt", "resnet", "moco")
+TIERS = ("xla", "compiled")
 
 
 def ratio(ours: str, peer: str, field: str) -> Figure:
@@ -41,12 +42,17 @@ RATIOS: list[tuple[str, Figure]] = [
     ("One rank, against tuned eager", by_turn("xla", "tuned")),
     ("One rank, against the faster of Inductor and JAX", against_compilers),
     ("One rank on two cores, against eager", by_turn("xla, two cores", "eager, two cores")),
+    ("Compiled: two ranks, against eager DDP", by_turn("compiled, two ranks", "eager, two ranks")),
+    ("Compiled: one rank, against eager", by_turn("compiled", "eager")),
+    ("Compiled: on two cores, against eager", by_turn("compiled, two cores", "eager, two cores")),
     (
         "Recording, against eager's whole step",
         lambda runs: runs["xla"]["trace_ms"] / runs["eager"]["step_ms"],
     ),
-    ("First three steps, against JAX's", ratio("xla", "jax", "warmup_s")),
+    ("First three steps, against eager's", ratio("xla", "eager", "warmup_s")),
+    ("Compiled: first three steps, against JAX's", ratio("compiled", "jax", "warmup_s")),
     ("Peak memory, against eager", ratio("xla", "eager", "peak_rss_mb")),
+    ("Compiled: peak memory, against eager", ratio("compiled", "eager", "peak_rss_mb")),
 ]
 
 
@@ -82,6 +88,18 @@ def step_tables(groups: Groups) -> list[str]:
     return [table(["Ratio", *names], ratios), table(["Step, ms", *names], times)]
 
 
+def library_table(rounds: list[Round]) -> str:
+    fields = {"First step": "first_step_ratio", "Later steps": "steady", "Whole run": "whole"}
+
+    def row(job: str) -> list[str]:
+        figures = (field_of(f"{job}, {tier}", each) for tier in TIERS for each in fields.values())
+        return [job, *(cell(median(rounds, figure), 2) for figure in figures)]
+
+    jobs = dict.fromkeys(name.partition(",")[0] for name in rounds[0])
+    header = ["Against eager", *fields, *(f"Compiled: {title.lower()}" for title in fields)]
+    return table(header, map(row, jobs))
+
+
 def collectives_table(rounds: list[Round]) -> str:
     def row(name: str) -> list[str]:
         times = [cell(median(rounds, field_of(each, name)), 1) for each in ("xla", "gloo", "mpi")]
@@ -99,7 +117,7 @@ def others_table(groups: Groups) -> str:
         ("bf16", "gpt under bf16 autocast, ms", field_of("xla", "step_ms"), 0),
         ("bf16", "The same, against eager", ratio("xla", "eager", "step_ms"), 2),
         ("start-up", "`import torch_xla`, against `import torch`", import_share, 2),
-        ("start-up", "mlp's first three steps, cold cache, s", field_of("cold", "warmup_s"), 1),
+        ("start-up", "mlp's first three steps, compiled, s", field_of("cold", "warmup_s"), 1),
         ("start-up", "The same with a warm disk cache, s", field_of("warm", "warmup_s"), 1),
         ("start-up", "Compiles with a warm disk cache", field_of("warm", "compiles"), 0),
     ]
@@ -113,6 +131,8 @@ def others_table(groups: Groups) -> str:
 
 def tables(groups: Groups) -> str:
     parts = step_tables(groups) if groups.keys() & set(WORKLOADS) else []
+    if "library" in groups:
+        parts.append(library_table(groups["library"]))
     if "collectives" in groups:
         parts.append(collectives_table(groups["collectives"]))
     return "\n".join([*parts, others_table(groups)])

@@ -65,14 +65,18 @@ void join(transport::Placement place, std::unique_ptr<transport::Wire> wire,
   current = new transport::Transport(std::move(place), std::move(wire), deadline);
 }
 
+bool has_joined_peers() {
+  const transport::Transport* joined = current;
+  return joined != nullptr && joined->placement().world_size > 1;
+}
+
 void fail_job(const std::string& reason) {
   if (const auto peers = native_peers()) {
     peers->fail(reason);
     return;
   }
-  transport::Transport* joined = current;
   // With no peers, later calls cannot pair up wrongly.
-  if (joined != nullptr && joined->placement().world_size > 1) joined->fail(reason);
+  if (has_joined_peers()) job_transport().fail(reason);
 }
 
 void leave_job() {

@@ -26,6 +26,8 @@ void part_devices();
 
 // Whether the current device is such a replica.
 bool is_native_replica();
+// Whether the transport joins this process to others.
+bool has_joined_peers();
 
 // The rank and the job of the calling thread.
 struct Standing {

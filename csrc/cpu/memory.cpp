@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <atomic>
 #include <climits>
+#include <cmath>
 #include <cstdlib>
 #include <fstream>
 #include <string>
@@ -51,6 +52,13 @@ bool can_allocate(uint64_t bytes) {
   const bool granted = trial != nullptr;
   std::free(trial);
   return granted;
+}
+
+double share_of_mappings_used() {
+  double most = INFINITY;
+  std::ifstream("/proc/sys/vm/max_map_count") >> most;
+  std::ifstream maps("/proc/self/maps");
+  return static_cast<double>(std::count(std::istreambuf_iterator<char>(maps), {}, '\n')) / most;
 }
 
 void keep_freed_memory() {

@@ -11,6 +11,9 @@ uint64_t host_memory_bytes();
 // Whether malloc would grant that much now.
 bool can_allocate(uint64_t bytes);
 
+// Of as many memory mappings as the kernel allows a process.
+double share_of_mappings_used();
+
 // Makes malloc keep freed memory. The plugin allocates a program's temporaries anew for each run,
 // and otherwise pays a page fault for every 4 KB of them in every step.
 void keep_freed_memory();

@@ -1,5 +1,6 @@
 #include "cpu/platform.h"
 
+#include "cpu/evaluator/evaluator.h"
 #include "cpu/kernels/vectorised.h"
 #include "cpu/memory.h"
 #include "cpu/xla/ffi.h"
@@ -42,26 +43,38 @@ bool PlainPlatform::has_room(PJRT_Device* /*device*/, int64_t bytes) const {
   return can_allocate(bytes);
 }
 
+// Each piece of compiled code takes memory mappings, and the compiler aborts when there are none.
+bool PlainPlatform::is_crowded() const { return share_of_mappings_used() > 0.5; }
+
 void PlainPlatform::before_allocating() const { follow_heap(); }
 
 KernelPlatform::KernelPlatform(std::shared_ptr<const pjrt::Client> client,
                                const runtime::Settings& settings, std::string_view capability,
-                               Guards::StopEffects stop_effects)
+                               Guards::StopEffects stop_effects,
+                               std::unique_ptr<const evaluator::Library> library)
     : PlainPlatform(std::move(client), settings),
-      guards_(this->client().plugin(), std::move(stop_effects)) {
+      guards_(this->client().plugin(), stop_effects),
+      processor_{kernels::vectorised_loops(capability), std::move(library),
+                 std::move(stop_effects)} {
   register_tuning_kernels(this->client().plugin());
   for (const auto& [name, kernel] : kernels::vectorised_kernels(capability))
     add_kernel(name, kernel);
 }
 
 void KernelPlatform::add_kernel(const std::string& target, kernels::Kernel kernel) {
+  processor_.kernels.emplace(target, kernel);
   register_kernel(client().plugin(), target, std::move(kernel));
 }
 
+std::unique_ptr<runtime::Evaluator> KernelPlatform::evaluator(
+    const graph::Key& key, std::span<const uint64_t> births) const {
+  return evaluates() ? evaluator::make_evaluator(processor_, key, births) : nullptr;
+}
+
 std::unique_ptr<runtime::Executable> KernelPlatform::prepare(graph::Function function,
-                                                             const std::string& name) const {
+                                                             const char* metric) const {
   const bool has_effects = !function.effects.empty();
-  auto compiled = Platform::prepare(std::move(function), name);
+  auto compiled = Platform::prepare(std::move(function), metric);
   return has_effects ? guards_.watch(std::move(compiled)) : std::move(compiled);
 }
 

@@ -1,6 +1,7 @@
 // The CPU as a device. Nothing outside this folder knows of it but python/module.cpp.
 #pragma once
 
+#include "cpu/evaluator/processor.h"
 #include "cpu/xla/effects.h"
 #include "runtime/platform.h"
 
@@ -18,27 +19,34 @@ class PlainPlatform : public runtime::Platform {
 
   uint64_t most_bytes() const override;
   bool has_room(PJRT_Device* device, int64_t bytes) const override;
+  bool is_crowded() const override;
   void before_allocating() const override;
   bool reads_in_place() const override { return true; }
 };
 
-// Its programs call kernels where XLA's own code is slow to run or to compile. The plugin keeps the
-// kernels for good, so a process can have only one, and must never free it.
+// Its programs call kernels where XLA's own code is slow to run or to compile, and need no compile
+// at all. The plugin keeps the kernels for good, so a process can have only one, and must never
+// free it.
 class KernelPlatform final : public PlainPlatform {
  public:
   // For `capability`, see kernels::vectorised_kernels.
   KernelPlatform(std::shared_ptr<const pjrt::Client> client, const runtime::Settings& settings,
-                 std::string_view capability, Guards::StopEffects stop_effects);
+                 std::string_view capability, Guards::StopEffects stop_effects,
+                 std::unique_ptr<const evaluator::Library> library);
 
   // Lets programs call `kernel` as `target`.
   void add_kernel(const std::string& target, kernels::Kernel kernel);
 
+  bool evaluates() const override { return settings().compiling != runtime::Compiling::kAlways; }
+  std::unique_ptr<runtime::Evaluator> evaluator(const graph::Key& key,
+                                                std::span<const uint64_t> births) const override;
   std::unique_ptr<runtime::Executable> prepare(graph::Function function,
-                                               const std::string& name) const override;
+                                               const char* metric) const override;
   graph::Function lower(const graph::Function& function) const override;
 
  private:
   mutable Guards guards_;
+  evaluator::Processor processor_;
 };
 
 }  // namespace lockstep::cpu

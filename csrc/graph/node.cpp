@@ -4,6 +4,11 @@
 #include <stdexcept>
 
 namespace lockstep::graph {
+namespace {
+
+std::atomic<uint64_t> births{1};
+
+}  // namespace
 
 void expect(bool condition, const char* rule, std::initializer_list<Shape> shapes) {
   if (condition) return;
@@ -39,6 +44,7 @@ void Value::release(Result& result) noexcept {
 Node::Node(Op op, Words words, std::span<const Shape> shapes, Values operands)
     : op(op),
       operands(std::move(operands)),
+      birth(births.fetch_add(1, std::memory_order_relaxed)),
       words_(std::move(words)),
       results_(shapes.size() > 1 ? new Result[shapes.size()] : nullptr),
       result_count_(shapes.size()),

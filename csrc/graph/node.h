@@ -126,6 +126,8 @@ class Node {
   Values operands;
   // The last walk that reached this node.
   uint64_t visit = 0;
+  // Counts the nodes in the order they were made.
+  const uint64_t birth;
 
  private:
   friend class Value;

@@ -1,5 +1,7 @@
 #include "graph/shape.h"
 
+#include <pthread.h>
+
 #include <algorithm>
 #include <array>
 #include <functional>
@@ -51,7 +53,12 @@ Shape::Shape(DType dtype, IntSpan dims) {
     std::unordered_multimap<uint64_t, Record> records;
   };
   // Never freed: the launch thread may use shapes while static objects are destroyed.
-  static Table& table = *new Table;
+  static Table& table = *[] {
+    // A background compile may be in here when the process forks.
+    pthread_atfork([] { table.mutex.lock(); }, [] { table.mutex.unlock(); },
+                   [] { table.mutex.unlock(); });
+    return new Table;
+  }();
 
   auto hash = static_cast<uint64_t>(dtype);
   for (const int64_t dim : dims) hash = (hash + 1) * 0x9e3779b97f4a7c15U + dim;

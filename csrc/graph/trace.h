@@ -1,20 +1,14 @@
-// Turns pending nodes into a cache key, and a key back into a graph.
-//
-// A program is compiled from its key alone, so whatever can change the program is in the key.
+// Turns pending nodes into a key, and the data that a run of it takes.
 #pragma once
 
-#include "graph/function.h"
+#include "graph/key.h"
 
 namespace lockstep::graph {
 
-using Key = std::vector<uint64_t>;
-
-struct KeyHash {
-  size_t operator()(const Key& key) const;
-};
-
 struct Trace {
   Key key;
+  // When each record's node was made. Running them in that order needs no more memory than eager.
+  std::vector<uint64_t> births;
   int64_t op_count = 0;
   std::vector<std::shared_ptr<Data>> arguments;
   std::vector<uint64_t> scalars;
@@ -28,7 +22,5 @@ Trace trace(std::span<const Value> roots);
 
 // Makes each of the trace's outputs a leaf with the given contents, so that no node runs twice.
 void commit(const Trace& trace, std::span<const std::shared_ptr<Data>> contents);
-
-Function decode(const Key& key);
 
 }  // namespace lockstep::graph

@@ -1,5 +1,6 @@
 #include "pjrt/client.h"
 
+#include <cstdlib>
 #include <numeric>
 #include <string_view>
 
@@ -110,6 +111,32 @@ Buffer Client::upload(PJRT_Device* device, const void* data, PJRT_Buffer_Type ty
   const Release release{shared_from_this()};
   Buffer buffer({uploaded.buffer, release});
   await(release, uploaded.done_with_host_buffer);
+  return buffer;
+}
+
+Buffer Client::adopt(PJRT_Device* device, void* data, void* allocation, PJRT_Buffer_Type type,
+                     std::span<const int64_t> dims) const {
+  const auto adopted =
+      plugin_.call(&PJRT_Api::PJRT_Client_BufferFromHostBuffer,
+                   {.client = client_,
+                    .data = data,
+                    .type = type,
+                    .dims = dims.data(),
+                    .num_dims = dims.size(),
+                    .host_buffer_semantics = PJRT_HostBufferSemantics_kMutableZeroCopy,
+                    .device = device});
+  const Release release{shared_from_this()};
+  Buffer buffer({adopted.buffer, release});
+  const Owned<PJRT_Event> done(adopted.done_with_host_buffer, release);
+  if (buffer.host_view() != data) {
+    throw Error(PJRT_Error_Code_UNIMPLEMENTED,
+                "the PJRT plugin cannot share the host's memory. Set LOCKSTEP_COMPILE to always or "
+                "to never.");
+  }
+  plugin_.call(&PJRT_Api::PJRT_Event_OnReady,
+               {.event = done.get(),
+                .callback = [](PJRT_Error* /*error*/, void* freed) { std::free(freed); },
+                .user_arg = allocation});
   return buffer;
 }
 

@@ -50,6 +50,11 @@ class Client : public std::enable_shared_from_this<Client> {
   // Copies row-major `data`, which the caller may reuse as soon as this returns.
   Buffer upload(PJRT_Device* device, const void* data, PJRT_Buffer_Type type,
                 std::span<const int64_t> dims) const;
+  // For a device that is the host: makes `data`, which is aligned to 64 bytes, the buffer's own
+  // memory. The plugin frees `allocation` once neither the buffer nor an output that it was donated
+  // to needs it.
+  Buffer adopt(PJRT_Device* device, void* data, void* allocation, PJRT_Buffer_Type type,
+               std::span<const int64_t> dims) const;
 
   // `replicas` are device ids; with none, the result runs on any one device. `overrides` are fields
   // of XLA's DebugOptions.

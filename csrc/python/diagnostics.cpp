@@ -80,7 +80,21 @@ void hand_spans_to_profiler() {
   }
 }
 
+// `sync` returns before its compile has been counted, and scripts look straight after it.
+void wait_for_compiles() {
+  const py::gil_scoped_release no_gil;
+  if (const runtime::Device* device = runtime::running_device())
+    device->compiler().wait_for_foreground(check_interrupt);
+}
+
+template <auto function>
+auto after_compiles() {
+  wait_for_compiles();
+  return function();
+}
+
 py::object metric_data(std::string_view name) {
+  wait_for_compiles();
   const std::optional<runtime::metrics::Metric> metric = runtime::metrics::metric(name);
   if (!metric) return py::none();
   return py::make_tuple(metric->count, metric->total, py::tuple(py::cast(metric->samples)));
@@ -89,11 +103,11 @@ py::object metric_data(std::string_view name) {
 }  // namespace
 
 void bind_diagnostics(py::module_& module) {
-  module.def("counters", runtime::metrics::counters);
-  module.def("metric_names", runtime::metrics::metric_names);
+  module.def("counters", after_compiles<runtime::metrics::counters>);
+  module.def("metric_names", after_compiles<runtime::metrics::metric_names>);
   module.def("metric_data", metric_data);
-  module.def("clear_counters", runtime::metrics::clear_counters);
-  module.def("clear_metrics", runtime::metrics::clear_metrics);
+  module.def("clear_counters", after_compiles<runtime::metrics::clear_counters>);
+  module.def("clear_metrics", after_compiles<runtime::metrics::clear_metrics>);
 
   py::enum_<events::Kind>(module, "EventKind")
       .value("CUT", events::Kind::kCut)

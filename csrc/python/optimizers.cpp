@@ -1,7 +1,11 @@
 // The loops over all parameters that an optimizer's step would otherwise make in Python.
+#include <pybind11/stl.h>
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "python/bindings.h"
+#include "runtime/process.h"
+#include "tensor/allocation.h"
+#include "tensor/values.h"
 
 namespace lockstep::python {
 namespace {
@@ -39,11 +43,22 @@ bool count_step(const py::list& counts) {
   return true;
 }
 
+// See Device::upload_if_zeros.
+void upload_zeros(const std::vector<at::Tensor>& tensors) {
+  for (const at::Tensor& each : tensors) {
+    if (!each.is_xla() || each.key_set().has(c10::DispatchKey::Python)) continue;
+    const graph::Value old = tensor::read(each);
+    const graph::Value value = tensor::owner_of(each).upload_if_zeros(old);
+    if (&value.result() != &old.result()) tensor::write(each, value);
+  }
+}
+
 }  // namespace
 
 void bind_optimizers(py::module_& module) {
   module.def("are_float32_on_one_device", are_float32_on_one_device);
   module.def("count_step", count_step);
+  module.def("upload_zeros", upload_zeros, WithoutGil());
 }
 
 }  // namespace lockstep::python

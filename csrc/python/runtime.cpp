@@ -1,3 +1,4 @@
+#include <ATen/Context.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/DynamicTypes.h>
 #include <torch/csrc/Exceptions.h>
@@ -26,7 +27,13 @@ void start_with(const py::object& chosen) {
       .store = to_store(chosen.attr("store")),
       .disk_cache = {chosen.attr("cache_folder").cast<std::string>(),
                      chosen.attr("cache_is_read_only").cast<bool>()},
-      .use_kernels = chosen.attr("use_kernels").cast<bool>()};
+      .use_kernels = chosen.attr("use_kernels").cast<bool>(),
+      .compiling = chosen.attr("compiling").cast<runtime::Compiling>(),
+      // Replicas would change tiers at different steps, and so would a run that was resumed.
+      .needs_steady_bits = [has_peers = chosen.attr("has_peers").cast<bool>()] {
+        return has_peers || collectives::has_joined_peers() ||
+               at::globalContext().deterministicAlgorithms();
+      }};
   const py::gil_scoped_release no_gil;
   runtime::start(settings);
 }
@@ -61,6 +68,17 @@ int64_t sync() {
   return 0;
 }
 
+// Exit must not wait for a compile, and static destructors would pull LLVM from under one. A
+// handler that is registered once Python has finished runs before them.
+void leave_compiles_behind() {
+  const auto leave = [](int status, void* /*argument*/) {
+    if (!runtime::Compiler::is_any_busy()) return;
+    std::fflush(nullptr);
+    _exit(status);
+  };
+  on_exit(leave, nullptr);
+}
+
 std::optional<std::array<int64_t, 3>> memory_stats(int index) {
   const runtime::Target& target = runtime::device(index).target();
   const std::optional<pjrt::MemoryStats> stats =
@@ -79,6 +97,10 @@ void bind_runtime(py::module_& module) {
       py::set_error(py::module_::import("torch").attr("OutOfMemoryError"), lack.what());
     }
   });
+  py::enum_<runtime::Compiling>(module, "Compiling")
+      .value("ALWAYS", runtime::Compiling::kAlways)
+      .value("AUTO", runtime::Compiling::kWhenEarned)
+      .value("NEVER", runtime::Compiling::kNever);
   module.def("configure", configure);
   module.def("start_with", start_with);
   module.def("sync_waits", runtime::switches::sync_waits);
@@ -100,6 +122,7 @@ void bind_runtime(py::module_& module) {
 
   py::enum_<runtime::Mode>(module, "Mode")
       .value("LAZY", runtime::Mode::kLazy)
+      .value("ONE_STEP", runtime::Mode::kOneStep)
       .value("EAGER", runtime::Mode::kEager)
       .value("WHOLE_GRAPH", runtime::Mode::kWholeGraph);
   module.def("mode", [] { return runtime::mode_of(runtime::current_index()).load(); });
@@ -137,6 +160,7 @@ void bind_runtime(py::module_& module) {
     END_HANDLE_TH_ERRORS_PYBIND
   });
 
+  module.def("leave_compiles_behind", [] { Py_AtExit(leave_compiles_behind); });
   // An exception in an atexit function leaves the exit status at 0.
   module.def("fail_at_exit", [] { Py_AtExit([] { _exit(1); }); });
 }

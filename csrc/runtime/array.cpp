@@ -21,16 +21,9 @@ std::string Failure::message() const {
 }
 
 Array::~Array() {
-  if (abandoned) buffer.abandon();
+  if (abandoned) memory.abandon();
 }
 
 void abandon_arrays() { abandoned = true; }
-
-HostContents::HostContents(const pjrt::Buffer& buffer, graph::Shape shape)
-    : view_(static_cast<const std::byte*>(buffer.host_view())) {
-  if (view_ != nullptr || shape.size() == 0) return;
-  copy_.resize(shape.bytes());
-  buffer.download(copy_);
-}
 
 }  // namespace lockstep::runtime

@@ -1,4 +1,4 @@
-// The contents of a computed value, and their way to and from the host.
+// The contents of a computed value.
 #pragma once
 
 #include <atomic>
@@ -6,7 +6,7 @@
 #include <memory>
 
 #include "graph/node.h"
-#include "pjrt/client.h"
+#include "runtime/memory.h"
 #include "runtime/task_queue.h"
 
 namespace lockstep::runtime {
@@ -27,25 +27,12 @@ struct Failure {
 struct Array final : graph::Data {
   ~Array() override;
 
-  pjrt::Buffer buffer;
+  Memory memory;
   std::shared_ptr<Failure> failure;
   TaskQueue::Ticket ticket = 0;
 };
 
 inline Array& array(const std::shared_ptr<graph::Data>& data) { return static_cast<Array&>(*data); }
-
-// A value's row-major contents in host memory. They are borrowed if the device is the host, so
-// the buffer must outlive this.
-class HostContents {
- public:
-  HostContents(const pjrt::Buffer& buffer, graph::Shape shape);
-
-  const std::byte* data() const { return view_ != nullptr ? view_ : copy_.data(); }
-
- private:
-  const std::byte* view_;
-  std::vector<std::byte> copy_;
-};
 
 // In a forked child the plugin's threads are gone, so buffers must not be handed back to it.
 void abandon_arrays();

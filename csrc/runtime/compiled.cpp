@@ -1,15 +1,10 @@
 #include "runtime/compiled.h"
 
-#include <unistd.h>
-
-#include <fstream>
-
 #include "graph/collectives.h"
 #include "graph/passes/donation.h"
 #include "graph/passes/index_checks.h"
 #include "graph/passes/scalars.h"
 #include "pjrt/compile_options.h"
-#include "runtime/array.h"
 #include "runtime/diagnosis/metrics.h"
 #include "runtime/target.h"
 #include "stablehlo/printer.h"
@@ -29,20 +24,10 @@ std::vector<int> replicas_of(const Platform& platform, const graph::Function& fu
   return ids;
 }
 
-void dump_if_asked(const std::string& name, const std::string& text) {
-  const std::filesystem::path folder = switches::dump_folder();
-  if (folder.empty()) return;
-  std::error_code ignored;
-  std::filesystem::create_directories(folder, ignored);
-  const auto path = folder / (std::to_string(getpid()) + "_" + name + ".mlir");
-  if (!(std::ofstream(path) << text))
-    std::fprintf(stderr, "torch_xla: LOCKSTEP_DUMP_DIR: cannot write %s\n", path.c_str());
-}
-
 pjrt::Executable load_or_compile(const Platform& platform, const std::string& text,
-                                 std::span<const int> replicas) {
+                                 std::span<const int> replicas, const char* metric) {
   const auto compile = [&] {
-    const metrics::Timer timer("CompileTime");
+    const metrics::Timer timer(metric);
     return platform.compile(text, replicas);
   };
   const DiskCache& cache = platform.disk_cache();
@@ -68,42 +53,61 @@ pjrt::Executable load_or_compile(const Platform& platform, const std::string& te
   return executable;
 }
 
-// What the passes have added to a function's parameters and outputs.
-struct Additions {
-  size_t own_outputs;
-  int64_t check_count;
+// What a run must know of a function, after its nodes have gone.
+struct Signature {
+  explicit Signature(const graph::Function& function)
+      : output_count(function.outputs.size()),
+        is_ordered_by_data(!find_collectives(function).empty()) {
+    for (const graph::Value& parameter : function.parameters)
+      parameters.push_back(parameter.shape());
+    for (const graph::Node* check : find_checks(function))
+      checks.emplace_back(check->results().front().id, check->as<graph::op::Check>());
+  }
+
+  std::vector<graph::Shape> parameters;
+  size_t output_count;
+  // The passes add an output with their extremes.
+  std::vector<std::pair<int32_t, graph::op::Check>> checks;
   bool is_ordered_by_data;
 };
 
 class Compiled final : public Executable {
  public:
-  Compiled(pjrt::Executable executable, Additions additions, uint64_t fingerprint)
+  Compiled(pjrt::Executable executable, Signature signature, uint64_t fingerprint)
       : executable_(std::move(executable)),
-        additions_(additions),
+        signature_(std::move(signature)),
         needed_bytes_(executable_.needed_bytes()),
         fingerprint_(fingerprint) {}
 
-  Results run(const Target& target, std::span<const pjrt::Buffer* const> arguments,
+  Results run(const Target& target, std::span<Memory* const> arguments,
               std::span<const uint64_t> scalars) const override {
     std::vector<PJRT_Buffer*> handles;
     handles.reserve(arguments.size() + 1);
-    for (const pjrt::Buffer* argument : arguments) handles.push_back(argument->get());
+    for (size_t i = 0; i < arguments.size(); ++i)
+      handles.push_back(arguments[i]->buffer(target, signature_.parameters[i]).get());
     std::vector<uint64_t> words(scalars.begin(), scalars.end());
-    if (additions_.is_ordered_by_data) words.push_back(1);
-    pjrt::Buffer packed;
+    if (signature_.is_ordered_by_data) words.push_back(1);
+    Memory packed;
     if (!words.empty()) {
-      packed = target.upload(graph::packed_scalars_shape(words.size()), words.data());
-      handles.push_back(packed.get());
+      const graph::Shape shape = graph::packed_scalars_shape(words.size());
+      packed = target.upload(shape, words.data());
+      handles.push_back(packed.buffer(target, shape).get());
     }
 
-    Results results{executable_.run(target.device, handles)};
-    if (additions_.check_count > 0) {
-      const graph::Shape shape(graph::DType::kI64, {2 * additions_.check_count});
-      const HostContents contents(results.outputs[additions_.own_outputs], shape);
+    Results results;
+    for (pjrt::Buffer& output : executable_.run(target.device, handles))
+      results.outputs.emplace_back(std::move(output));
+    if (!signature_.checks.empty()) {
+      const HostContents contents(results.outputs[signature_.output_count],
+                                  {graph::DType::kI64, {2 * std::ssize(signature_.checks)}});
       const auto* extremes = reinterpret_cast<const int64_t*>(contents.data());
-      results.extremes.assign(extremes, extremes + shape.size());
+      for (const auto& [id, check] : signature_.checks) {
+        if (const std::exception_ptr verdict = verdict_of(check, extremes[0], extremes[1]))
+          results.broken_checks.push_back({id, verdict});
+        extremes += 2;
+      }
     }
-    results.outputs.resize(additions_.own_outputs);
+    results.outputs.resize(signature_.output_count);
     return results;
   }
 
@@ -112,7 +116,7 @@ class Compiled final : public Executable {
 
  private:
   pjrt::Executable executable_;
-  Additions additions_;
+  Signature signature_;
   int64_t needed_bytes_;
   uint64_t fingerprint_;
 };
@@ -127,15 +131,14 @@ std::string stablehlo_of(const Platform& platform, const graph::Function& functi
 }
 
 std::unique_ptr<Executable> make_compiled(const Platform& platform, graph::Function function,
-                                          const std::string& name) {
-  const Additions additions{function.outputs.size(), std::ssize(find_checks(function)),
-                            !find_collectives(function).empty()};
+                                          const char* metric) {
+  Signature signature(function);
   const std::vector<int> replicas = replicas_of(platform, function);
   const std::string text = stablehlo_of(platform, function);
   function = {};  // The compiler needs the memory more.
-  dump_if_asked(name, text);
-  return std::make_unique<Compiled>(load_or_compile(platform, text, replicas), additions,
-                                    std::hash<std::string>()(text));
+
+  return std::make_unique<Compiled>(load_or_compile(platform, text, replicas, metric),
+                                    std::move(signature), std::hash<std::string>()(text));
 }
 
 }  // namespace lockstep::runtime

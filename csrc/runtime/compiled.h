@@ -8,8 +8,8 @@ namespace lockstep::runtime {
 // The text that the compiler gets.
 std::string stablehlo_of(const Platform& platform, const graph::Function& function);
 
-// Takes it from the disk cache if it can.
+// Takes it from the disk cache if it can. Otherwise `metric` gets the compile's time.
 std::unique_ptr<Executable> make_compiled(const Platform& platform, graph::Function function,
-                                          const std::string& name);
+                                          const char* metric);
 
 }  // namespace lockstep::runtime

@@ -14,6 +14,8 @@ namespace {
 // Recording may run this far ahead of the running program. Each one that waits holds its inputs.
 constexpr TaskQueue::Ticket kWaitingPrograms = 2;
 
+constexpr const char* kLoop = "a loop with no sync()";
+
 [[noreturn]] void refuse_to_split(const std::string& cause) {
   throw std::runtime_error(cause +
                            " would split the graph inside torch_xla.compile(full_graph=True). Move "
@@ -58,7 +60,7 @@ graph::Value Device::upload(graph::Shape shape, const void* row_major) {
   const metrics::Timer timer("TransferToDeviceTime");
   const spans::Scope span(spans::Track::kTransfers, target_.index, "xla::upload");
   auto array = std::make_shared<Array>();
-  array->buffer = target_.upload(shape, row_major);
+  array->memory = target_.upload(shape, row_major);
   const std::scoped_lock lock(mutex_);
   upload_bytes_ += shape.bytes();
   return graph::data(shape, std::move(array));
@@ -74,13 +76,14 @@ graph::Value Device::upload_if_zeros(const graph::Value& value) {
   if (!is_zeros) return value;
   // This is no batch that the step will drop, so it does not count towards the limit on uploads.
   auto zeros = std::make_shared<Array>();
-  zeros->buffer =
+  zeros->memory =
       target_.upload(value.shape(), std::vector<std::byte>(value.shape().bytes()).data());
   return graph::data(value.shape(), std::move(zeros));
 }
 
 void Device::track(Lock lock, const std::shared_ptr<Holder>& holder, const graph::Value& written) {
   if (std::exchange(holder->last_write_, ++writes_) == 0) written_.push_back(holder);
+  loops_.on_write(holder->trail_, written.is_pending());
   if (spans::are_kept() && !recording_since_) recording_since_ = spans::Clock::now();
   if (mode() == Mode::kWholeGraph) return;
   if (mode() == Mode::kEager) {
@@ -92,6 +95,8 @@ void Device::track(Lock lock, const std::shared_ptr<Holder>& holder, const graph
     // Each program that waits would hold as much again.
     if (cut_all(std::move(lock), "too much pending work") != 0 && holds_much)
       wait_for(launcher_.last_pushed());
+  } else if (loops_.is_cut_due() && mode() == Mode::kLazy) {
+    cut_all(std::move(lock), kLoop);
   }
 }
 
@@ -179,6 +184,7 @@ std::vector<HostContents> Device::read(std::span<const graph::Value> values) {
     // A read recurs at the same place in each pass of a loop, which the hard limit would not.
     cut_all(std::move(lock), events::ReadingFor::cause(), std::move(pending));
   } else {
+    loops_.on_wait_for_device();
     cut(std::move(lock), events::ReadingFor::cause(), std::move(pending));
   }
 
@@ -191,14 +197,14 @@ std::vector<HostContents> Device::read(std::span<const graph::Value> values) {
     wait_for(array.ticket);
     raise_unseen_failure();
     if (array.failure) array.failure->raise();
-    contents.emplace_back(array.buffer, value.shape());
+    contents.emplace_back(array.memory, value.shape());
   }
   return contents;
 }
 
 void Device::cancel() {
   cancelled_ = true;
-  compiler_.wait_until_idle(check_interrupt_);
+
   // A native collective whose members will not come never returns.
   if (!peers()) wait_for(launcher_.last_pushed());
 }
@@ -220,6 +226,7 @@ int64_t Device::cut_all(Lock lock, const char* cause, graph::Values roots) {
   writes_ = 0;
   upload_bytes_ = 0;
   backward_passes_ = 0;
+  loops_.on_cut(cause == std::string_view(kLoop));
   return cut(std::move(lock), cause, std::move(roots));
 }
 
@@ -228,9 +235,10 @@ int64_t Device::cut(Lock lock, const char* cause, graph::Values roots) {
   if (roots.empty()) return 0;
 
   graph::Trace trace = graph::trace(roots);
-  bool is_new = false;
-  const std::shared_ptr<const Program> program = compiler_.find(std::move(trace.key), &is_new);
-  const auto work = std::make_shared<Launch>(Launch::of(trace));
+  const Compiler::Choice choice = compiler_.choose(trace, target_.index);
+  const std::shared_ptr<const Program>& program = choice.program;
+  const auto work = std::make_shared<Launch>(Launch::of(trace, choice.tier));
+  if (is_hurried_ && is_idle()) is_hurried_ = false;
   // Pushing under the mutex keeps programs, and so collectives, in the order they were recorded.
   const TaskQueue::Ticket ticket =
       launcher_.push_quietly([this, program, work] { launch(program, *work); });
@@ -241,24 +249,50 @@ int64_t Device::cut(Lock lock, const char* cause, graph::Values roots) {
   const int64_t step = steps_;
   const auto since = std::exchange(recording_since_, std::nullopt);
   lock.unlock();
-  launcher_.wake();
-
   if (since)
     spans::add(
         {spans::Track::kRecording, target_.index, "xla::record", *since, spans::Clock::now()});
-  compiler_.wait_aloud(*program, trace.op_count, check_interrupt_);
-  if (is_new || cause == std::string_view(events::kRead) || events::explaining > 0)
+  if (choice.tier == Tier::kEvaluated && program->evaluator()->estimate().is_brief) {
+    launcher_.run_here_or_wake(ticket);
+  } else {
+    launcher_.wake();
+  }
+  // A promoted program is waited for here, where Ctrl-C can end the wait.
+  if (choice.tier == Tier::kCompiled && program->evaluator() != nullptr) {
+    try {
+      compiler_.wait(*program, check_interrupt_);
+    } catch (...) {
+      is_hurried_ = true;
+      throw;
+    }
+  }
+  if (choice.is_new || cause == std::string_view(events::kRead) || events::explaining > 0)
     events::tell({.kind = events::Kind::kCut,
                   .detail = cause,
                   .program = program->number(),
                   .ops = trace.op_count,
-                  .is_new = is_new,
+                  .is_new = choice.is_new,
                   .step = step});
   if (ticket > kWaitingPrograms + 1) wait_for(ticket - kWaitingPrograms - 1);
   return program->number();
 }
 
-void Device::launch(const std::shared_ptr<const Program>& program, const Launch& launch) {
+// False if it has given up.
+bool Device::await_compile(const Program& program) const {
+  struct GivenUp {};
+  try {
+    compiler_.wait(program, [&] {
+      if (cancelled_ || (is_hurried_ && program.evaluator() != nullptr)) throw GivenUp();
+    });
+    return true;
+  } catch (const GivenUp&) {
+    return false;
+  }
+}
+
+void Device::launch(const std::shared_ptr<const Program>& program, Launch& launch) {
+  if (launch.tier == Tier::kCompiled && !cancelled_)
+    launch.tier = await_compile(*program) ? program->nearest_to(launch.tier) : Tier::kEvaluated;
   if (cancelled_) {
     const auto failure = std::make_shared<Failure>(std::make_exception_ptr(
         std::runtime_error("this value was never computed, because the process is exiting")));

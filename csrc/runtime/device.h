@@ -8,6 +8,7 @@
 
 #include "runtime/compiler.h"
 #include "runtime/diagnosis/spans.h"
+#include "runtime/loop_finder.h"
 #include "runtime/peers.h"
 
 namespace lockstep::runtime {
@@ -22,6 +23,7 @@ class Holder {
   friend class Device;
   // The number of the latest write, or 0 if there has been none since the last whole cut.
   int64_t last_write_ = 0;
+  LoopFinder::Trail trail_;
 };
 
 // A loop that never syncs is cut at these limits, or at a host read past half of one.
@@ -33,6 +35,8 @@ struct Limits {
 
 enum class Mode : uint8_t {
   kLazy,
+  // The same, but a loop is not cut for being one.
+  kOneStep,
   // Every write is cut.
   kEager,
   // Nothing is cut on its own account, and a sync or a read that would compute is an error.
@@ -70,6 +74,14 @@ class Device {
   template <class Look>
   auto inspect(Look look) {
     const std::scoped_lock lock(mutex_);
+    return look();
+  }
+
+  // The same for an op that takes `holder` as an input.
+  template <class Look>
+  auto take_input(Holder& holder, bool is_for_autograd, Look look) {
+    const std::scoped_lock lock(mutex_);
+    is_for_autograd ? loops_.on_read_for_autograd() : loops_.on_read(holder.trail_);
     return look();
   }
 
@@ -132,7 +144,8 @@ class Device {
   void track(Lock lock, const std::shared_ptr<Holder>& holder, const graph::Value& written);
   int64_t cut_all(Lock lock, const char* cause, graph::Values roots = {});
   int64_t cut(Lock lock, const char* cause, graph::Values roots = {});
-  void launch(const std::shared_ptr<const Program>& program, const Launch& launch);
+  void launch(const std::shared_ptr<const Program>& program, Launch& launch);
+  bool await_compile(const Program& program) const;
   void wait_for(TaskQueue::Ticket ticket);
   Mode mode() const { return mode_of(target_.index).load(std::memory_order_relaxed); }
   void raise_unseen_failure();
@@ -145,6 +158,7 @@ class Device {
 
   std::mutex mutex_;
   std::vector<std::weak_ptr<Holder>> written_;
+  LoopFinder loops_;
   graph::Value last_effect_;
   graph::Ints effect_replicas_;
   std::shared_ptr<Peers> peers_;
@@ -157,6 +171,8 @@ class Device {
   std::optional<spans::Clock::time_point> recording_since_;
   std::vector<std::shared_ptr<Failure>> failures_;
   std::atomic<bool> cancelled_{false};
+  // Set from an interrupt of the wait for a promoted program until the device is idle.
+  std::atomic<bool> is_hurried_{false};
 
   TaskQueue launcher_{"xla-launch"};
 };

@@ -5,11 +5,9 @@
 #include <exception>
 
 #include "graph/operations.h"
-#include "pjrt/client.h"
+#include "runtime/memory.h"
 
 namespace lockstep::runtime {
-
-struct Target;
 
 // Null if the extremes pass the check. A bad index gives a std::out_of_range.
 std::exception_ptr verdict_of(const graph::op::Check& check, int64_t least, int64_t greatest);
@@ -22,10 +20,14 @@ struct StoppedByCheck : std::exception {
 
 class Executable {
  public:
+  struct BrokenCheck {
+    // The number of the check's result in the key.
+    int32_t id;
+    std::exception_ptr verdict;
+  };
   struct Results {
-    std::vector<pjrt::Buffer> outputs;
-    // The least and the greatest value of each check, in the order of graph::find_checks.
-    graph::Ints extremes;
+    std::vector<Memory> outputs;
+    std::vector<BrokenCheck> broken_checks;
   };
 
   Executable() = default;
@@ -34,12 +36,27 @@ class Executable {
   virtual ~Executable() = default;
 
   // Returns when the run has finished. Donated arguments are unusable afterwards. Thread-safe.
-  virtual Results run(const Target& target, std::span<const pjrt::Buffer* const> arguments,
+  virtual Results run(const Target& target, std::span<Memory* const> arguments,
                       std::span<const uint64_t> scalars) const = 0;
   // What a run allocates, or 0 if that is not known.
   virtual int64_t needed_bytes() const = 0;
   // Equal between processes whose executables may run native collectives together.
-  virtual uint64_t fingerprint() const = 0;
+  virtual uint64_t fingerprint() const { return 0; }
+};
+
+// One that needed no compile. Its bits do not depend on where the graph was cut.
+class Evaluator : public Executable {
+ public:
+  // Reckoned from the graph alone, so that nothing that depends on it depends on the clock.
+  struct Estimate {
+    double run_seconds;
+    // Infinite if the compiled program would be no faster.
+    double compile_seconds;
+    // Whether it runs on one thread, and in less time than another takes to wake.
+    bool is_brief;
+    int64_t held_bytes;
+  };
+  virtual Estimate estimate() const = 0;
 };
 
 }  // namespace lockstep::runtime

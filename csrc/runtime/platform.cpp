@@ -12,20 +12,17 @@
 namespace lockstep::runtime {
 
 Platform::Platform(std::shared_ptr<const pjrt::Client> client, const Settings& settings)
-    : client_(std::move(client)),
-      compiler_options_(settings.compiler_options),
-      disk_cache_(settings.disk_cache) {
+    : client_(std::move(client)), settings_(settings) {
   for (PJRT_Device* each : client_->devices()) device_ids_.push_back(client_->id_of(each));
   std::ranges::sort(device_ids_);
   // Excess precision would make bf16 results depend on what XLA fuses.
-  compiler_options_.emplace("xla_allow_excess_precision", false);
-  if (!disk_cache_.folder.empty())
-    disk_cache_.folder += " " + client_->kind_of(client_->addressable_devices().front());
+  settings_.compiler_options.emplace("xla_allow_excess_precision", false);
+  if (!settings_.disk_cache.folder.empty())
+    settings_.disk_cache.folder += " " + client_->kind_of(client_->addressable_devices().front());
 }
 
-std::unique_ptr<Executable> Platform::prepare(graph::Function function,
-                                              const std::string& name) const {
-  return make_compiled(*this, std::move(function), name);
+std::unique_ptr<Executable> Platform::prepare(graph::Function function, const char* metric) const {
+  return make_compiled(*this, std::move(function), metric);
 }
 
 graph::Function Platform::lower(const graph::Function& function) const {

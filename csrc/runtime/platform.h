@@ -2,7 +2,7 @@
 // can do better derives from it. Portable code asks it for behaviour, never for its name.
 #pragma once
 
-#include "graph/function.h"
+#include "graph/trace.h"
 #include "runtime/executable.h"
 #include "runtime/settings.h"
 
@@ -20,12 +20,20 @@ class Platform {
   Platform& operator=(const Platform&) = delete;
   virtual ~Platform() = default;
 
+  // Whether it has a first tier, which runs a graph without a compile and on the host's memory.
+  virtual bool evaluates() const { return false; }
+  // Null if the graph needs the compiler. The key must outlive the result. For `births`, see
+  // graph::Trace.
+  virtual std::unique_ptr<Evaluator> evaluator(const graph::Key& /*key*/,
+                                               std::span<const uint64_t> /*births*/) const {
+    return nullptr;
+  }
+
   // Makes a function runnable, by default with the plugin's compiler. That uses the next three.
-  virtual std::unique_ptr<Executable> prepare(graph::Function function,
-                                              const std::string& name) const;
+  virtual std::unique_ptr<Executable> prepare(graph::Function function, const char* metric) const;
   // The passes, after which StableHLO has every node.
   virtual graph::Function lower(const graph::Function& function) const;
-  virtual pjrt::Options compiler_options() const { return compiler_options_; }
+  virtual pjrt::Options compiler_options() const { return settings_.compiler_options; }
   virtual pjrt::Executable compile(const std::string& stablehlo,
                                    std::span<const int> replicas) const;
 
@@ -33,6 +41,8 @@ class Platform {
   virtual uint64_t most_bytes() const { return UINT64_MAX; }
   // Whether that much could be had now.
   virtual bool has_room(PJRT_Device* device, int64_t bytes) const;
+  // Whether compiled programs hold so much of something scarce that some must go.
+  virtual bool is_crowded() const { return false; }
   // Called before every upload and every run.
   virtual void before_allocating() const {}
   // Whether the host reads a buffer where it lies, so that its size costs nothing.
@@ -54,15 +64,15 @@ class Platform {
   const pjrt::Client& client() const { return *client_; }
   // Those of the whole job, in ascending order. A device's place here is its rank.
   const std::vector<int>& device_ids() const { return device_ids_; }
-  const DiskCache& disk_cache() const { return disk_cache_; }
+  const DiskCache& disk_cache() const { return settings_.disk_cache; }
+  const Settings& settings() const { return settings_; }
 
  private:
   using AnyFunction = void();
 
   std::shared_ptr<const pjrt::Client> client_;
   std::vector<int> device_ids_;
-  pjrt::Options compiler_options_;
-  DiskCache disk_cache_;
+  Settings settings_;
   std::vector<std::pair<const void*, AnyFunction*>> specialised_;
 };
 

@@ -49,8 +49,14 @@ void start(const Settings& settings) {
   if (started != nullptr) return;
   const std::shared_ptr<const pjrt::Client> client = open_client(settings);
   const auto own = platforms.find(client->platform());
-  started = new Runtime(own != platforms.end() ? own->second(client, settings)
-                                               : std::make_unique<Platform>(client, settings));
+  auto made = own != platforms.end() ? own->second(client, settings)
+                                     : std::make_unique<Platform>(client, settings);
+  if (settings.compiling == Compiling::kNever && !made->evaluates()) {
+    throw std::invalid_argument(
+        "LOCKSTEP_COMPILE is 'never', but this device has only its compiler. Programs run without "
+        "one on the CPU alone, with LOCKSTEP_HOST_KERNELS on.");
+  }
+  started = new Runtime(std::move(made));
   pthread_atfork(nullptr, nullptr, [] {
     forked = true;
     abandon_arrays();

@@ -14,7 +14,8 @@ std::exception_ptr cause_of(const std::exception& error, const std::string& prog
   if (const auto* stopped = dynamic_cast<const StoppedByCheck*>(&error)) return stopped->verdict;
   const std::string message = program + " failed: " + error.what();
   const auto* reported = dynamic_cast<const pjrt::Error*>(&error);
-  if (reported != nullptr && reported->code() == PJRT_Error_Code_RESOURCE_EXHAUSTED)
+  if (dynamic_cast<const OutOfMemory*>(&error) != nullptr ||
+      (reported != nullptr && reported->code() == PJRT_Error_Code_RESOURCE_EXHAUSTED))
     return std::make_exception_ptr(OutOfMemory(message));
   return std::make_exception_ptr(std::runtime_error(message));
 }
@@ -29,48 +30,50 @@ std::string signature(const graph::Node& node) {
 
 }  // namespace
 
-Launch Launch::of(graph::Trace& trace) {
-  Launch launch{std::move(trace.arguments), std::move(trace.scalars)};
+Launch Launch::of(graph::Trace& trace, Tier tier) {
+  Launch launch{tier, std::move(trace.arguments), std::move(trace.scalars)};
   launch.outputs.resize(trace.outputs.size());
   for (auto& output : launch.outputs) output = std::make_shared<Array>();
   return launch;
 }
 
-void Program::prepare(const Platform& platform) noexcept {
+void Program::prepare_evaluator(const Platform& platform, std::span<const uint64_t> births) {
+  evaluator_ = platform.evaluator(key_, births);
+}
+
+void Program::compile(const Platform& platform) noexcept {
   const spans::Scope span(spans::Track::kCompiler, 0, "xla::compile", name());
   try {
     graph::Function function = graph::decode(key_);
-    has_effects_ = !function.effects.empty();
-    for (const graph::Value& parameter : function.parameters) {
-      parameter_shapes_.push_back(parameter.shape());
-    }
-    for (const graph::Node* check : find_checks(function)) {
-      checks_.push_back(check->as<graph::op::Check>());
-    }
     const std::hash<std::string> hash;
     std::string signatures;
     for (const graph::Node* call : find_collectives(function)) {
       signatures += signature(*call);
       if (!first_call_) first_call_ = {call->as<graph::op::Collective>(), hash(signatures), 0};
     }
-    executable_ = platform.prepare(std::move(function), name());
+    compiled_ =
+        platform.prepare(std::move(function), evaluator_ ? "BackgroundCompileTime" : "CompileTime");
     if (first_call_)
       first_call_->program_fingerprint =
-          hash(signatures + std::to_string(executable_->fingerprint()));
+          hash(signatures + std::to_string(compiled_->fingerprint()));
   } catch (const std::exception& error) {
     compile_error_ = error.what();
+    if (evaluator_) {
+      std::fprintf(stderr, "torch_xla: warning: %s did not compile, and goes on without: %s\n",
+                   name().c_str(), error.what());
+    }
   }
 }
 
 bool Program::can_run(const Launch& launch) const {
-  return executable_ && std::ranges::none_of(launch.arguments, [](const auto& argument) {
+  return has(launch.tier) && std::ranges::none_of(launch.arguments, [](const auto& argument) {
            return array(argument).failure != nullptr;
          });
 }
 
 Outcome Program::run(const Target& target, const Launch& launch) const noexcept {
   try {
-    if (!executable_) throw std::runtime_error("it did not compile: " + compile_error_);
+    if (!has(launch.tier)) throw std::runtime_error("it did not compile: " + compile_error_);
     return execute(target, launch);
   } catch (const std::exception& error) {
     return fail(launch, cause_of(error, name()));
@@ -85,44 +88,45 @@ Outcome Program::fail(const Launch& launch, std::exception_ptr error) const {
 Outcome Program::execute(const Target& target, const Launch& launch) const {
   const metrics::Timer timer("ExecuteTime");
   const spans::Scope span(spans::Track::kDevice, target.index, "xla::run", name());
-  std::list<pjrt::Buffer> stand_ins;
-  std::vector<const pjrt::Buffer*> arguments;
+  if (launch.tier == Tier::kEvaluated) metrics::count("EvaluatedPrograms");
+  std::list<Memory> stand_ins;
+  std::vector<Memory*> arguments;
   arguments.reserve(launch.arguments.size());
-  bool poisoned = false;
+  graph::Values parameters;
   for (size_t i = 0; i < launch.arguments.size(); ++i) {
-    const Array& argument = array(launch.arguments[i]);
+    Array& argument = array(launch.arguments[i]);
     if (!argument.failure) {
-      arguments.push_back(&argument.buffer);
+      arguments.push_back(&argument.memory);
       continue;
     }
-    // Peers must never be sent numbers that were computed from a stand-in.
-    if (has_effects_) return fail_all(launch, argument.failure);
-    poisoned = true;
-    const std::vector<std::byte> zeros(parameter_shapes_[i].bytes());
-    arguments.push_back(&stand_ins.emplace_back(target.upload(parameter_shapes_[i], zeros.data())));
+    if (parameters.empty()) {
+      // Peers must never be sent numbers that were computed from a stand-in.
+      if (has_effects()) return fail_all(launch, argument.failure);
+      parameters = graph::decode(key_).parameters;
+    }
+    const std::vector<std::byte> zeros(parameters[i].shape().bytes());
+    arguments.push_back(
+        &stand_ins.emplace_back(target.upload(parameters[i].shape(), zeros.data())));
   }
 
-  auto [outputs, extremes] = executable_->run(target, arguments, launch.scalars);
-  for (size_t i = 0; i < launch.outputs.size(); ++i) {
-    array(launch.outputs[i]).buffer = std::move(outputs[i]);
-  }
-  std::vector<std::shared_ptr<Failure>> bad_checks(checks_.size());
-  for (size_t i = 0; i < checks_.size(); ++i) {
-    if (const auto error = verdict_of(checks_[i], extremes[2 * i], extremes[(2 * i) + 1])) {
-      bad_checks[i] = std::make_shared<Failure>(error);
-      poisoned = true;
-    }
-  }
-  return poisoned ? poison_dependents(launch, std::move(bad_checks)) : Outcome{};
+  auto [outputs, broken_checks] = executable(launch.tier)->run(target, arguments, launch.scalars);
+  for (size_t i = 0; i < launch.outputs.size(); ++i)
+    array(launch.outputs[i]).memory = std::move(outputs[i]);
+  if (stand_ins.empty() && broken_checks.empty()) return {};
+  return poison_dependents(launch, broken_checks);
+}
+
+bool Program::has_effects() const {
+  return std::ranges::any_of(graph::records_of(key_), &graph::Record::has_effect);
 }
 
 Outcome Program::fail_all(const Launch& launch, const std::shared_ptr<Failure>& failure) const {
   for (const auto& output : launch.outputs) array(output).failure = failure;
-  return {.effects_failure = has_effects_ ? failure : nullptr};
+  return {.effects_failure = has_effects() ? failure : nullptr};
 }
 
 Outcome Program::poison_dependents(const Launch& launch,
-                                   std::vector<std::shared_ptr<Failure>> bad_checks) const {
+                                   std::span<const Executable::BrokenCheck> broken_checks) const {
   const graph::Function function = graph::decode(key_);
   std::vector<const graph::Node*> sources;
   std::vector<std::shared_ptr<Failure>> failures;
@@ -133,15 +137,16 @@ Outcome Program::poison_dependents(const Launch& launch,
     }
   }
   Outcome outcome;
-  const std::vector<const graph::Node*> checks = find_checks(function);
-  for (size_t i = 0; i < checks.size(); ++i) {
-    if (!bad_checks[i]) continue;
+  for (const graph::Node* check : find_checks(function)) {
+    const auto broken =
+        std::ranges::find(broken_checks, check->results().front().id, &Executable::BrokenCheck::id);
+    if (broken == broken_checks.end()) continue;
     // An index that was itself computed from poisoned values is no error of its own.
-    const graph::Function up_to_check{.outputs = checks[i]->operands};
+    const graph::Function up_to_check{.outputs = check->operands};
     if (find_dependents(up_to_check, sources).front() >= 0) continue;
-    if (!outcome.failure) outcome.failure = bad_checks[i];
-    sources.push_back(checks[i]);
-    failures.push_back(std::move(bad_checks[i]));
+    sources.push_back(check);
+    failures.push_back(std::make_shared<Failure>(broken->verdict));
+    if (!outcome.failure) outcome.failure = failures.back();
   }
   const graph::Ints dependents = find_dependents(function, sources);
   for (size_t i = 0; i < dependents.size(); ++i) {

@@ -10,10 +10,13 @@
 
 namespace lockstep::runtime {
 
+enum class Tier : uint8_t { kEvaluated, kCompiled };
+
 struct Launch {
   // Takes the trace's arguments and scalars, and makes an empty array for each of its outputs.
-  static Launch of(graph::Trace& trace);
+  static Launch of(graph::Trace& trace, Tier tier);
 
+  Tier tier;
   std::vector<std::shared_ptr<graph::Data>> arguments;
   std::vector<uint64_t> scalars;
   std::vector<std::shared_ptr<graph::Data>> outputs;
@@ -35,16 +38,28 @@ struct FirstCall : graph::op::Collective {
 
 class Program {
  public:
-  Program(graph::Key key, int64_t number) : key_(std::move(key)), number_(number) {}
+  Program(graph::Key key, int64_t number, int64_t op_count)
+      : key_(std::move(key)), number_(number), op_count_(op_count) {}
+  Program(const Program&) = delete;
+  Program& operator=(const Program&) = delete;
 
   const graph::Key& key() const { return key_; }
   int64_t number() const { return number_; }
+  int64_t op_count() const { return op_count_; }
+  std::string name() const { return "program_" + std::to_string(number_); }
 
+  // Takes no time to speak of. Call it before the program is shared.
+  void prepare_evaluator(const Platform& platform, std::span<const uint64_t> births);
+  // Null if the program must be compiled.
+  const Evaluator* evaluator() const { return evaluator_.get(); }
   // A failure is kept for `run` to report.
-  void prepare(const Platform& platform) noexcept;
+  void compile(const Platform& platform) noexcept;
 
-  // These three are for a program that has been prepared.
-  int64_t needed_bytes() const { return executable_ ? executable_->needed_bytes() : 0; }
+  // These are for a tier that is ready.
+  bool has(Tier tier) const { return executable(tier) != nullptr; }
+  // A program that did not compile goes on being evaluated, if it can be.
+  Tier nearest_to(Tier tier) const { return evaluator_ && !has(tier) ? Tier::kEvaluated : tier; }
+  int64_t needed_bytes(Tier tier) const { return has(tier) ? executable(tier)->needed_bytes() : 0; }
   const std::optional<FirstCall>& first_call() const { return first_call_; }
   // Whether a program with effects would be launched at all.
   bool can_run(const Launch& launch) const;
@@ -57,22 +72,24 @@ class Program {
   Outcome fail(const Launch& launch, std::exception_ptr error) const;
   Outcome fail_all(const Launch& launch, const std::shared_ptr<Failure>& failure) const;
 
-  // The compile thread's task for this program.
-  TaskQueue::Ticket prepared = 0;
+  // The compile thread's task for this program, if it has had one.
+  std::atomic<TaskQueue::Ticket> compile_ticket{0};
 
  private:
   Outcome execute(const Target& target, const Launch& launch) const;
   Outcome poison_dependents(const Launch& launch,
-                            std::vector<std::shared_ptr<Failure>> bad_checks) const;
-  std::string name() const { return "program_" + std::to_string(number_); }
+                            std::span<const Executable::BrokenCheck> broken_checks) const;
+  const Executable* executable(Tier tier) const {
+    return tier == Tier::kEvaluated ? evaluator_.get() : compiled_.get();
+  }
+  bool has_effects() const;
 
   graph::Key key_;
   int64_t number_;
-  std::unique_ptr<Executable> executable_;
+  int64_t op_count_;
+  std::unique_ptr<Evaluator> evaluator_;
+  std::unique_ptr<Executable> compiled_;
   std::string compile_error_;
-  std::vector<graph::Shape> parameter_shapes_;
-  std::vector<graph::op::Check> checks_;
-  bool has_effects_ = false;
   std::optional<FirstCall> first_call_;
 };
 

@@ -38,7 +38,7 @@ graph::Function unfold(const Program& program, const Launch& launch) {
 
 void hand_over(const Value& computed, const std::shared_ptr<graph::Data>& output) {
   Array& source = array(computed.result().data);
-  array(output).buffer = std::move(source.buffer);
+  array(output).memory = std::move(source.memory);
   array(output).failure = source.failure;
 }
 
@@ -46,10 +46,10 @@ void hand_over(const Value& computed, const std::shared_ptr<graph::Data>& output
 
 Outcome Runner::run(const std::shared_ptr<const Program>& program, const Launch& launch) noexcept {
   try {
-    compiler_.wait(*program);
-    if (!target_.has_room(program->needed_bytes())) return salvage(*program, launch);
+    if (!target_.has_room(program->needed_bytes(launch.tier))) return salvage(*program, launch);
     target_.platform.before_allocating();
-    if (!program->first_call()) return program->run(target_, launch);
+    if (launch.tier == Tier::kEvaluated || !program->first_call())
+      return program->run(target_, launch);
     const std::optional<Outcome> outcome = run_together(program, launch);
     return outcome ? *outcome : run_call_by_call(*program, launch);
   } catch (const std::exception&) {
@@ -60,21 +60,23 @@ Outcome Runner::run(const std::shared_ptr<const Program>& program, const Launch&
 std::vector<uint64_t> Runner::gather(const graph::Ints& members, std::span<const uint64_t> words) {
   const graph::Shape row(graph::DType::kU64, {1, std::ssize(words)});
   const auto own = std::make_shared<Array>();
-  own->buffer = target_.upload(row, words.data());
+  own->memory = target_.upload(row, words.data());
   const auto [program, launch] = prepare_alone({.members = members}, data(row, own));
   if (const Outcome outcome = program->run(target_, launch); outcome.failure)
     std::rethrow_exception(outcome.failure->error);
   const graph::Shape table(row.dtype(), {std::ssize(members), std::ssize(words)});
-  const HostContents contents(array(launch.outputs.front()).buffer, table);
+  const HostContents contents(array(launch.outputs.front()).memory, table);
   const auto* first = reinterpret_cast<const uint64_t*>(contents.data());
   return {first, first + table.size()};
 }
 
 Runner::Prepared Runner::prepare(std::span<const Value> roots) {
   graph::Trace trace = graph::trace(roots);
-  Prepared prepared{compiler_.find(std::move(trace.key)), Launch::of(trace)};
+  const auto [program, tier, is_new] = compiler_.choose(trace, target_.index);
+  Prepared prepared{program, Launch::of(trace, tier)};
   commit(trace, prepared.launch.outputs);
-  compiler_.wait(*prepared.program);
+  if (tier == Tier::kCompiled) compiler_.wait(*program);
+  prepared.launch.tier = program->nearest_to(tier);
   return prepared;
 }
 
@@ -141,7 +143,7 @@ Outcome Runner::salvage(const Program& program, const Launch& launch) {
   Outcome outcome = program.fail(
       launch, std::make_exception_ptr(OutOfMemory(
                   "the xla device is out of memory: a program needs " +
-                  std::to_string(program.needed_bytes()) +
+                  std::to_string(program.needed_bytes(launch.tier)) +
                   " more bytes. Its largest values, and those computed from them, are lost.")));
   const graph::Function function = unfold(program, launch);
   const auto bytes = [](const graph::Node* node) {

@@ -11,6 +11,7 @@ class Runner {
   Runner(const Target& target, Compiler& compiler, Peers* peers)
       : target_(target), compiler_(compiler), peers_(peers) {}
 
+  // The launch's tier must be ready.
   Outcome run(const std::shared_ptr<const Program>& program, const Launch& launch) noexcept;
 
   // Every member's `words`, end to end. Nothing checks that the members agree.

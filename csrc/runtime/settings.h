@@ -2,11 +2,15 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 
 #include "pjrt/client.h"
 #include "runtime/disk_cache.h"
 
 namespace lockstep::runtime {
+
+// Which programs are compiled, on a platform that can also evaluate them.
+enum class Compiling : uint8_t { kAlways, kWhenEarned, kNever };
 
 // torch_xla/_device/start.py reads these once, when the runtime starts.
 struct Settings {
@@ -19,6 +23,10 @@ struct Settings {
   DiskCache disk_cache;
   // Whether programs may call the platform's own kernels, or must be plain StableHLO.
   bool use_kernels = true;
+  Compiling compiling = Compiling::kAlways;
+  // Whether a step's bits must not depend on what the process has run before, as they would if it
+  // changed tiers. It is called with locks held.
+  std::function<bool()> needs_steady_bits = [] { return false; };
 };
 
 // Programs set these three around a part of their work, so each is looked up where it applies. A

@@ -15,6 +15,14 @@ using graph::View;
 // Each segment is an argument of every program that reads them all.
 constexpr size_t kMaxSegments = 2048;
 
+// Those of a buffer that is filled row by row would make a new program of each read.
+bool are_few_and_adjacent(std::span<const Segment> segments, const Segment& merged) {
+  constexpr size_t kFew = 16;
+  int64_t bytes = 0;
+  for (const Segment& segment : segments) bytes += segment.value.shape().bytes();
+  return segments.size() <= kFew && bytes == merged.value.shape().bytes();
+}
+
 bool holds_elements_of(const Segment& segment, DType dtype) {
   return segment.value.dtype() == dtype && segment.begin % byte_size(dtype) == 0;
 }
@@ -49,10 +57,12 @@ Value Storage::read(const View& view) {
   if (near.empty()) return graph::zeros({view.dtype, view.sizes});
   const Segment merged = merge(view.begin(), view.end(), view.dtype);
   // A loaded checkpoint arrives as bytes, which should be converted once and not in every step.
-  if (near.size() == 1 && near[0].value.dtype() == DType::kU8 && view.dtype != DType::kBool &&
-      near[0].begin == merged.begin && near[0].end() == merged.end()) {
-    replace(near, merged);
-  }
+  const bool is_loaded = near.size() == 1 && near[0].value.dtype() == DType::kU8 &&
+                         view.dtype != DType::kBool && near[0].begin == merged.begin &&
+                         near[0].end() == merged.end();
+  const bool is_as_written = std::ranges::all_of(
+      near, [&](const Segment& old) { return holds_elements_of(old, view.dtype); });
+  if (is_loaded || (is_as_written && !are_few_and_adjacent(near, merged))) replace(near, merged);
   return read_view(merged.value, view.relative_to(merged.begin));
 }
 

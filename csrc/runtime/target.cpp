@@ -15,6 +15,8 @@ constexpr graph::DTypeTable<PJRT_Buffer_Type> kBufferTypes{
 
 }  // namespace
 
+PJRT_Buffer_Type buffer_type(graph::DType dtype) { return kBufferTypes[dtype]; }
+
 Target::Target(const Platform& platform, int index)
     : platform(platform),
       index(index),
@@ -23,9 +25,14 @@ Target::Target(const Platform& platform, int index)
           std::ranges::find(platform.device_ids(), platform.client().id_of(device)) -
           platform.device_ids().begin())) {}
 
-pjrt::Buffer Target::upload(graph::Shape shape, const void* row_major) const {
+Memory Target::upload(graph::Shape shape, const void* row_major) const {
   platform.before_allocating();
-  return platform.client().upload(device, row_major, kBufferTypes[shape.dtype()], shape.dims());
+  if (!platform.evaluates())
+    return Memory(
+        platform.client().upload(device, row_major, buffer_type(shape.dtype()), shape.dims()));
+  Memory memory = Memory::on_host(shape.bytes());
+  std::copy_n(static_cast<const std::byte*>(row_major), shape.bytes(), memory.host_data());
+  return memory;
 }
 
 }  // namespace lockstep::runtime

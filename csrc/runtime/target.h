@@ -5,10 +5,7 @@
 
 namespace lockstep::runtime {
 
-class OutOfMemory : public std::runtime_error {
- public:
-  using std::runtime_error::runtime_error;
-};
+PJRT_Buffer_Type buffer_type(graph::DType dtype);
 
 // Smaller requests for memory are not worth a check.
 inline constexpr int64_t kSurelyFits = int64_t{64} << 20;
@@ -17,7 +14,7 @@ struct Target {
   // `index` counts the devices of this process.
   Target(const Platform& platform, int index);
 
-  pjrt::Buffer upload(graph::Shape shape, const void* row_major) const;
+  Memory upload(graph::Shape shape, const void* row_major) const;
   bool has_room(int64_t bytes) const {
     return bytes < kSurelyFits || platform.has_room(device, bytes);
   }

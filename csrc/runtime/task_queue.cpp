@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include <chrono>
+#include <utility>
 
 namespace lockstep::runtime {
 
@@ -35,6 +36,23 @@ bool TaskQueue::run_here_if_idle(const std::function<void()>& task) {
   std::unique_lock lock(mutex_);
   if (last_finished_ != last_pushed_) return false;
   ++last_pushed_;
+  run_lent(std::move(lock), task);
+  return true;
+}
+
+void TaskQueue::run_here_or_wake(Ticket ticket) {
+  std::unique_lock lock(mutex_);
+  if (last_finished_ + 1 != ticket || last_finished_ + tasks_.size() != last_pushed_) {
+    lock.unlock();
+    wake();
+    return;
+  }
+  std::function<void()> task = std::move(tasks_.front());
+  tasks_.pop_front();
+  run_lent(std::move(lock), [&] { std::exchange(task, nullptr)(); });
+}
+
+void TaskQueue::run_lent(std::unique_lock<std::mutex> lock, const std::function<void()>& task) {
   is_lent_ = true;
   lock.unlock();
   const auto finish = [&] {
@@ -51,7 +69,6 @@ bool TaskQueue::run_here_if_idle(const std::function<void()>& task) {
     throw;
   }
   finish();
-  return true;
 }
 
 TaskQueue::Ticket TaskQueue::last_pushed() const {

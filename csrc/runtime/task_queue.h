@@ -31,6 +31,8 @@ class TaskQueue {
   // the woken thread would take over, only to block and hand the core back.
   Ticket push_quietly(std::function<void()> task);
   void wake() { pushed_.notify_one(); }
+  // In place of `wake`: runs that task on this thread if no other is before it.
+  void run_here_or_wake(Ticket ticket);
 
   // Later tasks wait for this one, which may throw.
   bool run_here_if_idle(const std::function<void()>& task);
@@ -41,6 +43,7 @@ class TaskQueue {
 
  private:
   void serve();
+  void run_lent(std::unique_lock<std::mutex> lock, const std::function<void()>& task);
 
   mutable std::mutex mutex_;
   std::condition_variable pushed_;

@@ -1,6 +1,7 @@
 #include "tensor/values.h"
 
 #include <ATen/Dispatch_v2.h>
+#include <ATen/core/grad_mode.h>
 #include <c10/util/TypeCast.h>
 
 #include <cstring>
@@ -102,8 +103,10 @@ Value read(const at::Tensor& tensor) {
   if (tensor.is_cpu() && tensor.dim() == 0) return scalar(tensor.item(), dtype_of(tensor));
   if (tensor.numel() == 0 || tensor._is_zerotensor()) return graph::zeros(shape_of(tensor));
   Storage& storage = *storage_of(tensor);
-  return apply_view_bits(tensor,
-                         owner_of(tensor).inspect([&] { return storage.read(view_of(tensor)); }));
+  const bool is_for_autograd = tensor.requires_grad() && at::GradMode::is_enabled();
+  return apply_view_bits(tensor, owner_of(tensor).take_input(storage, is_for_autograd, [&] {
+    return storage.read(view_of(tensor));
+  }));
 }
 
 void write(const at::Tensor& tensor, const Value& value) {

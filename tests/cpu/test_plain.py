@@ -1,6 +1,7 @@
-"""Other builds of the same programs: plain StableHLO, as an accelerator gets, and other kernels."""
+"""Other builds of the same programs: compiled, plain as an accelerator's, and with other kernels."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -30,6 +31,20 @@ def test_the_op_suite_without_kernels(tmp_path, files):
     assert_no_host_call(tmp_path)
 
 
+@pytest.mark.parametrize(
+    "files",
+    [
+        "ops/test_opinfo.py",
+        "cpu/test_kernels.py ops --ignore=ops/test_opinfo.py",
+        "runtime/test_programs.py runtime/test_errors.py tensor",
+        "collectives/test_ddp.py collectives/test_collective_table.py",
+    ],
+)
+def test_a_suite_in_the_compiled_tier(files):
+    words = [re.sub("^(--ignore=)?", rf"\1{TESTS}/", word) for word in files.split()]
+    assert scripts.run(*PYTEST, *words, seconds=900, LOCKSTEP_COMPILE="always")[0] == 0
+
+
 @pytest.mark.parametrize("workload", ["mlp", "gpt", "resnet", "moco"])
 def test_a_workload_without_kernels(tmp_path, workload):
     results = []
@@ -52,5 +67,7 @@ def test_a_workload_without_kernels(tmp_path, workload):
     [{"ATEN_CPU_CAPABILITY": "default"}, {"ATEN_CPU_CAPABILITY": "avx2", "PJRT_NPROC": 3}],
 )
 def test_other_builds_of_the_kernels(variables):
-    with scripts.Script(*PYTEST, TESTS / "cpu/test_kernels.py", **variables) as run:
+    graphs = "cpu/test_tiers.py::test_random_graphs_give_eagers_results"
+    tests = TESTS / "cpu/test_kernels.py", TESTS / graphs
+    with scripts.Script(*PYTEST, *tests, **variables) as run:
         assert run.finish(900) == 0

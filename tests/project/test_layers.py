@@ -18,8 +18,9 @@ CPP["collectives"] = {"tensor", "runtime", "graph", "pjrt", "transport"}
 CPP["python"] = set(CPP)
 CPP["cpu/kernels"] = {"graph", "encoding"}
 CPP["cpu/xla"] = {"cpu/kernels", "runtime", "graph", "pjrt"}
-CPP["cpu"] = {"cpu/xla", "cpu/kernels", "runtime", "graph"}
-CPP["cpu/ops"] = {"cpu", "cpu/kernels", "ops", "collectives", "tensor", "encoding"}
+CPP["cpu/evaluator"] = {"cpu/kernels", "runtime", "graph"}
+CPP["cpu"] = {"cpu/evaluator", "cpu/xla", "cpu/kernels", "runtime", "graph"}
+CPP["cpu/ops"] = {"cpu", "cpu/evaluator", "cpu/kernels", "ops", "collectives", "tensor", "encoding"}
 WITH_TORCH = {"tensor", "ops", "collectives", "cpu/ops", "python", "transport"}
 
 # Each may import those before it. The public modules come last, and none of these imports one.
@@ -87,7 +88,11 @@ def test_imports_point_one_way():
         ),
         (PYTHON_FILES, r"(device_type\(\)|current\(\)\.name) (==|!=|in|not in) ", ()),
         (PYTHON_FILES, r"os\.(environ|getenv)", ("_settings/environment.py", "utils/utils.py")),
-        (PYTHON_FILES, r"\bread_(text|int|flag|path|options)\([^)]", ("_settings/", "_plugins/")),
+        (
+            PYTHON_FILES,
+            r"\bread_(text|int|flag|choice|path|options)\([^)]",
+            ("_settings/", "_plugins/"),
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

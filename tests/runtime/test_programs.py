@@ -6,6 +6,7 @@ import threading
 
 import pytest
 import torch
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import ranks
@@ -85,6 +86,71 @@ def test_a_long_chain_is_cut_into_repeating_programs():
         x = x + 1
     assert x.tolist() == [20_000] * 3
     assert compiles() - before <= 4
+
+
+@torch.no_grad()
+def sample(device, steps, reads):
+    model, x = mlp().to(device), randn(3, 6).to(device)
+    rates = torch.linspace(0.1, 0.2, steps).to(device)
+    for step in range(steps):
+        if not reads or rates[step] > 0:
+            x = x - model(x).repeat(1, 2).tanh() * rates[step]
+    return x.cpu()
+
+
+@pytest.mark.parametrize("reads", [False, True])
+def test_a_loop_that_never_syncs_settles_into_short_programs(reads):
+    with torch_xla.explain(quiet=True) as report:
+        result = sample("xla", 300, reads)
+    assert_close(result, sample("cpu", 300, reads), 1e-4)
+    assert len({cut.program for cut in report.cuts}) <= 6
+    assert max(cut.ops for cut in report.cuts) < 400
+
+
+def test_a_loop_is_left_whole_in_a_region_for_autograd_and_where_it_is_only_layers():
+    cell, shared = nn.Linear(4, 4).to("xla"), randn(4).to("xla")
+    weights = [randn(4, seed=seed).to("xla") for seed in range(200)]
+    x = y = z = shared
+    torch_xla.sync()
+    with torch_xla.explain(quiet=True) as report:
+        for weight in weights:
+            x = (x * weight + shared).softmax(0)
+        for _ in range(200):
+            y = cell(y).tanh()
+        with torch_xla.step():
+            for _ in range(200):
+                z = (z + shared).sum(0)
+    assert [cut.cause for cut in report.cuts] == ["sync()"] * 2
+
+
+@pytest.mark.parametrize("make", [torch.zeros, torch.empty])
+def test_a_buffer_that_gains_a_row_in_each_step_settles(make):
+    buffer, row = make(100, 8, device="xla"), torch.ones(8).to("xla")
+    for step in range(40):
+        if step == 3:
+            before = compiles()
+        buffer[step] = row * step
+        total = buffer[torch.tensor([0, step // 2, step]).to("xla")].sum()
+        torch_xla.sync()
+        assert total.item() == 8 * (step // 2 + step)
+    assert compiles() == before
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW, torch.optim.Adagrad])
+def test_a_fused_optimizers_first_step_is_the_program_of_the_later_ones(kind):
+    def train(device):
+        model = mlp().to(device)
+        optimizer, counts = kind(model.parameters(), 0.01, fused=True), set()
+        for step in range(4):
+            optimizer.zero_grad()
+            loss_of(model, step).backward()
+            optimizer.step()
+            torch_xla.sync()
+            counts.add(compiles())
+        assert len(counts) == 1
+        return model.state_dict()
+
+    assert_as_eager(train, 1e-4)
 
 
 ACCUMULATION = """

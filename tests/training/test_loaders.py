@@ -11,8 +11,9 @@ from torch.utils.data import DataLoader
 import scripts
 import torch_xla
 import torch_xla.core.xla_model as xm
+from models import assert_close, compiles
 from torch_xla.debug import metrics
-from torch_xla.distributed.parallel_loader import MpDeviceLoader, ParallelLoader
+from torch_xla.distributed.parallel_loader import Buckets, MpDeviceLoader, ParallelLoader
 
 
 def test_the_device_loader_uploads_nested_batches_and_syncs_between_them():
@@ -82,3 +83,43 @@ def test_a_stuck_loader_does_not_hang_the_exit(tmp_path):
         next(batches)
     """
     assert scripts.run_fresh(scripts.write(tmp_path, source)) == (0, "")
+
+
+def test_buckets_make_ragged_batches_a_few_programs_with_the_same_losses():
+    def loss(batch):
+        scores = table.to(batch["ids"].device)[batch["ids"]]
+        return torch.nn.functional.cross_entropy(scores.transpose(1, 2), batch["labels"])
+
+    table = torch.randn(9, 9)
+    rows = [torch.arange(3 * length).reshape(3, -1) % 9 for length in range(1, 41)]
+    batches = [{"ids": ids, "labels": ids.flip(0), "name": "kept"} for ids in rows]
+    buckets = Buckets([16, 8], {"ids": 0, "labels": -100})
+    torch_xla.sync()
+    lengths, before = [], compiles()
+    for padded, batch in zip(MpDeviceLoader(batches, "xla", buckets=buckets), batches, strict=True):
+        assert_close(loss(padded), loss(batch))
+        assert padded["name"] == "kept"
+        lengths.append(padded["ids"].size(1))
+    assert lengths == [8] * 8 + [16] * 8 + [32] * 16 + [48] * 8
+    assert compiles() - before == 4
+
+
+def test_buckets_pad_tuples_and_bare_tensors_on_either_side():
+    x = torch.tensor([[1, 2, 3]])
+    padded, same = Buckets([4], {0: 9}, side="left")((x, x))
+    assert (padded.tolist(), same is x) == ([[9, 1, 2, 3]], True)
+    assert Buckets([2], 0, dim=0)(x).tolist() == [[1, 2, 3], [0, 0, 0]]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"lengths": []}, "positive integers"),
+        ({"side": "both"}, "'both'"),
+        ({"fill": {"mask": 0}}, r"names 'mask', but the batch has only \['ids'\]"),
+        ({"dim": 2}, r"entry 'ids' has sizes \[2, 3\], and no dim 2"),
+    ],
+)
+def test_buckets_name_what_is_wrong(options, message):
+    with pytest.raises(ValueError, match=message):
+        Buckets(**{"lengths": [4], "fill": {"ids": 0}} | options)({"ids": torch.ones(2, 3)})

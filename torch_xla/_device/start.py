@@ -27,6 +27,8 @@ class Settings:
     cache_folder: str
     cache_is_read_only: bool
     use_kernels: bool
+    compiling: _C.Compiling
+    has_peers: bool
 
 
 def start() -> None:
@@ -46,6 +48,8 @@ def start() -> None:
         cache_folder=_cache_folder(chosen, plugin, threads),
         cache_is_read_only=chosen.cache_is_read_only,
         use_kernels=chosen.use_kernels,
+        compiling=getattr(_C.Compiling, chosen.compiling.upper()),
+        has_peers=has_peers,
     )
     # Ranks that this process launches later must not inherit its count.
     with environment.overridden({} if chosen.plugin_threads else {"PJRT_NPROC": threads}):

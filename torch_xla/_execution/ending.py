@@ -41,6 +41,7 @@ def _end() -> None:
         if error is not None:
             abandon_work(error)
         _C.leave_job()
+    _C.leave_compiles_behind()
 
 
 def register() -> None:

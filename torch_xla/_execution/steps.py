@@ -59,7 +59,7 @@ class Region(contextlib.ContextDecorator):
             _cut()
         self._outer_modes.append(_C.mode())
         whole = self._full_graph or _C.mode() == _C.Mode.WHOLE_GRAPH
-        _C.set_mode(_C.Mode.WHOLE_GRAPH if whole else _C.Mode.LAZY)
+        _C.set_mode(_C.Mode.WHOLE_GRAPH if whole else _C.Mode.ONE_STEP)
 
     def __exit__(
         self,

@@ -19,6 +19,7 @@ class AtStart:
     client_options: Options
     compiler_options: Options
     use_kernels: bool
+    compiling: str
     cache: Path | None
     cache_is_read_only: bool
     # Whatever else the plugins read that can change an executable.
@@ -31,6 +32,7 @@ class AtStart:
             client_options=environment.read_options("LOCKSTEP_CLIENT_OPTIONS", takes_lists=True),
             compiler_options=environment.read_options("LOCKSTEP_COMPILER_OPTIONS"),
             use_kernels=environment.read_flag("LOCKSTEP_HOST_KERNELS", True),
+            compiling=environment.read_choice("LOCKSTEP_COMPILE", ("auto", "always", "never")),
             cache=environment.read_path("XLA_PERSISTENT_CACHE_PATH"),
             cache_is_read_only=environment.read_flag("XLA_PERSISTENT_CACHE_READ_ONLY", False),
             plugin_flags=tuple(map(environment.read_text, ("XLA_FLAGS", "LIBTPU_INIT_ARGS"))),

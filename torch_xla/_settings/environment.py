@@ -3,7 +3,7 @@
 import contextlib
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 Options = dict[str, bool | int | float | str | list[int]]
@@ -41,6 +41,14 @@ def read_flag(name: str, default: bool) -> bool:
     if text and text.lower() not in _FLAGS:
         raise ValueError(f"{name} is {text!r}, but must be 0 or 1")
     return _FLAGS.get(text.lower(), default)
+
+
+def read_choice(name: str, choices: Sequence[str]) -> str:
+    """In any letter case. The first is the default."""
+    text = read_text(name)
+    if text and text.lower() not in choices:
+        raise ValueError(f"{name} is {text!r}, but must be one of {', '.join(choices)}")
+    return text.lower() or choices[0]
 
 
 def read_path(name: str) -> Path | None:

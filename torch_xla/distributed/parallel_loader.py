@@ -11,6 +11,7 @@ import torch
 from torch_xla._device import devices as _devices
 from torch_xla._execution import steps
 from torch_xla._training import transfers
+from torch_xla._training.buckets import Buckets as Buckets
 from torch_xla._training.prefetch import Prefetcher
 
 
@@ -60,6 +61,7 @@ class ParallelLoader:
 
     Several devices take the batches in turn, and an incomplete last round is dropped.
     A batch is uploaded when the loop takes it, so the options for upload threads change nothing.
+    `buckets` pads each batch first.
     """
 
     def __init__(
@@ -72,6 +74,7 @@ class ParallelLoader:
         device_prefetch_size: int = 8,
         host_to_device_transfer_threads: int = 1,
         input_sharding: None = None,
+        buckets: Buckets | None = None,
     ) -> None:
         if not devices:
             raise ValueError("ParallelLoader: `devices` is empty")
@@ -82,7 +85,7 @@ class ParallelLoader:
         transfers.refuse_sharding(input_sharding)
         self.batches_per_execution = batches_per_execution
         self._cpu_loader: Any = cpu_loader
-        self._batches = iter(cpu_loader)
+        self._batches = iter(cpu_loader) if buckets is None else map(buckets, cpu_loader)
         self._dealt: dict[torch.device, collections.deque[Any]] = {
             _indexed(device): collections.deque() for device in devices
         }

@@ -15,13 +15,6 @@ enum Tag : uint8_t { kNone, kTensor, kInt, kBool, kDouble, kInts, kBools };
 
 using encoding::Reader;
 
-at::Tensor borrow(const kernels::Array& array, Layout layout) {
-  const at::Tensor tensor = at::from_blob(array.data, {array.dims.data(), array.dims.size()},
-                                          lockstep::tensor::to_scalar_type(array.dtype));
-  if (layout == Layout::kTransposed) return tensor.t();
-  return layout == Layout::kChannelsLast ? tensor.movedim(-1, 1) : tensor;
-}
-
 c10::IValue take_argument(Reader& reader, const kernels::Call& call, size_t& next_operand) {
   switch (reader.take()) {
     case kTensor: return borrow(call.operands[next_operand++], reader.take<Layout>());
@@ -46,6 +39,13 @@ void deliver(const at::Tensor& computed, const at::Tensor& result) {
 }
 
 }  // namespace
+
+at::Tensor borrow(const kernels::Array& array, Layout layout) {
+  const at::Tensor tensor = at::from_blob(array.data, {array.dims.data(), array.dims.size()},
+                                          lockstep::tensor::to_scalar_type(array.dtype));
+  if (layout == Layout::kTransposed) return tensor.t();
+  return layout == Layout::kChannelsLast ? tensor.movedim(-1, 1) : tensor;
+}
 
 void aten_call(const kernels::Call& call) {
   // XLA's threads are new to ATen, and would otherwise use every core.

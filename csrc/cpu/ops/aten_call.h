@@ -1,4 +1,4 @@
-// Calls an ATen CPU op from inside a compiled program. XLA's own CPU code for convolution and
+// Calls an ATen CPU op from inside a program. XLA's own CPU code for convolution and
 // pooling takes up to 37 times as long.
 #pragma once
 
@@ -20,6 +20,8 @@ enum class Layout : uint8_t {
   kChannelsLast,  // PyTorch's dim 1 comes last.
   kTransposed,    // For a matrix.
 };
+
+at::Tensor borrow(const kernels::Array& array, Layout layout = Layout::kRowMajor);
 
 // The kernel's parameters. Tensors among `arguments` stand for its operands, in order, with their
 // layouts in `operands`. An op with `out` arguments writes straight into the results; leave those

@@ -2,10 +2,10 @@
 // while the program goes on computing.
 
 #include <ATen/Context.h>
-#include <pmmintrin.h>
 
 #include "collectives/communicate.h"
 #include "collectives/job.h"
+#include "cpu/kernels/denormals.h"
 #include "cpu/ops/registry.h"
 
 namespace lockstep::cpu {
@@ -34,18 +34,6 @@ Threads& threads() {
   return instance;
 }
 
-// A collective's result must not depend on which thread serves it, since ranks may differ in that.
-class KeepingDenormals {
- public:
-  KeepingDenormals() { _mm_setcsr(before_ & ~(_MM_FLUSH_ZERO_MASK | _MM_DENORMALS_ZERO_MASK)); }
-  KeepingDenormals(const KeepingDenormals&) = delete;
-  KeepingDenormals& operator=(const KeepingDenormals&) = delete;
-  ~KeepingDenormals() { _mm_setcsr(before_); }
-
- private:
-  unsigned before_ = _mm_getcsr();
-};
-
 void collective_kernel(const kernels::Call& frame) {
   // The last operand and the last result are tokens.
   transport::Stream input;
@@ -58,7 +46,8 @@ void collective_kernel(const kernels::Call& frame) {
   // Handing a short message to another thread takes longer than moving it.
   constexpr size_t kShortBytes = size_t{16} << 10;
   if (!has_other_work(frame) || input.size() + output.size() <= kShortBytes) {
-    const KeepingDenormals mode;
+    // Ranks may differ in which thread serves a call.
+    const kernels::DenormalsScope scope(kernels::Denormals::kKept);
     run_on_transport(call, input, output);
     return;
   }

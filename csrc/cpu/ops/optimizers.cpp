@@ -1,4 +1,4 @@
-// Adam and SGD in float32, with one kernel call for all parameters that share a count of steps.
+// Adam and SGD in float32, with one kernel call for many parameters that share a count of steps.
 
 #include <unordered_set>
 
@@ -17,13 +17,16 @@ double number_in(const Tensor& on_cpu) {
   return is_usual ? *on_cpu.const_data_ptr<float>() : on_cpu.item<double>();
 }
 
-// By their count of steps, and none if the kernel does not apply. A parameter that counts on the
-// device is on its own.
-std::map<double, std::vector<size_t>> batches_of(OptimizerStep& step, Lists lists) {
+// Those of a batch share a count of steps. There is none if the kernel does not apply. A parameter
+// that counts on the device is on its own.
+std::vector<std::vector<size_t>> batches_of(OptimizerStep& step, Lists lists) {
+  // XLA's time over a call grows with the cube of the arrays that it updates.
+  constexpr size_t kLargestBatch = 32;
   if (step.is_given("found_inf") || step.is_given("grad_scale")) return {};
   lists.push_back("grads");
   const bool counts_steps = step.takes("state_steps");
-  std::map<double, std::vector<size_t>> batches;
+  std::vector<std::vector<size_t>> batches;
+  std::map<double, size_t> latest_batches;
   std::unordered_set<const void*> seen;
   for (size_t index = 0; index < step.parameter_count(); ++index) {
     step.turn_to(index);
@@ -37,7 +40,12 @@ std::map<double, std::vector<size_t>> batches_of(OptimizerStep& step, Lists list
       const Tensor& count = step.tensor_in("state_steps");
       steps = count.is_cpu() ? number_in(count) : -1 - static_cast<double>(index);
     }
-    batches[steps].push_back(index);
+    size_t& latest = latest_batches.try_emplace(steps, batches.size()).first->second;
+    if (latest == batches.size() || batches[latest].size() == kLargestBatch) {
+      latest = batches.size();
+      batches.emplace_back();
+    }
+    batches[latest].push_back(index);
   }
   return batches;
 }
@@ -58,7 +66,7 @@ bool update(OptimizerStep& step, const char* kernel, Lists lists,
             const std::function<Values()>& numbers, const Ints& parameters = {}) {
   lists.insert(lists.begin(), "self");
   const auto batches = batches_of(step, lists);
-  for (const auto& [steps, batch] : batches) {
+  for (const std::vector<size_t>& batch : batches) {
     Values operands;
     std::vector<graph::Shape> shapes;
     const auto take = [&](const char* list) {

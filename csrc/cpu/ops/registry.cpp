@@ -3,14 +3,16 @@
 #include <ATen/Version.h>
 
 #include "collectives/job.h"
+#include "cpu/ops/aten_library.h"
 
 namespace lockstep::cpu {
 
 std::unique_ptr<runtime::Platform> make_platform(std::shared_ptr<const pjrt::Client> client,
                                                  const runtime::Settings& settings) {
   if (!settings.use_kernels) return std::make_unique<PlainPlatform>(std::move(client), settings);
-  auto platform = std::make_unique<KernelPlatform>(std::move(client), settings,
-                                                   at::get_cpu_capability(), collectives::fail_job);
+  auto platform =
+      std::make_unique<KernelPlatform>(std::move(client), settings, at::get_cpu_capability(),
+                                       collectives::fail_job, make_aten_library());
   for (const auto specialise :
        {specialise_attention, specialise_collectives, specialise_convolution, specialise_ctc,
         specialise_optimizers, specialise_recurrence, specialise_rows, specialise_with_aten}) {

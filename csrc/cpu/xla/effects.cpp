@@ -16,7 +16,7 @@ class Watched final : public runtime::Executable {
   Watched(std::unique_ptr<Executable> inner, Guards& guards)
       : inner_(std::move(inner)), guards_(guards) {}
 
-  Results run(const runtime::Target& target, std::span<const pjrt::Buffer* const> arguments,
+  Results run(const runtime::Target& target, std::span<runtime::Memory* const> arguments,
               std::span<const uint64_t> scalars) const override {
     try {
       Results results = inner_->run(target, arguments, scalars);

@@ -19,7 +19,12 @@ using graph::Value;
 constexpr const char* kIdentity = "lockstep.identity";
 constexpr const char* kUnpack = "lockstep.unpack_scalars";
 
+// Its parameter is the number of rows, to each of which every operand adds its share.
+constexpr const char* kJoin = "lockstep.concatenate";
+
 constexpr int64_t kLanes = 16;
+// XLA makes one function of a join, or of a chain of updates, and takes quadratic time over it.
+constexpr size_t kMostPieces = 32;
 
 bool folds_into_lanes(int64_t length) { return length >= 2 * kLanes && length % kLanes == 0; }
 
@@ -55,6 +60,12 @@ class ChainBreaker {
     constexpr int64_t kMostBytes = int64_t{64} << 20;
     constexpr size_t kMostValues = 8;
     graph::Values results = rebuild(node, std::move(operands));
+    if (node.op == graph::Op::kDynamicUpdateSlice) {
+      const graph::Node* origin = &node.operands.front().node();
+      while (origin->op == graph::Op::kReshape) origin = &origin->operands.front().node();
+      const size_t updates = updates_until_[&node] = updates_until_[origin] + 1;
+      return updates % kMostPieces == 0 ? break_after(results) : results;
+    }
     if (!fuses(node)) return results;
     std::set<const graph::Result*> held;
     for (const Value& operand : node.operands) {
@@ -67,12 +78,16 @@ class ChainBreaker {
     int64_t bytes = 0;
     for (const graph::Result* each : held) bytes += each->shape.bytes();
     if (held.size() > kMostValues && bytes > kMostBytes)
-      return custom_call(kIdentity, results, std::array{results[0].shape()}, {}, 1);
+      return break_after(results);
     held_by_.emplace(&node, std::move(held));
     return results;
   }
 
  private:
+  static graph::Values break_after(const graph::Values& results) {
+    return custom_call(kIdentity, results, std::array{results[0].shape()}, {}, 1);
+  }
+
   static bool fuses(const graph::Node& node) {
     using enum graph::Op;
     return std::ranges::count(
@@ -81,6 +96,7 @@ class ChainBreaker {
   }
 
   std::unordered_map<const graph::Node*, std::set<const graph::Result*>> held_by_;
+  std::unordered_map<const graph::Node*, size_t> updates_until_;
 };
 
 // A matrix or a batch of them, as memory and the strides of the dims in `order`.
@@ -143,11 +159,26 @@ graph::Values sum_by_kernel(const graph::Node& node, graph::Values operands) {
 }
 
 graph::Values by_kernel(const graph::Node& node, graph::Values operands) {
+  if (const graph::Shape shape = node.shape(); node.op == graph::Op::kConcatenate && operands.size() > kMostPieces && shape.size() > 0) {
+    const int64_t dim = node.as<graph::op::Concatenate>().dim;
+    return graph::custom_call(kJoin, std::move(operands), {&shape, 1}, Ints{graph::product(std::span(shape.dims()).first(dim))});
+  }
   if (node.shape().dtype() == graph::DType::kF32) {
     if (node.op == graph::Op::kDot) return matmul_by_kernel(node, std::move(operands));
     if (node.op == graph::Op::kReduce) return sum_by_kernel(node, std::move(operands));
   }
   return rebuild(node, std::move(operands));
+}
+
+void join_rows(const kernels::Call& call) {
+  const int64_t rows = call.parameters.front();
+  std::byte* next = call.results.front().data;
+  for (int64_t row = 0; row < rows; ++row) {
+    for (const kernels::Array& part : call.operands) {
+      const size_t bytes = part.bytes().size() / rows;
+      next = std::copy_n(part.data + (row * bytes), bytes, next);
+    }
+  }
 }
 
 void unpack(const kernels::Call& call) {
@@ -175,6 +206,7 @@ graph::Values unpack_by_kernel(const Value& packed, std::span<const graph::Shape
 void register_tuning_kernels(const pjrt::Plugin& plugin) {
   register_kernel(plugin, kIdentity, [](const kernels::Call& /*call*/) {});
   register_kernel(plugin, kUnpack, unpack);
+  register_kernel(plugin, kJoin, join_rows);
 }
 
 }  // namespace lockstep::cpu

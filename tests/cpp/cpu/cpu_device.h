@@ -13,8 +13,8 @@ using Floats = std::vector<float>;
 
 inline cpu::KernelPlatform& cpu_platform() {
   static const runtime::Settings settings{CPU_PLUGIN, {{"cpu_device_count", int64_t{1}}}};
-  static auto& platform = *new cpu::KernelPlatform(open_client(settings), settings, "DEFAULT",
-                                                   [](const std::string&) {});
+  static auto& platform = *new cpu::KernelPlatform(
+      open_client(settings), settings, "DEFAULT", [](const std::string&) {}, nullptr);
   return platform;
 }
 

@@ -78,7 +78,7 @@ TEST(Device, CutsALongChainAtItsLimit) {
 // Doubles its one argument on the host, whatever the function.
 class Doubling final : public Executable {
  public:
-  Results run(const Target& target, std::span<const pjrt::Buffer* const> arguments,
+  Results run(const Target& target, std::span<Memory* const> arguments,
               std::span<const uint64_t> /*scalars*/) const override {
     const graph::Shape shape(DType::kF32, {1});
     const float doubled =
@@ -88,13 +88,12 @@ class Doubling final : public Executable {
     return results;
   }
   int64_t needed_bytes() const override { return 0; }
-  uint64_t fingerprint() const override { return 0; }
 };
 
 struct WithoutCompiler final : Platform {
   using Platform::Platform;
   std::unique_ptr<Executable> prepare(graph::Function /*function*/,
-                                      const std::string& /*name*/) const override {
+                                      const char* /*metric*/) const override {
     return std::make_unique<Doubling>();
   }
 };
@@ -107,14 +106,17 @@ TEST(Platform, MayRunProgramsByAnExecutableOfItsOwn) {
   EXPECT_FALSE(metrics::metric("CompileTime"));
 }
 
-TEST(ProgramCache, ForgetsTheLeastRecentlyUsed) {
-  ProgramCache cache(2);
-  cache.insert(std::make_shared<Program>(graph::Key{1}, 1));
-  cache.insert(std::make_shared<Program>(graph::Key{2}, 2));
+TEST(ProgramCache, CountsWhatItHoldsAndForgetsTheLeastRecentlyUsed) {
+  ProgramCache cache;
+  for (const int64_t number : {1, 2, 3})
+    cache.insert(
+        {std::make_shared<Program>(graph::Key{number}, number, 10 * number), Tier::kCompiled});
   ASSERT_TRUE(cache.find({1}));
-  cache.insert(std::make_shared<Program>(graph::Key{3}, 3));
+  EXPECT_EQ(cache.forget_oldest(Tier::kCompiled)->number(), 2);
   EXPECT_TRUE(cache.find({1}));
   EXPECT_FALSE(cache.find({2}));
+  EXPECT_EQ(cache.holdings(Tier::kCompiled).ops, 10 + 30);
+  EXPECT_EQ(cache.holdings(Tier::kEvaluated).programs, 0);
 }
 
 TEST(TaskQueue, RunsInOrderAndLetsAWaitBeInterrupted) {

@@ -38,6 +38,30 @@ Matrix nth_matrix(const float* data, std::span<const int64_t> strides,
   return {data, strides[batch.size()], strides.back()};
 }
 
+// Either side of the product may be the thin one. The other is shared out among the threads.
+void multiply_batch_of_thin(const FloatCall& call, Sizes sizes, int64_t count) {
+  const auto batch = call.results[0].dims.first(call.results[0].dims.size() - 2);
+  const MatmulParameters given = MatmulParameters::decode(call.parameters);
+  const int64_t length = std::max(sizes.rows, sizes.columns);
+  const int64_t wanted = call.task_count(count * length * sizes.depth);
+  const int64_t share = round_up(parts(length, parts(wanted, count)), kLanes);
+  const int64_t shares = parts(length, share);
+  call.for_each(count * shares, wanted > 1, [&](int64_t task) {
+    const int64_t first = task % shares * share;
+    const Sizes part{std::min(sizes.rows, sizes.columns), sizes.depth,
+                     std::min(share, length - first)};
+    const Matrix left = nth_matrix(call.in(0), given.left_strides, batch, task / shares);
+    const Matrix right = nth_matrix(call.in(1), given.right_strides, batch, task / shares);
+    float* const out = call.out(0) + (task / shares * sizes.rows * sizes.columns);
+    if (sizes.rows <= sizes.columns) {
+      multiply_thin(left, right.from(0, first), part, out + first, sizes.columns, 1);
+    } else {
+      multiply_thin(right.transposed(), left.from(first, 0).transposed(), part,
+                    out + (first * sizes.columns), 1, sizes.columns);
+    }
+  });
+}
+
 }  // namespace
 
 void multiply(Matrix left, Matrix right, Sizes sizes, float* out, int64_t out_stride,
@@ -67,6 +91,10 @@ void matmul(const FloatCall& call) {
   const auto [left, right] = call.inputs<2>();
   const Sizes sizes{dims[batch.size()], depth, dims.back()};
   const int64_t count = call.results[0].size() / (sizes.rows * sizes.columns);
+  if (std::min(sizes.rows, sizes.columns) <= kThin && depth >= 4 * kLanes) {
+    multiply_batch_of_thin(call, sizes, count);
+    return;
+  }
 
   const int64_t wanted = call.task_count(call.results[0].size() * sizes.depth / kTermsPerElement);
   const int64_t width =

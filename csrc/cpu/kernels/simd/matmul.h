@@ -30,4 +30,9 @@ struct Sizes {
 void multiply(Matrix left, Matrix right, Sizes sizes, float* out, int64_t out_stride,
               bool accumulate = false);
 
+// The same, faster where the left has no more than kThin rows.
+inline constexpr int64_t kThin = 8;
+void multiply_thin(Matrix vectors, Matrix matrix, Sizes sizes, float* out, int64_t row_stride,
+                   int64_t column_stride);
+
 }  // namespace lockstep::cpu::kernels::LOCKSTEP_ISA

@@ -9,13 +9,13 @@ INSTANTIATE_TEST_SUITE_P(Each, Kernels, testing::Values("DEFAULT", "AVX2", "AVX5
                          [](const auto& each) { return each.param; });
 
 TEST_P(Kernels, Matmul) {
-  for (int round = 0; round < 16; ++round) {
-    // The last is split among threads.
-    const bool is_large = round == 15;
+  for (int round = 0; round < 48; ++round) {
+    // The last ones are split among threads.
+    const bool is_large = round >= 45;
     const int64_t batch = is_large ? 1 : one_of({1, 2});
-    const int64_t rows = is_large ? 37 : one_of({1, 5, 6, 13, 103});
-    const int64_t depth = is_large ? 261 : one_of({1, 7, 16, 35});
-    const int64_t columns = is_large ? 270 : one_of({1, 4, 17, 64, 67});
+    const int64_t rows = is_large ? (round == 47 ? 37 : 2) : one_of({1, 5, 6, 13, 103});
+    const int64_t depth = is_large ? 261 : one_of({1, 7, 16, 35, 64, 83});
+    const int64_t columns = is_large ? (round == 47 ? 270 : 530) : one_of({1, 4, 17, 64, 67});
     const Ints left_strides =
         (round & 1) != 0 ? Ints{rows * depth, depth, 1} : Ints{rows * depth, 1, rows};
     const Ints right_strides =

@@ -1,0 +1,135 @@
+#include "cpu/evaluator/costs.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "cpu/evaluator/processor.h"
+
+namespace lockstep::cpu::evaluator {
+namespace {
+
+using graph::Op;
+
+// In seconds on one core. Only their orders of magnitude matter.
+constexpr double kStep = 2e-7;
+constexpr double kElementOfAPass = 2e-10;
+constexpr double kElementOfAKernel = 1e-9;
+constexpr double kTermOfAProduct = 2e-11;
+constexpr double kCompileOfANode = 2e-3;
+constexpr double kCompileOfAProgram = 2e-2;
+// What compiled code saves for each byte that a fused node passes on, and loses in a reduction.
+constexpr double kSavedByFusing = 1e-11;
+constexpr double kLostForATerm = 1e-10;
+// A compiled program's least time, for each node and in all.
+constexpr double kCompiledNode = 5e-7;
+constexpr double kCompiledProgram = 1e-4;
+
+template <class T>
+int64_t bytes_of(const std::vector<T>& items) {
+  return static_cast<int64_t>(items.capacity() * sizeof(T));
+}
+
+// The input whose memory that result takes over when it can, if any.
+const Input* origin_of(const Plan& plan, const Step& step, int32_t result) {
+  const std::span<const Input> inputs = plan.inputs_of(step);
+  const graph::Record& record = step.record;
+  if (is_view(record.op())) return inputs.empty() ? nullptr : inputs.data();
+  const auto gives_way = [&](const Input& input) {
+    return input.is_last_use && plan.fates[input.id].shape == record.shape(result);
+  };
+  if (record.op() == Op::kCustomCall) {
+    return result < record.as<graph::op::CustomCall>().in_place && gives_way(inputs[result])
+               ? &inputs[result]
+               : nullptr;
+  }
+  if (!step.has_formula() && record.op() != Op::kScatter && record.op() != Op::kDynamicUpdateSlice)
+    return nullptr;
+  const auto found = std::ranges::find_if(inputs, gives_way);
+  return found == inputs.end() ? nullptr : &*found;
+}
+
+}  // namespace
+
+runtime::Evaluator::Estimate estimate(const Plan& plan) {
+  double work = 0;
+  double saving = -kCompiledProgram;
+  bool is_plain = true;
+  for (const Step& step : plan.steps) {
+    const graph::Record& record = step.record;
+    if (is_view(record.op())) continue;
+    int64_t largest = record.shape().size();
+    int64_t elements = largest;
+    for (const Input& input : plan.inputs_of(step)) {
+      elements += plan.fates[input.id].shape.size();
+      largest = std::max(largest, plan.fates[input.id].shape.size());
+    }
+    const bool is_kernel = record.op() == Op::kCustomCall;
+    work += static_cast<double>(elements + (largest * step.instruction_count / 2)) *
+            (is_kernel ? kElementOfAKernel : kElementOfAPass);
+    if (record.op() == Op::kDot) {
+      const graph::Shape left = plan.fates[record.operands().front()].shape;
+      const auto depth = static_cast<double>(left.dims()[record.as<graph::op::Dot>().left_dim]);
+      work += static_cast<double>(record.shape().size()) * depth * kTermOfAProduct;
+    }
+    if (record.op() == Op::kReduce) {
+      saving -= static_cast<double>(largest) * kLostForATerm;
+    } else if (step.has_formula()) {
+      saving += static_cast<double>(largest * (step.instruction_count - 1) * step.widest_bytes) *
+                kSavedByFusing;
+    }
+    is_plain &= !is_kernel && record.op() != Op::kDot && 2 * largest < kFewestToShare;
+  }
+  const auto nodes = static_cast<double>(plan.steps.size() + plan.instructions.size());
+  const double run = work + (static_cast<double>(plan.steps.size()) * kStep);
+  const bool gains = saving > nodes * kCompiledNode;
+  return {.run_seconds = run,
+          .compile_seconds = gains ? kCompileOfAProgram + (nodes * kCompileOfANode) : INFINITY,
+          .is_brief = is_plain && run < kCompiledProgram,
+          .held_bytes = bytes_of(plan.steps) + bytes_of(plan.inputs) + bytes_of(plan.instructions) +
+                        bytes_of(plan.fates)};
+}
+
+int64_t peak_bytes(const Plan& plan) {
+  struct Allocation {
+    int64_t bytes = 0;
+    int32_t holders = 0;
+  };
+  // Each is numbered as the result that it was made for.
+  std::vector<Allocation> allocations(plan.fates.size());
+  std::vector<int32_t> held(plan.fates.size());
+  int64_t now = 0;
+  int64_t peak = 0;
+  const auto release = [&](int32_t id) {
+    if (Allocation& allocation = allocations[held[id]]; --allocation.holders == 0)
+      now -= allocation.bytes;
+  };
+  for (const Step& step : plan.steps) {
+    const graph::Record& record = step.record;
+    const bool views = is_view(record.op());
+    for (int32_t i = 0; i < record.result_count(); ++i) {
+      const int32_t id = record.first_result() + i;
+      const int64_t bytes = record.shape(i).bytes();
+      const Input* origin = origin_of(plan, step, i);
+      const Allocation* reused = origin != nullptr ? &allocations[held[origin->id]] : nullptr;
+      const bool needs_its_own = !views || (plan.fates[id].is_output && record.op() != Op::kData);
+      const bool shares =
+          reused != nullptr && (!needs_its_own || (reused->holders == 1 && reused->bytes == bytes));
+      held[id] = shares ? held[origin->id] : id;
+      ++allocations[held[id]].holders;
+      if (shares) continue;
+      if (needs_its_own || (record.op() == Op::kData && record.is_flagged()))
+        allocations[id].bytes = bytes;
+      if (needs_its_own) now += bytes;
+    }
+    peak = std::max(peak, now);
+    for (const Input& input : plan.inputs_of(step)) {
+      if (input.is_last_use) release(input.id);
+    }
+    for (int32_t i = 0; i < record.result_count(); ++i) {
+      if (!plan.fates[record.first_result() + i].is_needed) release(record.first_result() + i);
+    }
+  }
+  return peak;
+}
+
+}  // namespace lockstep::cpu::evaluator

@@ -1,0 +1,28 @@
+// Passes that write each element of an array once: formulas and copies.
+#pragma once
+
+#include "cpu/evaluator/formula.h"
+#include "cpu/evaluator/processor.h"
+
+namespace lockstep::cpu::evaluator {
+
+// The result lies in that order, in a spare leaf's memory if it can. It has elements.
+Strided apply(const Processor& processor, const Formula& formula, Arrays& leaves, DType dtype,
+              IntSpan dims, IntSpan order);
+
+// `from` may have rank 0.
+void copy(const Processor& processor, const Strided& from, const Strided& to);
+
+// These copy only if they must.
+Strided dense(const Processor& processor, Strided x, IntSpan order);
+inline Strided row_major(const Processor& processor, Strided x) {
+  const Words order = row_major_order(x.dims.size());
+  return dense(processor, std::move(x), order);
+}
+// Row-major and spare.
+Strided writable(const Processor& processor, Strided x);
+Strided reshape(const Processor& processor, Strided x, IntSpan dims);
+// Row-major, in i64.
+Strided as_indices(const Processor& processor, Strided x);
+
+}  // namespace lockstep::cpu::evaluator

@@ -1,0 +1,87 @@
+#include "cpu/evaluator/formula.h"
+
+#include <algorithm>
+
+namespace lockstep::cpu::evaluator {
+namespace {
+
+struct alignas(64) Line {
+  std::array<std::byte, 64> bytes;
+};
+
+std::byte* scratch(size_t bytes) {
+  thread_local std::vector<Line> lines;
+  if (lines.size() * sizeof(Line) < bytes) lines = std::vector<Line>(bytes / sizeof(Line));
+  return reinterpret_cast<std::byte*>(lines.data());
+}
+
+}  // namespace
+
+bool suits_single_rows(const Axis& rows, const Axis& columns, int64_t width) {
+  constexpr int64_t kLongRow = 96;
+  const auto needs_no_packing = [&](int64_t row, int64_t column) {
+    return column != 1 || row == 0 || row == width;
+  };
+  return width >= kLongRow && !std::ranges::equal(rows.strides, columns.strides, needs_no_packing);
+}
+
+TileComputer::TileComputer(const kernels::Loops& loops, const Formula& formula,
+                           std::span<const Strided> leaves, const Axis& rows, const Axis& columns,
+                           int64_t most)
+    : loops_(loops), formula_(formula), registers_(formula.register_count) {
+  int64_t widest = formula.widest_bytes;
+  leaves_.reserve(leaves.size());
+  for (size_t i = 0; i < leaves.size(); ++i) {
+    leaves_.push_back(
+        {&leaves[i], byte_size(leaves[i].dtype), {rows.strides[i], columns.strides[i]}});
+    widest = std::max(widest, leaves_.back().element_bytes);
+  }
+  // The odd line keeps the registers from sharing sets of the cache.
+  register_bytes_ = ((most * widest / sizeof(Line)) + 1) * sizeof(Line);
+  // What follows them is for counting in.
+  memory_ = scratch((registers_.size() + sizeof(int64_t)) * register_bytes_);
+}
+
+const std::byte* TileComputer::compute(IntSpan offsets, int64_t height, int64_t width,
+                                       std::byte* out) {
+  for (size_t i = 0; i < leaves_.size(); ++i) registers_[i] = load(i, offsets[i], height, width);
+  const std::byte* last = registers_.front();
+  for (const Instruction& each : formula_.instructions) {
+    std::byte* const result =
+        out != nullptr && &each == &formula_.instructions.back() ? out : memory_of(each.result);
+    const auto [a, b, c] = each.operands;
+    each.loop(result, registers_[a], registers_[b], registers_[c], height * width);
+    last = registers_[each.result] = result;
+  }
+  return last;
+}
+
+const std::byte* TileComputer::load(size_t index, int64_t offset, int64_t height, int64_t width) {
+  Leaf& leaf = leaves_[index];
+  const Strided& array = *leaf.array;
+  offset += array.offset;
+  const auto [row, column] = leaf.steps;
+  if (!array.is_counter() && (column == 1 || width == 1) && (row == width || height == 1))
+    return array.base + (offset * leaf.element_bytes);
+
+  std::byte* const tile = memory_of(index);
+  const bool covers = row == 0 && column == 0 ? height * width <= leaf.height * leaf.width
+                                              : width == leaf.width && height <= leaf.height;
+  if (covers && offset == leaf.offset) return tile;
+  leaf.offset = offset;
+  leaf.height = height;
+  leaf.width = width;
+  if (!array.is_counter()) {
+    loops_.copy(tile, {width, 1}, array.base + (offset * leaf.element_bytes), leaf.steps, height,
+                width, leaf.element_bytes);
+  } else if (array.dtype == DType::kI64 || array.dtype == DType::kU64) {
+    loops_.count(reinterpret_cast<int64_t*>(tile), offset, leaf.steps, height, width);
+  } else {
+    auto* const numbers = reinterpret_cast<int64_t*>(memory_of(registers_.size()));
+    loops_.count(numbers, offset, leaf.steps, height, width);
+    loops_.convert(DType::kI64, array.dtype)(tile, numbers, nullptr, nullptr, height * width);
+  }
+  return tile;
+}
+
+}  // namespace lockstep::cpu::evaluator

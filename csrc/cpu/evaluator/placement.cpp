@@ -1,0 +1,195 @@
+#include "cpu/evaluator/placement.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "cpu/evaluator/elementwise.h"
+
+namespace lockstep::cpu::evaluator {
+namespace {
+
+constexpr int64_t kNowhere = INT64_MIN;
+
+Words clamped_starts(const Processor& processor, std::span<Strided> starts, IntSpan outer,
+                     IntSpan inner) {
+  Words numbers(starts.size());
+  for (size_t i = 0; i < starts.size(); ++i) {
+    const Strided start = as_indices(processor, std::move(starts[i]));
+    numbers[i] = std::clamp(*reinterpret_cast<const int64_t*>(start.data()), int64_t{0},
+                            outer[i] - inner[i]);
+  }
+  return numbers;
+}
+
+// Where each row of indices points in `x`.
+std::vector<int64_t> offsets_of(const Processor& processor, Strided given, const Strided& x,
+                                IntSpan indexed, bool clamps) {
+  const Strided indices = as_indices(processor, std::move(given));
+  const auto* index = reinterpret_cast<const int64_t*>(indices.data());
+  std::vector<int64_t> offsets(indices.size() / indexed.size());
+  for (int64_t& offset : offsets) {
+    bool is_within = true;
+    for (const int64_t dim : indexed) {
+      const int64_t nearest = std::clamp(*index, int64_t{0}, x.dims[dim] - 1);
+      is_within &= nearest == *index++;
+      offset += nearest * x.strides[dim];
+    }
+    if (!is_within && !clamps) offset = kNowhere;
+  }
+  return offsets;
+}
+
+// What one index selects: runs of adjacent elements, at the places of some axes.
+struct Window {
+  Window(const Strided& x, IntSpan indexed, size_t index_rank) {
+    Words dims = row_major_order(x.dims.size());
+    std::erase_if(dims, [&](int64_t dim) { return std::ranges::count(indexed, dim) > 0; });
+    size_t outer = dims.size();
+    for (; outer > 0; --outer) {
+      const int64_t dim = dims[outer - 1];
+      if (x.dims[dim] != 1 && x.strides[dim] != run) break;
+      run *= x.dims[dim];
+    }
+    axes = axes_of({&x, 1}, x.dims, IntSpan(dims).first(outer), 0);
+    order = row_major_order(index_rank + dims.size());
+    const auto window = order.begin() + static_cast<ptrdiff_t>(index_rank);
+    std::rotate(order.begin(), window, window + static_cast<ptrdiff_t>(outer));
+  }
+
+  // `visit` takes the offset of a run in `x`, and its number. The index changes fastest.
+  template <class Visit>
+  void for_each_run(std::span<const int64_t> offsets, int64_t first, int64_t last,
+                    const Visit& visit) const {
+    const int64_t count = std::ssize(offsets);
+    for (Cursor at(axes, 1, first / count); first < last; at.advance()) {
+      const int64_t start = at.offsets().front();
+      for (int64_t index = first % count; index < count && first < last; ++index, ++first) {
+        if (offsets[index] != kNowhere) visit(start + offsets[index], first);
+      }
+    }
+  }
+
+  Axes axes;
+  int64_t run = 1;
+  // Of the gathered array's dims. The runs then follow each other by their numbers.
+  Words order;
+};
+
+// Calls `visit` with a function that copies that many bytes, inline if they are one element's.
+template <class Visit>
+void with_mover(int64_t bytes, const Visit& visit) {
+  const auto of = [](auto size) {
+    return [size](std::byte* to, const std::byte* from) { std::memcpy(to, from, size); };
+  };
+  switch (bytes) {
+    case 2: return visit(of(std::integral_constant<size_t, 2>()));
+    case 4: return visit(of(std::integral_constant<size_t, 4>()));
+    case 8: return visit(of(std::integral_constant<size_t, 8>()));
+    default: return visit(of(bytes));
+  }
+}
+
+// In the order in which it lies, if it is spare.
+Strided updatable(const Processor& processor, Strided x) {
+  if (x.is_spare()) return x;
+  return writable(processor, std::move(x));
+}
+
+}  // namespace
+
+Strided concatenate(const Processor& processor, std::span<const Strided> parts, IntSpan dims,
+                    int64_t dim, IntSpan order) {
+  Strided result = Strided::allocate(parts.front().dtype, dims, order);
+  Words starts(dims.size());
+  for (const Strided& part : parts) {
+    copy(processor, part, slice(result, part.dims, starts));
+    starts[dim] += part.dims[dim];
+  }
+  return result;
+}
+
+Strided pad(const Processor& processor, const Strided& x, const Strided& fill, IntSpan dims,
+            IntSpan low) {
+  Strided result = Strided::allocate(x.dtype, dims, common_order({&x, 1}, dims.size()));
+  copy(processor, fill, result);
+  // A negative padding crops.
+  Words from(dims.size());
+  Words to(dims.size());
+  Words sizes(dims.size());
+  for (size_t i = 0; i < dims.size(); ++i) {
+    from[i] = std::max<int64_t>(-low[i], 0);
+    to[i] = std::max<int64_t>(low[i], 0);
+    sizes[i] = std::max<int64_t>(std::min(x.dims[i] - from[i], dims[i] - to[i]), 0);
+  }
+  copy(processor, slice(x, sizes, from), slice(result, sizes, to));
+  return result;
+}
+
+Strided dynamic_slice(const Processor& processor, Strided x, IntSpan dims,
+                      std::span<Strided> starts) {
+  const Words numbers = clamped_starts(processor, starts, x.dims, dims);
+  return slice(std::move(x), dims, numbers);
+}
+
+Strided dynamic_update_slice(const Processor& processor, Strided x, const Strided& update,
+                             std::span<Strided> starts) {
+  const Words numbers = clamped_starts(processor, starts, x.dims, update.dims);
+  Strided result = updatable(processor, std::move(x));
+  copy(processor, update, slice(result, update.dims, numbers));
+  return result;
+}
+
+Strided gather(const Processor& processor, Strided x, Strided indices, IntSpan dims,
+               IntSpan indexed) {
+  if (x.is_counter()) x = row_major(processor, std::move(x));
+  const Window window(x, indexed, indices.dims.size() - 1);
+  const std::vector<int64_t> offsets = offsets_of(processor, std::move(indices), x, indexed, true);
+  Strided result = Strided::allocate(x.dtype, dims, window.order);
+  const int64_t bytes = byte_size(x.dtype);
+  const int64_t run_bytes = window.run * bytes;
+  const std::byte* const from = x.data();
+  std::byte* const to = result.data();
+  with_mover(run_bytes, [&](auto move) {
+    processor.for_each_share(
+        result.size() / window.run, result.size(), [&](int64_t first, int64_t last) {
+          window.for_each_run(offsets, first, last, [=](int64_t offset, int64_t number) {
+            move(to + (number * run_bytes), from + (offset * bytes));
+          });
+        });
+  });
+  return result;
+}
+
+Strided scatter(const Processor& processor, Strided x, Strided indices, Strided updates,
+                const graph::op::Scatter& how) {
+  Strided result = updatable(processor, std::move(x));
+  const Window window(result, how.dims, indices.dims.size() - 1);
+  const std::vector<int64_t> offsets =
+      offsets_of(processor, std::move(indices), result, how.dims, false);
+  updates = dense(processor, std::move(updates), window.order);
+  const int64_t bytes = byte_size(result.dtype);
+  const int64_t run_bytes = window.run * bytes;
+  const int64_t count = std::ssize(offsets);
+  const std::byte* const from = updates.data();
+  std::byte* const to = result.data();
+  const auto update_with = [&](auto update) {
+    // Indices may repeat, so threads share out only the places of the window.
+    processor.for_each_share(
+        Cursor::places(window.axes), updates.size(), [&](int64_t first, int64_t last) {
+          window.for_each_run(offsets, first * count, last * count,
+                              [=](int64_t offset, int64_t number) {
+                                update(to + (offset * bytes), from + (number * run_bytes));
+                              });
+        });
+  };
+  if (how.combiner) {
+    update_with(
+        [combine = processor.loops.combine(*how.combiner, result.dtype), run = window.run](
+            std::byte* old, const std::byte* more) { combine(old, old, more, nullptr, run); });
+  } else {
+    with_mover(run_bytes, update_with);
+  }
+  return result;
+}
+
+}  // namespace lockstep::cpu::evaluator

@@ -1,0 +1,25 @@
+// The nodes that put elements in new places. Every result has elements. Indices that are out of
+// range are clamped or dropped as StableHLO says.
+#pragma once
+
+#include "cpu/evaluator/processor.h"
+#include "cpu/evaluator/strided.h"
+
+namespace lockstep::cpu::evaluator {
+
+// In all of these, `dims` are the result's.
+Strided concatenate(const Processor& processor, std::span<const Strided> parts, IntSpan dims,
+                    int64_t dim, IntSpan order);
+Strided pad(const Processor& processor, const Strided& x, const Strided& fill, IntSpan dims,
+            IntSpan low);
+Strided dynamic_slice(const Processor& processor, Strided x, IntSpan dims,
+                      std::span<Strided> starts);
+Strided dynamic_update_slice(const Processor& processor, Strided x, const Strided& update,
+                             std::span<Strided> starts);
+Strided gather(const Processor& processor, Strided x, Strided indices, IntSpan dims,
+               IntSpan indexed);
+// Updates of one element are applied in the order of their indices.
+Strided scatter(const Processor& processor, Strided x, Strided indices, Strided updates,
+                const graph::op::Scatter& how);
+
+}  // namespace lockstep::cpu::evaluator

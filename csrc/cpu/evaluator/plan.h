@@ -1,0 +1,61 @@
+// The steps in which a key is evaluated. Making them takes about as long as reading the key, so no
+// pass rewrites the graph.
+#pragma once
+
+#include "cpu/evaluator/formula.h"
+#include "graph/key.h"
+
+namespace lockstep::cpu::evaluator {
+
+struct Input {
+  // The number of a result in the key.
+  int32_t id;
+  bool is_last_use = false;
+};
+
+// One record, and the elementwise ones that are fused into it.
+struct Step {
+  // Whether its inputs are the leaves of a formula, and else they are the record's operands.
+  bool has_formula() const { return register_count > 0; }
+
+  graph::Record record;
+  int32_t first_input;
+  int32_t first_instruction;
+  int32_t input_count = 0;
+  uint8_t instruction_count = 0;
+  uint8_t register_count = 0;
+  uint8_t widest_bytes = 0;
+};
+
+// What the plan knows of a result.
+struct Fate {
+  graph::Shape shape;
+  bool is_output = false;
+  bool is_needed = false;
+  bool is_wanted_row_major = false;
+};
+
+struct Plan {
+  // Nothing, if the key has a node that only the compiler knows. It must outlive the plan.
+  static std::optional<Plan> of(const graph::Key& key, std::span<const uint64_t> births,
+                                const kernels::Loops& loops);
+
+  std::span<const Input> inputs_of(const Step& step) const {
+    return std::span(inputs).subspan(step.first_input, step.input_count);
+  }
+  Formula formula_of(const Step& step) const {
+    return {std::span(instructions).subspan(step.first_instruction, step.instruction_count),
+            step.register_count, step.widest_bytes};
+  }
+
+  // The arguments and the scalars come first, each in the key's order.
+  std::vector<Step> steps;
+  std::vector<Input> inputs;
+  std::vector<Instruction> instructions;
+  std::vector<Fate> fates;
+};
+
+// Whether its result is its first operand's memory, or needs none.
+bool is_view(graph::Op op);
+
+}  // namespace lockstep::cpu::evaluator

@@ -1,0 +1,74 @@
+// Loops over plain runs of elements, from which the evaluator builds every node that is no kernel.
+// An element's result never depends on where in a run it lies.
+#pragma once
+
+#include <cstddef>
+#include <string_view>
+
+#include "graph/operations.h"
+
+namespace lockstep::cpu::kernels {
+
+// `out` may be one of the operands, but must not overlap one otherwise. Those beyond the
+// primitive's own are ignored.
+using Loop = void (*)(void* out, const void* a, const void* b, const void* c, int64_t count);
+
+// A reduction deals its terms out to this many lanes in turn, so that its order of work is the same
+// whichever way they lie in memory.
+inline constexpr int64_t kFoldLanes = 8;
+
+struct Folds {
+  // That of a lane.
+  graph::DType dtype;
+  void (*start)(void* lanes, int64_t count);
+  // Terms [count][length] go into lanes [count][kFoldLanes], the first of each row into `lane`.
+  void (*along)(void* lanes, const void* terms, int64_t count, int64_t length, int64_t lane);
+  // Terms [length][count] go into lanes [kFoldLanes][count].
+  void (*across)(void* lanes, const void* terms, int64_t count, int64_t length, int64_t lane);
+  // Combines each row of `along`'s lanes by halves, and packs the totals at their start.
+  void (*finish_along)(void* lanes, int64_t count);
+};
+
+// In elements.
+struct Steps {
+  int64_t row;
+  int64_t column;
+};
+
+struct Loops {
+  // Null if there is no such loop. A select's `operand` is the type that it chooses between.
+  Loop (*elementwise)(graph::Primitive primitive, graph::DType operand, graph::DType result);
+  Loop (*compare)(graph::Direction direction, graph::DType operand);
+  Folds (*folds)(graph::Combiner combiner, graph::DType terms);
+  void (*copy)(std::byte* to, Steps to_steps, const std::byte* from, Steps from_steps, int64_t rows,
+               int64_t columns, int64_t element_bytes);
+  // Writes `first + row * steps.row + column * steps.column`, row by row.
+  void (*count)(int64_t* to, int64_t first, Steps steps, int64_t rows, int64_t columns);
+
+  Loop convert(graph::DType from, graph::DType to) const {
+    return elementwise(graph::Primitive::kConvert, from, to);
+  }
+  Loop combine(graph::Combiner combiner, graph::DType dtype) const;
+};
+
+// For `capability`, see vectorised_kernels.
+const Loops& vectorised_loops(std::string_view capability);
+
+// On booleans a sum is a maximum, and a product a minimum.
+constexpr graph::Combiner as_on_numbers(graph::Combiner combiner, graph::DType dtype) {
+  using enum graph::Combiner;
+  if (dtype != graph::DType::kBool) return combiner;
+  return combiner == kSum || combiner == kMax ? kMax : kMin;
+}
+
+namespace baseline {
+const Loops& loops();
+}
+namespace avx2 {
+const Loops& loops();
+}
+namespace avx512 {
+const Loops& loops();
+}
+
+}  // namespace lockstep::cpu::kernels

@@ -1,0 +1,14 @@
+// The loops of one instruction set. ../loops.h says what each does.
+#pragma once
+
+#include "cpu/kernels/loops.h"
+
+namespace lockstep::cpu::kernels::LOCKSTEP_ISA {
+
+Loop elementwise_loop(graph::Primitive primitive, graph::DType operand, graph::DType result);
+Loop compare_loop(graph::Direction direction, graph::DType operand);
+// Those of `elementwise_loop` that are approximated, for f32.
+Loop transcendental_loop(graph::Primitive primitive);
+Folds folds(graph::Combiner combiner, graph::DType terms);
+
+}  // namespace lockstep::cpu::kernels::LOCKSTEP_ISA

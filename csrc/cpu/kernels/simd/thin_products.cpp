@@ -1,0 +1,147 @@
+// Products with a few vectors, as in generating a token. The matrix is read once, where it lies.
+//
+// Both of its layouts give the same bits: term k of a sum goes into lane k % kLanes, and the lanes
+// are then combined by halves.
+
+#include <immintrin.h>
+
+#include "cpu/kernels/simd/matmul.h"
+
+namespace lockstep::cpu::kernels::LOCKSTEP_ISA {
+namespace {
+
+constexpr int64_t kGroup = 4;
+constexpr int64_t kVectorsAtOnce = kLanes == 16 ? 4 : 2;
+
+// Left to itself, the compiler might fuse these in one loop and not in the other.
+[[gnu::always_inline]] inline Vector add_product(Vector sum, Vector a, Vector b) {
+#if LOCKSTEP_LANES == 16
+  return _mm512_fmadd_ps(a, b, sum);
+#elif LOCKSTEP_LANES == 8
+  return _mm256_fmadd_ps(a, b, sum);
+#else
+  return sum + (a * b);
+#endif
+}
+
+// The product of `vectors` [count, depth], which are packed, and `matrix` [length, depth].
+struct Product {
+  void put(int64_t vector, int64_t row, float sum) const {
+    float& place = out[(vector * vector_step) + (row * row_step)];
+    place = accumulates ? place + sum : sum;
+  }
+
+  const float* vectors;
+  Matrix matrix;
+  int64_t count, length, depth;
+  float* out;
+  int64_t vector_step, row_step;
+  bool accumulates;
+};
+
+template <int64_t kVectors>
+void dot_with_rows(const Product& product, int64_t first_vector, int64_t first_row) {
+  const int64_t row_count = std::min(kGroup, product.length - first_row);
+  std::array<const float*, kGroup> rows;
+  for (int64_t j = 0; j < kGroup; ++j)
+    rows[j] = product.matrix.at(first_row + std::min(j, row_count - 1), 0);
+  const float* const vectors = product.vectors + (first_vector * product.depth);
+  const int64_t depth = product.depth;
+  std::array<std::array<Vector, kGroup>, kVectors> sums{};
+  along(depth, [&](auto part) {
+#pragma GCC unroll 4
+    for (int64_t j = 0; j < kGroup; ++j) {
+      // Short rows end before the processor would have begun to fetch ahead by itself.
+      __builtin_prefetch(rows[j] + part.offset + (kGroup * product.matrix.row_stride));
+      const Vector terms = part.get(rows[j]);
+#pragma GCC unroll 4
+      for (int64_t i = 0; i < kVectors; ++i)
+        sums[i][j] = add_product(sums[i][j], part.get(vectors + (i * depth)), terms);
+    }
+  });
+#pragma GCC unroll 4
+  for (int64_t i = 0; i < kVectors; ++i) {
+#pragma GCC unroll 4
+    for (int64_t j = 0; j < kGroup; ++j) {
+      if (j < row_count)
+        product.put(first_vector + i, first_row + j, across(sums[i][j], std::plus<>()));
+    }
+  }
+}
+
+void multiply_by_rows(const Product& product) {
+  for (int64_t row = 0; row < product.length; row += kGroup) {
+    int64_t vector = 0;
+    for (; vector + kVectorsAtOnce <= product.count; vector += kVectorsAtOnce)
+      dot_with_rows<kVectorsAtOnce>(product, vector, row);
+    for (; vector < product.count; ++vector) dot_with_rows<1>(product, vector, row);
+  }
+}
+
+// Adds that many of a lane's terms, from term `k` on, for `width` rows from `first_row`.
+template <int64_t kTerms>
+void add_columns(const Product& product, int64_t k, int64_t first_row, int64_t width, float* sums) {
+  std::array<const float*, kTerms> columns;
+  for (int64_t t = 0; t < kTerms; ++t) columns[t] = product.matrix.at(first_row, k + (t * kLanes));
+  for (int64_t i = 0; i < product.count; ++i, sums += round_up(width, kLanes)) {
+    std::array<Vector, kTerms> factors;
+    for (int64_t t = 0; t < kTerms; ++t)
+      factors[t] = splat(product.vectors[(i * product.depth) + k + (t * kLanes)]);
+    along(width, [&](auto part) {
+      Vector sum = load(sums + part.offset);
+#pragma GCC unroll 4
+      for (int64_t t = 0; t < kTerms; ++t) sum = add_product(sum, factors[t], part.get(columns[t]));
+      store(sums + part.offset, sum);
+    });
+  }
+}
+
+void multiply_by_columns(const Product& product) {
+  thread_local Scratch scratch;
+  const int64_t most = even_block(product.length, 4096 / product.count, kLanes);
+  for (int64_t row = 0; row < product.length; row += most) {
+    const int64_t width = std::min(most, product.length - row);
+    const int64_t padded = round_up(width, kLanes);
+    const int64_t size = product.count * padded;
+    float* const lanes = scratch.take(kLanes * size);
+    for (int64_t lane = 0; lane < kLanes; ++lane) {
+      float* const sums = lanes + (lane * size);
+      std::fill_n(sums, size, 0);
+      int64_t k = lane;
+      for (; k + ((kGroup - 1) * kLanes) < product.depth; k += kGroup * kLanes)
+        add_columns<kGroup>(product, k, row, width, sums);
+      for (; k < product.depth; k += kLanes) add_columns<1>(product, k, row, width, sums);
+    }
+    for (int64_t half = kLanes / 2 * size; half >= size; half /= 2) {
+      for (int64_t i = 0; i < half; i += kLanes)
+        store(lanes + i, load(lanes + i) + load(lanes + half + i));
+    }
+    for (int64_t i = 0; i < product.count; ++i) {
+      for (int64_t j = 0; j < width; ++j) product.put(i, row + j, lanes[(i * padded) + j]);
+    }
+  }
+}
+
+}  // namespace
+
+void multiply_thin(Matrix vectors, Matrix matrix, Sizes sizes, float* out, int64_t row_stride,
+                   int64_t column_stride) {
+  // Long sums are taken in blocks, so that rounding errors do not grow with the length.
+  constexpr int64_t kBlock = 8192;
+  thread_local Scratch scratch;
+  for (int64_t first = 0; first < sizes.depth; first += kBlock) {
+    const int64_t depth = std::min(kBlock, sizes.depth - first);
+    float* const packed = scratch.take(sizes.rows * depth);
+    for (int64_t i = 0; i < sizes.rows; ++i) {
+      for (int64_t k = 0; k < depth; ++k) packed[(i * depth) + k] = *vectors.at(i, first + k);
+    }
+    const Product product{packed,     matrix.from(first, 0).transposed(),
+                          sizes.rows, sizes.columns,
+                          depth,      out,
+                          row_stride, column_stride,
+                          first > 0};
+    product.matrix.column_stride == 1 ? multiply_by_rows(product) : multiply_by_columns(product);
+  }
+}
+
+}  // namespace lockstep::cpu::kernels::LOCKSTEP_ISA

@@ -1,0 +1,59 @@
+#include "graph/key.h"
+
+#include <string_view>
+
+#include "graph/builder.h"
+
+namespace lockstep::graph {
+
+size_t KeyHash::operator()(const Key& key) const {
+  return std::hash<std::string_view>()(
+      {reinterpret_cast<const char*>(key.data()), key.size() * sizeof(int64_t)});
+}
+
+std::vector<Record> records_of(const Key& key) {
+  constexpr size_t kShortestRecord = 6;
+  std::vector<Record> records;
+  records.reserve(key.size() / kShortestRecord);
+  int32_t results = 0;
+  for (const int64_t* next = key.data(); next != key.data() + key.size();) {
+    const Record& record = records.emplace_back(next, results);
+    results += record.result_count();
+    next = record.end();
+  }
+  return records;
+}
+
+Function decode(const Key& key) {
+  Function function;
+  Values values;
+  std::vector<Shape> shapes;
+  for (const Record& record : records_of(key)) {
+    if (record.op() == Op::kData) {
+      values.push_back(function.parameters.emplace_back(parameter(record.shape())));
+      function.donated.push_back(record.is_flagged());
+      continue;
+    }
+    if (record.op() == Op::kScalar) {
+      values.push_back(function.scalars.emplace_back(scalar(record.shape().dtype(), 0)));
+    } else {
+      Values operands;
+      for (const int64_t operand : record.operands()) operands.push_back(values[operand]);
+      shapes.clear();
+      for (int32_t i = 0; i < record.result_count(); ++i) shapes.push_back(record.shape(i));
+      Words words(record.words().begin(), record.words().end());
+      for (Value& result :
+           Node::restore(record.op(), std::move(words), shapes, std::move(operands)))
+        values.push_back(std::move(result));
+    }
+    for (int32_t i = 0; i < record.result_count(); ++i) {
+      const Value& value = values[record.first_result() + i];
+      if (record.is_flagged(i))
+        (value.dtype() == DType::kToken ? function.effects : function.outputs).push_back(value);
+    }
+  }
+  for (int32_t id = 0; id < std::ssize(values); ++id) values[id].result().id = id;
+  return function;
+}
+
+}  // namespace lockstep::graph

@@ -1,0 +1,46 @@
+#include "runtime/memory.h"
+
+#include "runtime/target.h"
+
+namespace lockstep::runtime {
+
+// aligned_alloc is several times slower than malloc, and splinters the heap.
+Memory Memory::on_host(int64_t bytes) {
+  constexpr size_t kAlignment = 64;
+  size_t room = bytes + kAlignment;
+  Memory memory;
+  void* start = std::malloc(room);
+  memory.allocation_.reset(start);
+  if (start == nullptr) {
+    throw OutOfMemory("the xla device is out of memory: a value needs " + std::to_string(bytes) +
+                      " more bytes");
+  }
+  memory.data_ = static_cast<std::byte*>(std::align(kAlignment, bytes, start, room));
+  return memory;
+}
+
+std::byte* Memory::host_data() const {
+  if (data_ != nullptr) return data_;
+  return static_cast<std::byte*>(const_cast<void*>(buffer_.host_view()));
+}
+
+const pjrt::Buffer& Memory::buffer(const Target& target, graph::Shape shape) {
+  if (buffer_) return buffer_;
+  const pjrt::Client& client = target.platform.client();
+  if (shape.size() == 0) {
+    buffer_ = client.upload(target.device, data_, buffer_type(shape.dtype()), shape.dims());
+  } else {
+    buffer_ = client.adopt(target.device, data_, allocation_.get(), buffer_type(shape.dtype()),
+                           shape.dims());
+    [[maybe_unused]] const void* adopted = allocation_.release();
+  }
+  return buffer_;
+}
+
+HostContents::HostContents(const Memory& memory, graph::Shape shape) : view_(memory.host_data()) {
+  if (view_ != nullptr || shape.size() == 0) return;
+  copy_.resize(shape.bytes());
+  memory.download(copy_);
+}
+
+}  // namespace lockstep::runtime

@@ -1,0 +1,61 @@
+// Where a computed value's row-major elements lie: in a buffer of the plugin's, or in the host's
+// memory. Where the device is the host, each serves as the other without a copy.
+#pragma once
+
+#include <cstdlib>
+#include <memory>
+
+#include "graph/shape.h"
+#include "pjrt/client.h"
+
+namespace lockstep::runtime {
+
+struct Target;
+
+class OutOfMemory : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+class Memory {
+ public:
+  Memory() = default;
+  explicit Memory(pjrt::Buffer buffer) : buffer_(std::move(buffer)) {}
+  // Its contents are undefined.
+  static Memory on_host(int64_t bytes);
+
+  // Null unless it is the host's. One thread may call `buffer` while others call these two.
+  std::byte* host_data() const;
+  void download(std::span<std::byte> row_major) const { buffer_.download(row_major); }
+
+  // The first call settles the shape for good.
+  const pjrt::Buffer& buffer(const Target& target, graph::Shape shape);
+  bool has_settled_shape() const { return static_cast<bool>(buffer_); }
+
+  void abandon() { buffer_.abandon(); }
+
+ private:
+  struct Free {
+    void operator()(void* allocation) const { std::free(allocation); }
+  };
+
+  std::byte* data_ = nullptr;
+  // Until the plugin takes it over.
+  std::unique_ptr<void, Free> allocation_;
+  pjrt::Buffer buffer_;
+};
+
+// A value's row-major contents in host memory. They are borrowed if the device is the host, so
+// `memory` must outlive this.
+class HostContents {
+ public:
+  HostContents(const Memory& memory, graph::Shape shape);
+
+  const std::byte* data() const { return view_ != nullptr ? view_ : copy_.data(); }
+
+ private:
+  const std::byte* view_;
+  std::vector<std::byte> copy_;
+};
+
+}  // namespace lockstep::runtime

@@ -1,0 +1,96 @@
+// The evaluator's loops, on runs of exactly their length.
+
+#include "cpu/kernels/loops.h"
+
+#include "cpu/kernels/fixture.h"
+
+namespace lockstep::cpu::kernels {
+namespace {
+
+using graph::DType;
+using graph::Primitive;
+
+template <class Out, class In>
+std::vector<Out> through(Loop loop, const std::vector<In>& a, const std::vector<In>& b = {}) {
+  std::vector<Out> out(a.size());
+  loop(out.data(), a.data(), b.data(), nullptr, std::ssize(a));
+  return out;
+}
+
+TEST_P(Kernels, ApproximatedFunctionsAreCloseAndTheSameAnywhereInARun) {
+  const std::vector<std::pair<Primitive, double (*)(double)>> functions{
+      {Primitive::kExp, std::exp},
+      {Primitive::kTanh, std::tanh},
+      {Primitive::kErf, std::erf},
+      {Primitive::kSigmoid, [](double x) { return 1 / (1 + std::exp(-x)); }}};
+  for (const auto& [primitive, oracle] : functions) {
+    const Loop loop = vectorised_loops(GetParam()).elementwise(primitive, DType::kF32, DType::kF32);
+    for (const float scale : {1e-3F, 2.F, 86.F}) {
+      const std::vector<float> x = noise({203}, scale).data;
+      const std::vector<float> y = through<float>(loop, x);
+      for (size_t i = 0; i < x.size(); ++i) {
+        ASSERT_NEAR(y[i], oracle(x[i]), 1e-6 * std::abs(oracle(x[i]))) << name(primitive) << x[i];
+        ASSERT_EQ(y[i], through<float>(loop, std::vector{x[i]}).front());
+      }
+    }
+  }
+}
+
+TEST_P(Kernels, EveryFiniteHalfSurvivesWideningAndTiesGoToEven) {
+  const Loops& loops = vectorised_loops(GetParam());
+  for (const auto& [dtype, infinity] :
+       {std::pair(DType::kF16, 0x7c00), std::pair(DType::kBF16, 0x7f80)}) {
+    std::vector<uint16_t> bits(infinity);
+    std::iota(bits.begin(), bits.end(), 0);
+    std::vector<float> wide = through<float>(loops.convert(dtype, DType::kF32), bits);
+    EXPECT_EQ(wide[dtype == DType::kF16 ? 0x3c00 : 0x3f80], 1);
+    EXPECT_EQ(through<uint16_t>(loops.convert(DType::kF32, dtype), wide), bits);
+    for (size_t i = 0; i + 1 < wide.size(); ++i) {
+      wide[i] += (wide[i + 1] - wide[i]) / 2;
+      bits[i] += i % 2;
+    }
+    EXPECT_EQ(through<uint16_t>(loops.convert(DType::kF32, dtype), wide), bits);
+  }
+}
+
+TEST_P(Kernels, NoDivisionOfIntegersTraps) {
+  const Loop loop =
+      vectorised_loops(GetParam()).elementwise(Primitive::kDivide, DType::kI64, DType::kI64);
+  EXPECT_EQ(through<int64_t>(loop, Ints{INT64_MIN, 7, -7}, Ints{-1, 0, 2}),
+            (Ints{INT64_MIN, -1, -3}));
+}
+
+TEST_P(Kernels, CopiesTranspose) {
+  for (int round = 0; round < 20; ++round) {
+    const int64_t rows = one_of({1, 4, 16, 19, 32});
+    const int64_t columns = one_of({1, 3, 16, 32, 37});
+    const Floats from = noise({columns, rows});
+    Floats to({rows, columns});
+    vectorised_loops(GetParam())
+        .copy(reinterpret_cast<std::byte*>(to.data.data()), {columns, 1},
+              reinterpret_cast<const std::byte*>(from.data.data()), {1, rows}, rows, columns,
+              sizeof(float));
+    for (int64_t i = 0; i < rows * columns; ++i)
+      ASSERT_EQ(to.data[i], from.data[(i % columns * rows) + (i / columns)]);
+  }
+}
+
+TEST_P(Kernels, AFoldDealsTermsToTheSameLanesEitherWay) {
+  const Folds folds = vectorised_loops(GetParam()).folds(graph::Combiner::kSum, DType::kF32);
+  for (int round = 0; round < 20; ++round) {
+    const int64_t first = one_of({0, 3, 7});
+    const Floats terms = noise({one_of({1, 4, 8, 29})});
+    Doubles expected(kFoldLanes);
+    for (size_t i = 0; i < terms.data.size(); ++i)
+      expected[(first + i) % kFoldLanes] += terms.data[i];
+    for (const auto fold : {folds.along, folds.across}) {
+      Doubles lanes(kFoldLanes, NAN);
+      folds.start(lanes.data(), kFoldLanes);
+      fold(lanes.data(), terms.data.data(), 1, std::ssize(terms.data), first);
+      EXPECT_EQ(lanes, expected);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace lockstep::cpu::kernels

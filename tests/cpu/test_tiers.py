@@ -1,0 +1,191 @@
+"""The evaluator against the compiler and eager, and the choice between the two."""
+
+import json
+import os
+import signal
+
+import pytest
+import torch
+from torch import nn
+
+import ranks
+import scripts
+import torch_xla
+from cpu import random_graphs
+from models import assert_close, loss_of, mlp, on_cpu, randn
+from torch_xla.debug import metrics
+
+
+def in_tier(tier, function, *args):
+    return ranks.run(_with_variable, 1, tier, function, args, group=False)[0]
+
+
+def _with_variable(rank, tier, function, args):
+    os.environ["LOCKSTEP_COMPILE"] = tier
+    result = function(*args)
+    assert (metrics.counter_value("EvaluatedPrograms") is None) == (tier == "always")
+    return result
+
+
+def test_random_graphs_give_eagers_results(no_fallback):
+    seeds = range(400)
+    assert_close(random_graphs.results(seeds, "xla"), random_graphs.results(seeds, "cpu"), 1e-4)
+
+
+def test_both_tiers_agree_on_random_graphs():
+    arguments = random_graphs.results, range(1000, 1040), "xla", True
+    assert_close(in_tier("never", *arguments), in_tier("always", *arguments), 1e-4)
+
+
+def draws():
+    torch.manual_seed(3)
+    like = torch.ones(37, 129, device="xla")
+    integers = torch.randint(1 << 30, (999,), device="xla"), torch.randperm(300, device="xla")
+    return on_cpu([torch.rand_like(like), nn.functional.dropout(like.T), *integers])
+
+
+def test_both_tiers_draw_the_same_bits():
+    assert_close(in_tier("never", draws), in_tier("always", draws), 0)
+
+
+def results_however_they_are_cut_and_shared():
+    seeds = range(2000, 2200)
+    whole = random_graphs.results(seeds, "xla", True)
+    with torch_xla.experimental.eager_mode_context(True):
+        assert_close(random_graphs.results(seeds, "xla", True), whole, 0)
+    torch.set_num_threads(3)
+    assert_close(random_graphs.results(seeds, "xla", True), whole, 0)
+
+
+def test_evaluated_bits_depend_on_no_cut_and_no_thread():
+    in_tier("never", results_however_they_are_cut_and_shared)
+
+
+def train_with_one_rank_looking(rank):
+    model = mlp().to("xla")
+    wrapped = nn.parallel.DistributedDataParallel(model)
+    average = [each.detach().clone() for each in model.parameters()]
+    optimizer = torch.optim.RMSprop(model.parameters(), weight_decay=0.01, momentum=0.9)
+    for step in range(6):
+        optimizer.zero_grad()
+        loss_of(wrapped, step, rank, size=8 + rank * step).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        if rank == 0:
+            print([each.grad.abs().max().item() for each in model.parameters()])
+        optimizer.step()
+        for mean, each in zip(average, model.parameters(), strict=True):
+            mean.mul_(0.9).add_(each.detach(), alpha=0.1)
+        torch_xla.sync()
+    return on_cpu([*model.parameters(), *average])
+
+
+def test_replicas_stay_equal_when_one_reads_its_gradients():
+    assert_close(*ranks.run(train_with_one_rank_looking, 2), 0)
+
+
+def heavy_step(x):
+    return (x.tanh() * 0.75 + x * 0.25 + 0.01).roll(1, 0)
+
+
+def run_until_compiled(is_deterministic, most_steps):
+    """Returns the last value, and how many steps were evaluated."""
+    torch.use_deterministic_algorithms(is_deterministic)
+    x = randn(1024, 2048).to("xla")
+    for step in range(most_steps):
+        x = heavy_step(x)
+        torch_xla.sync(wait=True)
+        if metrics.counter_value("EvaluatedPrograms") < step - 2:
+            break
+    assert metrics.metric_data("CompileTime")[0] == metrics.counter_value("UncachedCompile") == 1
+    return x.cpu(), step + 1, metrics.counter_value("EvaluatedPrograms")
+
+
+def test_a_program_that_repeats_is_compiled_at_the_same_step_in_every_run():
+    first, second = (in_tier("auto", run_until_compiled, False, 2000) for _ in range(2))
+    x, steps, evaluated = first
+    assert 10 < evaluated == steps - 4
+    assert_close(first, second, 0)
+    expected = randn(1024, 2048)
+    for _ in range(steps):
+        expected = heavy_step(expected)
+    assert_close(x, expected, 1e-4)
+    for tier, is_deterministic in ("never", False), ("auto", True):
+        assert in_tier(tier, run_until_compiled, is_deterministic, steps)[1:] == (steps, steps)
+
+
+SHAPES = """
+import warnings
+warnings.simplefilter("ignore")
+model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(6))).to("xla")
+for step in range(6001):
+    model(torch.ones(1 + step % 77, 1 + step // 77, 8).to("xla")).sum().backward()
+    torch_xla.sync(wait=True)
+    if step in (3000, 6000):
+        print(len(open("/proc/self/maps").readlines()), xm.get_memory_info()["bytes_used"] >> 20)
+"""
+
+
+def test_a_shape_for_each_step_takes_no_more_and_more(tmp_path):
+    status, output = scripts.run(scripts.write(tmp_path, SHAPES))
+    assert status == 0
+    mappings, megabytes, later_mappings, later_megabytes = map(int, output.split())
+    assert later_mappings - mappings < 20
+    assert later_megabytes - megabytes < 30
+
+
+def test_the_warning_and_explain_count_programs_that_were_only_evaluated():
+    before = metrics.counter_value("EvaluatedPrograms") or 0
+    with pytest.warns(torch_xla.PerformanceWarning), torch_xla.explain(quiet=True) as report:  # noqa: PT031
+        for size in range(701, 711):
+            randn(size).to("xla").sum().item()
+    assert len(report.compiles) == 10
+    assert metrics.counter_value("EvaluatedPrograms") - before == 10
+
+
+# Its compile takes minutes.
+ENDLESS_COMPILE = """
+x = torch.ones(40, 50).to("xla")
+with torch_xla.step():
+    parts = [x[: 1 + i % 40, : 1 + i // 40].sin().amax(0).exp().sum() for i in range(2000)]
+    parts += [part.cos().sum() for part in parts]
+say("recorded on")
+if sys.argv[1] == "fork":
+    if (child := os.fork()) == 0:
+        sys.exit(7)
+    say("child", os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+    raise KeyError
+parts[0].item()
+"""
+
+
+@pytest.mark.serial
+@pytest.mark.parametrize("ending", ["fork", "interrupt"])
+def test_nothing_waits_for_a_compile_but_its_results(tmp_path, ending):
+    variables = {"LOCKSTEP_COMPILE": "always", "XLA_PERSISTENT_CACHE_PATH": ""}
+    with scripts.Script(scripts.write(tmp_path, ENDLESS_COMPILE), ending, **variables) as script:
+        script.wait_for("recorded on")
+        if ending == "interrupt":
+            script.process.send_signal(signal.SIGINT)
+        assert script.finish(10) == (1 if ending == "fork" else -signal.SIGINT)
+        assert ("child 7" if ending == "fork" else "KeyboardInterrupt") in script.output
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ({"LOCKSTEP_COMPILE": " Never "}, "evaluated 1"),
+        ({"LOCKSTEP_COMPILE": ""}, "evaluated 1"),
+        ({"LOCKSTEP_COMPILE": "ALWAYS"}, "evaluated None"),
+        ({"LOCKSTEP_COMPILE": "1"}, "LOCKSTEP_COMPILE is '1', but must be one of auto, always"),
+        ({"LOCKSTEP_COMPILE": "never", "LOCKSTEP_HOST_KERNELS": 0}, "has only its compiler"),
+    ],
+    ids=json.dumps,
+)
+def test_the_variable_as_people_type_it(tmp_path, variables, expected):
+    source = """
+        from torch_xla.debug import metrics
+
+        assert torch.ones(3).to("xla").sum().item() == 3
+        print("evaluated", metrics.counter_value("EvaluatedPrograms"))
+    """
+    assert expected in scripts.run(scripts.write(tmp_path, source), **variables)[1]
