@@ -77,8 +77,7 @@ class ChainBreaker {
     }
     int64_t bytes = 0;
     for (const graph::Result* each : held) bytes += each->shape.bytes();
-    if (held.size() > kMostValues && bytes > kMostBytes)
-      return break_after(results);
+    if (held.size() > kMostValues && bytes > kMostBytes) return break_after(results);
     held_by_.emplace(&node, std::move(held));
     return results;
   }
@@ -159,9 +158,11 @@ graph::Values sum_by_kernel(const graph::Node& node, graph::Values operands) {
 }
 
 graph::Values by_kernel(const graph::Node& node, graph::Values operands) {
-  if (const graph::Shape shape = node.shape(); node.op == graph::Op::kConcatenate && operands.size() > kMostPieces && shape.size() > 0) {
+  if (const graph::Shape shape = node.shape();
+      node.op == graph::Op::kConcatenate && operands.size() > kMostPieces && shape.size() > 0) {
     const int64_t dim = node.as<graph::op::Concatenate>().dim;
-    return graph::custom_call(kJoin, std::move(operands), {&shape, 1}, Ints{graph::product(std::span(shape.dims()).first(dim))});
+    return graph::custom_call(kJoin, std::move(operands), {&shape, 1},
+                              Ints{graph::product(std::span(shape.dims()).first(dim))});
   }
   if (node.shape().dtype() == graph::DType::kF32) {
     if (node.op == graph::Op::kDot) return matmul_by_kernel(node, std::move(operands));

@@ -9,8 +9,8 @@ namespace lockstep::cpu {
 // Rewrites the reductions that XLA does not vectorise. The result is still plain StableHLO.
 graph::Function reduce_in_lanes(const graph::Function& function);
 
-// Hands f32 matrix products, long sums and wide joins to Lockstep's kernels. A transposed factor is read where
-// it lies. It also bounds what XLA fuses.
+// Hands f32 matrix products, long sums and wide joins to Lockstep's kernels. A transposed factor is
+// read where it lies. It also bounds what XLA fuses.
 graph::Function call_kernels(const graph::Function& function);
 
 // A graph::Unpack. Slicing a thousand scalars in the graph makes the compiler 15 times slower.
