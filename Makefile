@@ -27,7 +27,7 @@ CPP_FILES = $(shell find csrc tests/cpp -name '*.cpp' -o -name '*.h')
 # Runs a command, and prints and records how long that stage took.
 STAGE := @.ci/stage
 
-.PHONY: demo test setup build build-tests test-cpp test-python test-op opinfo models bench \
+.PHONY: demo test setup build build-tests test-cpp test-python test-op opinfo fuzz models bench \
 	bench-quick wheel test-gpu test-install lint lint-style lint-types lint-cpp format clean clean-caches
 # Each stage fills the cores by itself.
 .NOTPARALLEL:
@@ -85,6 +85,13 @@ opinfo: build
 
 models: build
 	cd tests && python published_models.py
+
+# Seeded programs against CPU eager, for MINUTES in each of the three ways that a program can run.
+MINUTES ?= 20
+fuzz: build
+	cd tests && status=0 && for way in COMPILE=never COMPILE=always HOST_KERNELS=0; do \
+		echo LOCKSTEP_$$way; env LOCKSTEP_$$way python -m fuzz --minutes $(MINUTES) $(FUZZ_OPTIONS) \
+		|| status=1; done && exit $$status
 
 # Prints the first tables of docs/performance.md, and draws its chart.
 bench: build

@@ -8,6 +8,7 @@
 #include "graph/passes/index_checks.h"
 #include "graph/passes/layout.h"
 #include "graph/passes/ordering.h"
+#include "graph/passes/rounding.h"
 #include "graph/passes/scalars.h"
 
 namespace lockstep::cpu {
@@ -80,7 +81,7 @@ std::unique_ptr<runtime::Executable> KernelPlatform::prepare(graph::Function fun
 
 graph::Function KernelPlatform::lower(const graph::Function& function) const {
   graph::Function lowered = order_by_data(lower_checks(mark_overlaps(function), Guards::record));
-  lowered = sink_transposes(bind_scalars(lowered, unpack_by_kernel));
+  lowered = sink_transposes(bind_scalars(keep_roundings(lowered), unpack_by_kernel));
   return reduce_in_lanes(call_kernels(lowered));
 }
 

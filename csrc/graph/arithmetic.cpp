@@ -111,7 +111,7 @@ Value combine(Combiner combiner, const Value& a, const Value& b) {
     case Combiner::kMax: return max(a, b);
     case Combiner::kMin: return min(a, b);
   }
-  return {};
+  throw std::logic_error("an unknown combiner");
 }
 
 }  // namespace lockstep::graph

@@ -188,7 +188,7 @@ Value neutral_element(Combiner combiner, DType dtype) {
     case Combiner::kMax: return lowest(dtype);
     case Combiner::kMin: return highest(dtype);
   }
-  return {};
+  throw std::logic_error("an unknown combiner");
 }
 
 Value reduce(Combiner combiner, const Value& x, IntSpan dims) {
@@ -229,7 +229,7 @@ Value scatter(const Value& x, const Values& indices, IntSpan dims, const Value& 
 
 Value scatter_reduce(Combiner combiner, const Value& x, const Values& indices, IntSpan dims,
                      const Value& updates) {
-  return scatter_with(combiner, x, indices, dims, updates);
+  return convert(scatter_with(combiner, to_math(x), indices, dims, to_math(updates)), x.dtype());
 }
 
 Value check_index(const Value& indices, int64_t lowest, int64_t highest, const char* blamed) {

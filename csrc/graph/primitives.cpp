@@ -1,5 +1,7 @@
 #include "graph/primitives.h"
 
+#include <stdexcept>
+
 namespace lockstep::graph {
 
 std::string_view name(Primitive primitive) {
@@ -56,7 +58,7 @@ std::string_view name(Primitive primitive) {
     case kTan: return "tan";
     case kZeta: return "zeta";
   }
-  return {};
+  throw std::logic_error("an unknown primitive");
 }
 
 }  // namespace lockstep::graph

@@ -87,6 +87,7 @@ Value floor_divide(const Value& a, const Value& b) {
 
 Value rounded_div(const Value& a, const Value& b, optional<std::string_view> mode) {
   if (!mode) return a / b;
+  require(mode == "trunc" || mode == "floor", "the rounding mode");
   if (is_float(a.dtype())) return mode == "trunc" ? trunc(a / b) : floor_divide(a, b);
   return mode == "trunc" ? a / b : a / b - convert(floors_differently(a % b, b), a.dtype());
 }
@@ -147,12 +148,32 @@ Value clamp(const Value& x, const Value& low, const Value& high) {
   return high ? min(raised, high) : raised;
 }
 
+// An integer bound beyond the dtype's range is no bound, and one beyond its other end is an error.
+Value bound_of(const Value& x, const optional<Scalar>& number, bool is_lower) {
+  if (!number) return {};
+  if (is_integer(x.dtype()) && byte_size(x.dtype()) < 8) {
+    const double count = std::exp2(8 * byte_size(x.dtype()));
+    const double least = is_signed(x.dtype()) ? -count / 2 : 0;
+    const double given = number->toDouble();
+    const double nearest = std::clamp(given, least, least + count - 1);
+    TORCH_CHECK(is_lower ? given <= nearest : given >= nearest, "the ",
+                is_lower ? "lower" : "upper", " bound ", *number, " leaves no value of dtype ",
+                tensor::to_scalar_type(x.dtype()));
+    return tensor::scalar(nearest, x.dtype());
+  }
+  return tensor::checked_scalar(*number, x.dtype());
+}
+
+Value clamp_by_numbers(const Value& x, const optional<Scalar>& low, const optional<Scalar>& high) {
+  return clamp(x, bound_of(x, low, true), bound_of(x, high, false));
+}
+
 struct FloorDivideMeta : RoundedDivMeta {
   void meta(const Tensor& self, const Tensor& other) { RoundedDivMeta::meta(self, other, "floor"); }
 };
 
 Value round_to(const Value& x, int64_t decimals) {
-  const Value scale = barrier(constant_like(x, std::pow(10.0, std::abs(decimals))));
+  const Value scale = constant_like(x, std::pow(10.0, std::abs(decimals)));
   return decimals < 0 ? round(x / scale) * scale : round(x * scale) / scale;
 }
 
@@ -182,15 +203,19 @@ TORCH_LIBRARY_IMPL(aten, XLA, m) {
   pointwise<structured_lerp_Tensor>(m, "lerp.Tensor", kFloats, lerp);
   pointwise<structured_pow_Tensor_Scalar>(m, "pow.Tensor_Scalar", kNumbers, power);
   pointwise<structured_pow_Tensor_Tensor>(m, "pow.Tensor_Tensor", kFloats | kRoundScalars, raised);
-  pointwise<ScalarBaseMeta>(m, "pow.Scalar", kFloats | kRoundScalars, raised);
+  pointwise<ScalarBaseMeta>(m, "pow.Scalar", kFloats | kRoundScalars | kCastScalars, raised);
 
   pointwise<structured_maximum>(m, "maximum", kReals, larger);
   pointwise<structured_minimum>(m, "minimum", kReals, smaller);
-  pointwise<structured_clamp>(m, "clamp", kNumbers, clamp);
+  pointwise<structured_clamp>(m, "clamp", kNumbers, clamp_by_numbers);
   pointwise<structured_clamp_Tensor>(m, "clamp.Tensor", kNumbers, clamp);
-  pointwise<structured_clamp_min>(m, "clamp_min", kNumbers, larger);
+  pointwise<structured_clamp_min>(m, "clamp_min", kNumbers, [](V x, const Scalar& low) {
+    return clamp_by_numbers(x, low, {});
+  });
   pointwise<structured_clamp_min_Tensor>(m, "clamp_min.Tensor", kNumbers, larger);
-  pointwise<structured_clamp_max>(m, "clamp_max", kNumbers, smaller);
+  pointwise<structured_clamp_max>(m, "clamp_max", kNumbers, [](V x, const Scalar& high) {
+    return clamp_by_numbers(x, {}, high);
+  });
   pointwise<structured_clamp_max_Tensor>(m, "clamp_max.Tensor", kNumbers, smaller);
 
   pointwise<structured_neg>(m, "neg", kComplex | kNumbers, [](V x) { return -x; });

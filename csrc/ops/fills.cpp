@@ -46,7 +46,7 @@ Value evenly_spaced(const Scalar& start, const Scalar& end, int64_t count, DType
   const Value last = convert(tensor::checked_scalar(end, dtype), DType::kF64);
   if (count == 1) return flatten(first);
   const Value index = graph::iota({DType::kF64, {count}}, 0);
-  const Value steps = barrier(constant_like(index, static_cast<double>(count - 1)));
+  const Value steps = constant_like(index, static_cast<double>(count - 1));
   const Value step = (last - first) / steps;
   return select(2 * index < steps, first + step * index, last - step * (steps - index));
 }

@@ -50,6 +50,9 @@ inline constexpr Hook<Values(const Heads&, V grad, V output, V log_total)> atten
 inline constexpr Hook<Value(V left, V right, int64_t left_dim, int64_t right_dim, V bias)>
     linear_product;
 
+// The running sums or products along `dim`.
+inline constexpr Hook<Value(graph::Combiner, V x, int64_t dim)> accumulate;
+
 // As graph::convolve.
 inline constexpr Hook<Value(graph::Unknown, V first, V second, const graph::Window&,
                             graph::IntSpan dims)>

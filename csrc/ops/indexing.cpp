@@ -58,17 +58,23 @@ Value index_select(Outputs& out, const Tensor& self, int64_t dim, const Tensor& 
                          : transpose(rows, moving_leading_dims(x.rank(), 1, dim));
 }
 
+graph::Combiner combiner_called(std::string_view name) {
+  using enum graph::Combiner;
+  if (name == "sum" || name == "add" || name == "mean") return kSum;
+  if (name == "prod" || name == "multiply") return kProduct;
+  if (name == "amax" || name == "max") return kMax;
+  TORCH_CHECK_VALUE(name == "amin" || name == "min", "there is no reduction called '", name, "'");
+  return kMin;
+}
+
 // Where `updates` go in `x`, as graph::scatter takes it.
 struct Scatter {
   Value overwrite() const { return scatter(x, positions, dims, updates); }
   Value add() const { return scatter_add(x, positions, dims, updates); }
 
   Value reduce(std::string_view name, bool include_self) const {
-    using enum graph::Combiner;
     require(!is_complex(x.dtype()) && (name != "mean" || is_float(x.dtype())), kDType);
-    graph::Combiner combiner = name == "prod" || name == "multiply" ? kProduct : kSum;
-    if (name == "amax" || name == "max") combiner = kMax;
-    if (name == "amin" || name == "min") combiner = kMin;
+    const graph::Combiner combiner = combiner_called(name);
     const Value counts = scatter_add(zeros(x.shape().with(DType::kI64)), positions, dims,
                                      broadcast(integer_constant(DType::kI64, 1), updates.dims()));
     const Value wide = to_math(x);
@@ -103,7 +109,8 @@ Scatter slices(const Value& self, int64_t dim, const Value& index, const Value& 
 
 Value index_add(const Value& self, int64_t dim, const Value& index, const Value& source,
                 const Scalar& alpha) {
-  return slices(self, dim, index, source * tensor::checked_scalar(alpha, source.dtype()),
+  const Value terms = to_math(source);
+  return slices(to_math(self), dim, index, terms * tensor::checked_scalar(alpha, terms.dtype()),
                 "index_add")
       .add();
 }

@@ -82,7 +82,8 @@ void comparison(torch::Library& library, const std::string& name, Direction dire
     return compare(direction, a, b);
   };
   pointwise<TensorMeta>(library, (name + ".Tensor").c_str(), kReals | kRoundScalars, function);
-  pointwise<ScalarMeta>(library, (name + ".Scalar").c_str(), kReals | kRoundScalars, function);
+  pointwise<ScalarMeta>(library, (name + ".Scalar").c_str(), kReals | kRoundScalars | kCastScalars,
+                        function);
 }
 
 }  // namespace

@@ -18,6 +18,15 @@ Value product(const Value& a, const Value& b) {
               tensor::to_scalar_type(a.dtype()), " and ", tensor::to_scalar_type(b.dtype()));
   require(a.dtype() != DType::kBool, kDType);
   const int64_t batch_rank = a.rank() == 3 ? 1 : 0;
+  const int64_t depth = a.dims().back();
+  // A compiler adds up the terms of a lone number one by one, which is 3% off for a long vector.
+  const auto is_vector = [&](const Value& x) {
+    return x.size() == depth * (batch_rank == 1 ? x.dim(0) : 1);
+  };
+  if (depth > 0 && is_vector(a) && is_vector(b)) {
+    const Value totals = sum(to_math(a) * to_math(reshape(b, a.dims())), Ints{a.rank() - 1});
+    return b.rank() == 1 ? totals : reshape(totals, graph::joined(totals.dims(), Ints{1}));
+  }
   return dot(to_math(a), to_math(b), batch_rank, a.rank() - 1, batch_rank);
 }
 

@@ -15,6 +15,7 @@ int domain_of(DType dtype) {
 Operands::Operands(at::ScalarType common, int domain, const Outputs& outputs)
     : common_(tensor::find_dtype(common).value_or(DType::kToken)),
       round_scalars_((domain & kRoundScalars) != 0),
+      cast_scalars_((domain & kCastScalars) != 0),
       sizes_(outputs[0].sizes()) {
   require((domain & domain_of(common_)) != 0, kDType);
 }
@@ -22,7 +23,10 @@ Operands::Operands(at::ScalarType common, int domain, const Outputs& outputs)
 Value Operands::value(const c10::IValue& argument) const {
   if (argument.isNone()) return {};
   const DType scalar_type = round_scalars_ ? common_ : math_type(common_);
-  if (argument.isScalar()) return to_math(tensor::scalar(argument.toScalar(), scalar_type));
+  if (argument.isScalar()) {
+    return to_math((cast_scalars_ ? tensor::scalar : tensor::checked_scalar)(argument.toScalar(),
+                                                                             scalar_type));
+  }
   const Tensor& given = argument.toTensor();
   if (!given.defined()) return {};
   if (given.is_cpu()) return to_math(tensor::scalar(given.item(), scalar_type));

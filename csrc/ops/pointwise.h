@@ -21,6 +21,8 @@ enum Domain : uint8_t {
   kReals = kNumbers | kBools,
   // Eager rounds an operand of rank 0 to the common dtype for some ops, and not for others.
   kRoundScalars = 8,
+  // A Scalar argument that does not fit is an error, but for some ops eager lets it wrap around.
+  kCastScalars = 32,
 };
 
 // A boolean operand that takes no part in promotion.
@@ -62,6 +64,7 @@ class Operands {
 
   DType common_;
   bool round_scalars_;
+  bool cast_scalars_;
   at::IntArrayRef sizes_;
 };
 

@@ -20,7 +20,8 @@ int significand_bits(DType dtype) {
     case DType::kBF16: return 8;
     case DType::kF16: return 11;
     case DType::kF32: return 24;
-    default: return 53;
+    case DType::kF64: return 53;
+    default: throw std::logic_error("only a float has a significand");
   }
 }
 

@@ -1,11 +1,14 @@
-// Cumulative ops. Each pass combines every element with the one a distance before it, and the
-// distance doubles, so n elements take log n passes.
+// Cumulative ops. Each pass combines the second half of every block with the end of its first half,
+// and the blocks double, so n elements take log n passes. Neighbours then share the rounding of all
+// that precedes them, so that a sum of non-negative numbers never falls.
 
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/cumprod_meta.h>
 #include <ATen/ops/cumsum_meta.h>
 
-#include "ops/lowering.h"
+#include <bit>
+
+#include "ops/hooks.h"
 
 namespace lockstep::ops {
 namespace {
@@ -18,17 +21,28 @@ template <class Combine>
 Values scan(Values state, const Values& neutral, int64_t dim, const Combine& combine) {
   const int64_t rank = state.front().rank();
   dim = c10::maybe_wrap_dim(dim, rank);
-  const int64_t length = rank == 0 ? 1 : state.front().dim(dim);
-  for (int64_t distance = 1; distance < length; distance *= 2) {
-    Ints front(rank);
-    front[dim] = distance;
+  if (rank == 0 || state.front().size() == 0) return state;
+  const Ints dims = state.front().dims();
+  const auto length = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(dims[dim])));
+  Ints padding(rank);
+  padding[dim] = length - dims[dim];
+  for (size_t i = 0; i < state.size(); ++i)
+    state[i] = pad(state[i], neutral[i], Ints(rank), padding);
+  const Ints padded = state.front().dims();
+  const int64_t after = graph::product(std::span(dims).subspan(dim + 1));
+  for (int64_t half = 1; half < length; half *= 2) {
+    const Ints blocks{state.front().size() / (2 * half * after), 2 * half, after};
+    const Value is_later =
+        graph::iota({DType::kI64, blocks}, 1) >= integer_constant(DType::kI64, half);
     Values earlier;
     for (size_t i = 0; i < state.size(); ++i) {
+      state[i] = reshape(state[i], blocks);
       earlier.push_back(
-          pad(narrow(state[i], dim, 0, length - distance), neutral[i], front, Ints(rank)));
+          select(is_later, broadcast(narrow(state[i], 1, half - 1, 1), blocks), neutral[i]));
     }
     state = combine(earlier, state);
   }
+  for (Value& each : state) each = narrow(reshape(each, padded), dim, 0, dims[dim]);
   return state;
 }
 
@@ -36,6 +50,8 @@ template <Combiner combiner>
 Values accumulate(Outputs& out, const Value& input, int64_t dim) {
   require(out.dtype() != DType::kBool, kDType);
   const Value x = to_math(convert(input, out.dtype()));
+  if (const Value whole = hooks::accumulate(combiner, x, c10::maybe_wrap_dim(dim, x.rank())))
+    return {whole};
   return scan({x}, {neutral_element(combiner, x.dtype())}, dim,
               [](const Values& a, const Values& b) {
                 return Values{combiner == Combiner::kSum ? a[0] + b[0] : a[0] * b[0]};

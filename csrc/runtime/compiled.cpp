@@ -55,9 +55,10 @@ pjrt::Executable load_or_compile(const Platform& platform, const std::string& te
 
 // What a run must know of a function, after its nodes have gone.
 struct Signature {
-  explicit Signature(const graph::Function& function)
-      : output_count(function.outputs.size()),
-        is_ordered_by_data(!find_collectives(function).empty()) {
+  Signature(const graph::Function& function, const graph::Function& lowered)
+      : output_count(function.outputs.size()) {
+    if (lowered.parameters.size() > function.parameters.size())
+      scalar_count = lowered.parameters.back().size();
     for (const graph::Value& parameter : function.parameters)
       parameters.push_back(parameter.shape());
     for (const graph::Node* check : find_checks(function))
@@ -68,7 +69,8 @@ struct Signature {
   size_t output_count;
   // The passes add an output with their extremes.
   std::vector<std::pair<int32_t, graph::op::Check>> checks;
-  bool is_ordered_by_data;
+  // With those that the passes add, which are all 1.
+  size_t scalar_count = 0;
 };
 
 class Compiled final : public Executable {
@@ -86,7 +88,7 @@ class Compiled final : public Executable {
     for (size_t i = 0; i < arguments.size(); ++i)
       handles.push_back(arguments[i]->buffer(target, signature_.parameters[i]).get());
     std::vector<uint64_t> words(scalars.begin(), scalars.end());
-    if (signature_.is_ordered_by_data) words.push_back(1);
+    words.resize(signature_.scalar_count, 1);
     Memory packed;
     if (!words.empty()) {
       const graph::Shape shape = graph::packed_scalars_shape(words.size());
@@ -121,21 +123,24 @@ class Compiled final : public Executable {
   uint64_t fingerprint_;
 };
 
-}  // namespace
-
-std::string stablehlo_of(const Platform& platform, const graph::Function& function) {
-  const std::vector<int> replicas = replicas_of(platform, function);
-  const graph::Function lowered = platform.lower(function);
+std::string text_of(const graph::Function& lowered, std::span<const int> replicas) {
   return "// devices: " + graph::join(graph::Ints(replicas.begin(), replicas.end()), " ") + "\n" +
          stablehlo::print(lowered, pair_donations(lowered));
 }
 
+}  // namespace
+
+std::string stablehlo_of(const Platform& platform, const graph::Function& function) {
+  return text_of(platform.lower(function), replicas_of(platform, function));
+}
+
 std::unique_ptr<Executable> make_compiled(const Platform& platform, graph::Function function,
                                           const char* metric) {
-  Signature signature(function);
   const std::vector<int> replicas = replicas_of(platform, function);
-  const std::string text = stablehlo_of(platform, function);
-  function = {};  // The compiler needs the memory more.
+  graph::Function lowered = platform.lower(function);
+  Signature signature(function, lowered);
+  const std::string text = text_of(lowered, replicas);
+  function = lowered = {};  // The compiler needs the memory more.
 
   return std::make_unique<Compiled>(load_or_compile(platform, text, replicas, metric),
                                     std::move(signature), std::hash<std::string>()(text));

@@ -6,6 +6,7 @@
 #include "graph/passes/layout.h"
 #include "graph/passes/ordering.h"
 #include "graph/passes/precision.h"
+#include "graph/passes/rounding.h"
 #include "graph/passes/scalars.h"
 #include "runtime/compiled.h"
 
@@ -26,7 +27,8 @@ std::unique_ptr<Executable> Platform::prepare(graph::Function function, const ch
 }
 
 graph::Function Platform::lower(const graph::Function& function) const {
-  return narrow_products(sink_transposes(bind_scalars(order_by_data(lower_checks(function)))));
+  const graph::Function exact = keep_roundings(order_by_data(lower_checks(function)));
+  return narrow_products(sink_transposes(bind_scalars(exact)));
 }
 
 pjrt::Executable Platform::compile(const std::string& stablehlo,

@@ -134,7 +134,8 @@ class Evaluation {
       case Op::kDynamicSlice:
         return dynamic_slice(processor_, first(), dims, std::span(operands_).subspan(1));
       case Op::kCheck: check(record); return first();
-      default: return first();
+      case Op::kBarrier: return first();
+      default: throw std::logic_error("a node that computes was planned as a view");
     }
   }
 

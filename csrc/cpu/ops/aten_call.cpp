@@ -23,7 +23,8 @@ c10::IValue take_argument(Reader& reader, const kernels::Call& call, size_t& nex
     case kDouble: return reader.take<double>();
     case kInts: return reader.take<std::vector<int64_t>>();
     case kBools: return reader.take<std::vector<bool>>();
-    default: return {};
+    case kNone: return {};
+    default: throw std::logic_error("an ATen call has an argument of an unknown kind");
   }
 }
 
@@ -98,6 +99,8 @@ std::vector<int64_t> encode_aten_call(const c10::OperatorName& op,
     } else if (argument.isList()) {
       writer.put(kInts, argument.toDimVector());
     } else {
+      TORCH_CHECK(argument.isNone() || argument.isTensor(), op.name,
+                  ": a program cannot pass on an argument of type ", argument.tagKind());
       writer.put(kNone);
     }
   }

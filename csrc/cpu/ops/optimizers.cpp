@@ -1,7 +1,5 @@
 // Adam and SGD in float32, with one kernel call for many parameters that share a count of steps.
 
-#include <unordered_set>
-
 #include "cpu/ops/registry.h"
 #include "ops/optimizer_step.h"
 #include "tensor/allocation.h"
@@ -17,6 +15,24 @@ double number_in(const Tensor& on_cpu) {
   return is_usual ? *on_cpu.const_data_ptr<float>() : on_cpu.item<double>();
 }
 
+// The kernel reads all its arrays before it writes any, so it would lose an update to shared
+// memory.
+bool share_memory(OptimizerStep& step, const Lists& lists) {
+  std::vector<std::tuple<const c10::StorageImpl*, int64_t, int64_t>> extents;
+  for (size_t index = 0; index < step.parameter_count(); ++index) {
+    step.turn_to(index);
+    for (const char* list : lists) {
+      const Tensor& each = step.tensor_in(list);
+      const graph::View view = tensor::view_of(each);
+      extents.emplace_back(each.storage().unsafeGetStorageImpl(), view.begin(), view.end());
+    }
+  }
+  std::ranges::sort(extents);
+  return std::ranges::adjacent_find(extents, [](const auto& first, const auto& second) {
+           return get<0>(first) == get<0>(second) && get<2>(first) > get<1>(second);
+         }) != extents.end();
+}
+
 // Those of a batch share a count of steps. There is none if the kernel does not apply. A parameter
 // that counts on the device is on its own.
 std::vector<std::vector<size_t>> batches_of(OptimizerStep& step, Lists lists) {
@@ -27,14 +43,12 @@ std::vector<std::vector<size_t>> batches_of(OptimizerStep& step, Lists lists) {
   const bool counts_steps = step.takes("state_steps");
   std::vector<std::vector<size_t>> batches;
   std::map<double, size_t> latest_batches;
-  std::unordered_set<const void*> seen;
   for (size_t index = 0; index < step.parameter_count(); ++index) {
     step.turn_to(index);
     for (const char* list : lists) {
       const Tensor& each = step.tensor_in(list);
       if (each.scalar_type() != at::kFloat || each.numel() == 0) return {};
     }
-    if (!seen.insert(step.tensor_in("self").unsafeGetTensorImpl()).second) return {};
     double steps = 0;
     if (counts_steps) {
       const Tensor& count = step.tensor_in("state_steps");
@@ -47,6 +61,7 @@ std::vector<std::vector<size_t>> batches_of(OptimizerStep& step, Lists lists) {
     }
     batches[latest].push_back(index);
   }
+  if (share_memory(step, lists)) return {};
   return batches;
 }
 

@@ -1,4 +1,5 @@
-// The ops that ATen's kernels serve best: pooling, grid sampling, and large products in bfloat16.
+// The ops that ATen's kernels serve best: pooling, grid sampling, running sums and products, and
+// large products in bfloat16.
 
 #include "cpu/ops/aten_lowering.h"
 
@@ -11,6 +12,20 @@ bool pooling(const c10::OperatorName& op, Arguments arguments, Outputs& out, int
   return true;
 }
 
+// Any tensor can stand for an operand.
+Tensor stand_in() { return Tensor(at::detail::empty_meta({}, at::kByte)); }
+
+// In one pass, where the portable code takes log n.
+Value accumulate(graph::Combiner combiner, const Value& x, int64_t dim) {
+  const bool is_unsigned = is_integer(x.dtype()) && !is_signed(x.dtype());
+  if (x.size() <= 1 || is_unsigned) return {};
+  const std::array<c10::IValue, 3> arguments{stand_in(), dim, c10::IValue()};
+  const std::array layouts{Layout::kRowMajor};
+  const char* name = combiner == graph::Combiner::kSum ? "aten::cumsum" : "aten::cumprod";
+  return custom_call(kAtenCall, {x}, std::array{x.shape()},
+                     encode_aten_call({name, "out"}, arguments, layouts, layouts))[0];
+}
+
 Value product_in_bfloat16(const Value& left, const Value& right, int64_t left_dim,
                           int64_t right_dim, const Value& bias) {
   constexpr int64_t kFewestTerms = 1 << 22;
@@ -20,8 +35,7 @@ Value product_in_bfloat16(const Value& left, const Value& right, int64_t left_di
   std::vector layouts{left_dim == 1 ? kRowMajor : kTransposed,
                       right_dim == 0 ? kRowMajor : kTransposed};
   if (bias) layouts.insert(layouts.begin(), kRowMajor);
-  // Any tensor can stand for an operand.
-  std::vector<c10::IValue> arguments(layouts.size(), Tensor(at::detail::empty_meta({}, at::kByte)));
+  std::vector<c10::IValue> arguments(layouts.size(), stand_in());
   if (bias) arguments.insert(arguments.end(), {1, 1});
   const graph::Shape shape(left.dtype(), {left.dim(1 - left_dim), columns});
   const Ints call = encode_aten_call({bias ? "aten::addmm" : "aten::mm", "out"}, arguments, layouts,
@@ -35,6 +49,7 @@ Value product_in_bfloat16(const Value& left, const Value& right, int64_t left_di
 void specialise_with_aten(KernelPlatform& platform) {
   platform.add_kernel(kAtenCall, aten_call);
   platform.specialise(hooks::pooling, pooling);
+  platform.specialise(hooks::accumulate, accumulate);
   // ATen's products use these instructions, and Lockstep's kernel does not.
   if (__builtin_cpu_supports("avx512bf16"))
     platform.specialise(hooks::linear_product, product_in_bfloat16);

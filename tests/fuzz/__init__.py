@@ -1,0 +1,1 @@
+"""Compares seeded programs of several ops, and their gradients, with CPU eager."""
