@@ -7,6 +7,7 @@
 #include "collectives/job.h"
 #include "collectives/journal.h"
 #include "collectives/native/calls.h"
+#include "collectives/side_calls.h"
 #include "runtime/diagnosis/events.h"
 #include "runtime/process.h"
 #include "tensor/copies.h"
@@ -65,7 +66,16 @@ bool is_plain(const Tensor& tensor) {
   return tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg();
 }
 
-std::shared_ptr<Pending> queue(const Call& call, TensorList inputs, TensorList outputs) {
+std::shared_ptr<Pending> start(const Call& call, bool is_aside, std::function<int()> task) {
+  if (is_aside) return run_aside(call, std::move(task));
+  follow_side_calls(call);
+  return std::make_shared<QueuedTask>(call.description, std::move(task));
+}
+
+bool is_from_second_thread(const Call& call) { return call.group != 0 && !is_leading_thread(); }
+
+std::shared_ptr<Pending> queue(const Call& call, TensorList inputs, TensorList outputs,
+                               bool is_aside) {
   const c10::InferenceMode no_autograd;
   std::vector<Tensor> sent;
   for (const Tensor& input : inputs) {
@@ -89,9 +99,9 @@ std::shared_ptr<Pending> queue(const Call& call, TensorList inputs, TensorList o
                                           : at::empty(target.sizes(), target.scalar_type()));
     }
   }
-  return run_in_order(call, [call, sent, received, targets] {
+  return start(call, is_aside, [call, sent, received, targets, is_aside] {
     const c10::InferenceMode also_here;
-    const int peer = run_on_transport(call, bytes_of(sent), bytes_of(received));
+    const int peer = run_on_transport(call, bytes_of(sent), bytes_of(received), !is_aside);
     for (size_t i = 0; i < targets.size(); ++i) {
       if (!is_plain(targets[i])) targets[i].copy_(received[i]);
     }
@@ -99,7 +109,8 @@ std::shared_ptr<Pending> queue(const Call& call, TensorList inputs, TensorList o
   });
 }
 
-// Through CPU copies, for a device whose programs cannot call the host, or to learn a sender.
+// Through CPU copies: for a device whose programs cannot call the host, for a second thread, or to
+// learn a sender.
 std::shared_ptr<Pending> stage(const Call& call, TensorList inputs, TensorList outputs) {
   const runtime::events::ReadingFor cause("a collective that goes through the host");
   const std::vector<Tensor> sent = tensor::to_cpu(inputs);
@@ -108,7 +119,7 @@ std::shared_ptr<Pending> stage(const Call& call, TensorList inputs, TensorList o
     received.push_back(call.is_in_place() ? sent[received.size()]
                                           : at::empty(output.sizes(), output.scalar_type()));
   }
-  const int peer = queue(call, sent, received)->wait({});
+  const int peer = queue(call, sent, received, is_from_second_thread(call))->wait({});
   const c10::InferenceMode no_autograd;
   for (size_t i = 0; i < outputs.size(); ++i) outputs[i].tensor_data().copy_(received[i]);
   return std::make_shared<Finished>(peer);
@@ -141,13 +152,19 @@ std::shared_ptr<Pending> communicate(const Call& call, TensorList inputs, Tensor
     native::communicate(call, inputs, outputs);
     return nullptr;
   }
-  if (is_on_host) return queue(call, inputs, outputs);
-  if (call.peer != transport::kAnyRank && transport_hook(call, inputs, outputs)) return nullptr;
+  if (is_on_host) return queue(call, inputs, outputs, call.group != 0);
+  if (call.peer != transport::kAnyRank && !is_from_second_thread(call)) {
+    follow_side_calls(call);
+    if (transport_hook(call, inputs, outputs)) return nullptr;
+  }
   return stage(call, inputs, outputs);
 }
 
-std::shared_ptr<Pending> run_in_order(const Call& call, std::function<int()> task) {
-  return std::make_shared<QueuedTask>(call.description, std::move(task));
+std::shared_ptr<Pending> meet(const Call& call) {
+  journal::note_call(call.description, false);
+  const bool is_aside = is_from_second_thread(call);
+  return start(call, is_aside,
+               [call, is_aside] { return run_on_transport(call, {}, {}, !is_aside); });
 }
 
 }  // namespace lockstep::collectives

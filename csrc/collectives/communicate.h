@@ -1,5 +1,5 @@
 // Makes a transport call on tensors. Calls on xla tensors are recorded, those on CPU tensors are
-// queued behind them, and so all run in the order they were made.
+// queued behind them, and so all run in the order they were made. side_calls.h has the exceptions.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -40,7 +40,7 @@ inline constexpr runtime::Hook<bool(const transport::Call&, at::TensorList input
                                     at::TensorList outputs)>
     transport_hook;
 
-// Runs `task` on the launch thread, after every earlier call. It returns the peer.
-std::shared_ptr<Pending> run_in_order(const transport::Call& call, std::function<int()> task);
+// A call that moves no data. It runs after the device's earlier work, if this thread leads.
+std::shared_ptr<Pending> meet(const transport::Call& call);
 
 }  // namespace lockstep::collectives

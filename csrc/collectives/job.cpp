@@ -94,9 +94,9 @@ transport::Transport& job_transport() {
 }
 
 int run_on_transport(const transport::Call& call, const transport::Stream& input,
-                     const transport::Stream& output) {
+                     const transport::Stream& output, bool holds_up_rank) {
   journal::Entry entry(call.description);
-  return job_transport().run(call, input, output, {entry.origin(), {}, &entry.met});
+  return job_transport().run(call, input, output, {entry.origin(), {}, &entry.met, holds_up_rank});
 }
 
 std::vector<std::string> gather_on_transport(const transport::Call& call, std::string_view payload,

@@ -14,7 +14,7 @@ transport::Transport& job_transport();
 
 // As the transport's own, but entered in the journal.
 int run_on_transport(const transport::Call& call, const transport::Stream& input,
-                     const transport::Stream& output);
+                     const transport::Stream& output, bool holds_up_rank = true);
 std::vector<std::string> gather_on_transport(const transport::Call& call, std::string_view payload,
                                              transport::Interrupt interrupt);
 

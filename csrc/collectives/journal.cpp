@@ -59,9 +59,9 @@ Entry::Entry(const std::string& description, int device)
 }
 
 Entry::~Entry() {
-  if (std::uncaught_exceptions() == 0) {
+  {
     const std::scoped_lock lock(book().mutex);
-    post("after");
+    post(std::uncaught_exceptions() == 0 ? "after" : "failed in");
   }
   if (!spans::are_kept()) return;
   const auto end = spans::Clock::now();

@@ -3,6 +3,7 @@
 #include <list>
 
 #include "collectives/job.h"
+#include "collectives/side_calls.h"
 #include "runtime/process.h"
 
 namespace lockstep::collectives {
@@ -29,7 +30,7 @@ class Receive final : public Pending {
   bool is_done() override {
     if (!started_) {
       // The sender may be waiting for one of these.
-      runtime::device().submit_effects();
+      if (is_leading_thread()) runtime::device().submit_effects();
       if (!job_transport().can_receive(call_)) return false;
       start_in_order({});
     }
@@ -43,7 +44,7 @@ class Receive final : public Pending {
 
  private:
   bool competes_with(const Receive& other) const {
-    return call_.members == other.call_.members && call_.tag == other.call_.tag &&
+    return call_.group_key() == other.call_.group_key() && call_.tag == other.call_.tag &&
            (call_.peer == other.call_.peer || call_.peer == transport::kAnyRank ||
             other.call_.peer == transport::kAnyRank);
   }

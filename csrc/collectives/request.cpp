@@ -1,5 +1,7 @@
 #include "collectives/request.h"
 
+#include <c10/util/ScopeExit.h>
+
 #include <map>
 #include <set>
 
@@ -7,6 +9,7 @@
 #include "collectives/journal.h"
 #include "collectives/native/calls.h"
 #include "collectives/receives.h"
+#include "collectives/side_calls.h"
 #include "runtime/process.h"
 #include "tensor/values.h"
 #include "transport/reduction.h"
@@ -23,6 +26,9 @@ using Counts = std::vector<int64_t>;
 // In the order of ReduceOp.
 constexpr std::array<std::string_view, 8> kOpNames{"sum", "avg",  "product", "min",
                                                    "max", "band", "bor",     "bxor"};
+
+// The rendezvous that this thread waits in, if any. A signal's handler runs during that wait.
+thread_local const Call* open_rendezvous = nullptr;
 
 // Ranks compare this text, so it must tell every difference in shape or dtype.
 std::string describe(at::TensorList tensors) {
@@ -87,8 +93,16 @@ ReduceOp parse_reduce_op(std::string_view name) {
   return static_cast<ReduceOp>(found - kOpNames.begin());
 }
 
-Request::Request(transport::Ranks members, std::chrono::milliseconds timeout)
-    : members_(std::move(members)), timeout_(timeout) {
+Request::Request(transport::Ranks members, std::chrono::milliseconds timeout, int group)
+    : members_(std::move(members)), timeout_(timeout), group_(group) {
+  if (group == 0) {
+    TORCH_CHECK(open_rendezvous == nullptr,
+                "a signal's handler cannot make a collective call while ",
+                open_rendezvous->description,
+                " waits for the other ranks. Let the handler set a flag, or "
+                "give it a process group of its own.");
+    lead_this_thread();
+  }
   const Standing place = standing();
   position_ = std::ranges::find(members_, place.rank) - members_.begin();
   TORCH_CHECK_VALUE(position_ < size(), "rank ", place.rank,
@@ -242,8 +256,7 @@ void Request::barrier() {
   if (is_native_replica()) {
     native::gather_payloads(meeting, "");
   } else {
-    journal::note_call(meeting.description, false);
-    keep(run_in_order(meeting, [meeting] { return run_on_transport(meeting, {}, {}); }));
+    keep(meet(meeting));
   }
 }
 
@@ -251,11 +264,12 @@ std::vector<std::string> Request::rendezvous(const std::string& tag, std::string
   const Call meeting = call(Kind::kAllGather, "rendezvous '" + tag + "'");
   if (is_native_replica()) return native::gather_payloads(meeting, std::string(payload));
   journal::note_call(meeting.description, false);
-  std::vector<std::string> payloads;
-  runtime::device().run_when_idle([&](const runtime::InterruptCheck& interrupt) {
-    payloads = gather_on_transport(meeting, payload, interrupt);
-  });
-  return payloads;
+  runtime::device().submit_effects();
+  runtime::device().wait_until_idle();
+  // The device stays free meanwhile, so that a handler can read tensors.
+  open_rendezvous = &meeting;
+  const auto close = c10::make_scope_exit([] { open_rendezvous = nullptr; });
+  return gather_on_transport(meeting, payload, runtime::interrupt_check());
 }
 
 bool Request::is_done() const {
@@ -269,10 +283,12 @@ int64_t Request::wait(Timeout timeout) const {
 }
 
 Call Request::call(Kind kind, std::string description) const {
+  if (group_ != 0) description += c10::str(" in group ", group_, " of its ranks");
   return {.kind = kind,
           .description = std::move(description),
           .members = members_,
-          .timeout = timeout_};
+          .timeout = timeout_,
+          .group = group_};
 }
 
 Call Request::reduction(Kind kind, const char* name, ReduceOp op, Tensors described) const {

@@ -13,7 +13,8 @@ class Request {
   using Tensor = at::Tensor;
   using Tensors = at::TensorList;
 
-  Request(transport::Ranks members, std::chrono::milliseconds timeout);
+  // See Call::group.
+  Request(transport::Ranks members, std::chrono::milliseconds timeout, int group = 0);
 
   // In place. The tensors may differ in dtype.
   void all_reduce(Tensors tensors, transport::ReduceOp op);
@@ -61,6 +62,7 @@ class Request {
 
   transport::Ranks members_;
   std::chrono::milliseconds timeout_;
+  int group_;
   int64_t position_;
   std::vector<std::shared_ptr<Pending>> pending_;
 };

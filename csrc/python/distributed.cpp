@@ -8,6 +8,7 @@
 #include "collectives/c10d/gloo_wire.h"
 #include "collectives/job.h"
 #include "collectives/request.h"
+#include "collectives/side_calls.h"
 #include "python/bindings.h"
 #include "transport/descriptor.h"
 
@@ -60,6 +61,7 @@ void bind_distributed(py::module_& module) {
   module.def("part_devices", collectives::part_devices, WithoutGil());
   module.def("join", join, WithoutGil());
   module.def("fail_job", collectives::fail_job, WithoutGil());
+  module.def("finish_side_calls", collectives::finish_side_calls, WithoutGil());
   module.def("leave_job", collectives::leave_job, WithoutGil());
   module.def("default_timeout", collectives::default_timeout);
   module.def("set_default_timeout", collectives::set_default_timeout);

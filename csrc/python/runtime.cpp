@@ -7,11 +7,13 @@
 
 #include "collectives/job.h"
 #include "collectives/native/calls.h"
+#include "pjrt/rehearsal.h"
 #include "python/bindings.h"
 #include "runtime/diagnosis/metrics.h"
 #include "runtime/process.h"
 #include "tensor/allocation.h"
 #include "tensor/generator.h"
+#include "tensor/recomputation.h"
 
 namespace lockstep::python {
 namespace {
@@ -102,6 +104,7 @@ void bind_runtime(py::module_& module) {
       .value("AUTO", runtime::Compiling::kWhenEarned)
       .value("NEVER", runtime::Compiling::kNever);
   module.def("configure", configure);
+  module.def("rehearse_start", pjrt::rehearse_start);
   module.def("start_with", start_with);
   module.def("sync_waits", runtime::switches::sync_waits);
   module.def("start", [] { runtime::device(); }, WithoutGil());
@@ -148,6 +151,8 @@ void bind_runtime(py::module_& module) {
 
   module.def("default_generator",
              [](c10::DeviceIndex index) { return tensor::default_generator(index); });
+
+  module.def("copy_after_latest_work", tensor::copy_after_latest_work, WithoutGil());
 
   module.def("resize_storage", [](py::handle object, int64_t bytes) {
     HANDLE_TH_ERRORS

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <ranges>
 
 #include "graph/builder.h"
 #include "runtime/diagnosis/events.h"
@@ -81,6 +82,22 @@ graph::Value Device::upload_if_zeros(const graph::Value& value) {
   return graph::data(value.shape(), std::move(zeros));
 }
 
+graph::Value Device::latest_pending() {
+  const std::scoped_lock lock(mutex_);
+  graph::Value latest;
+  int64_t latest_write = 0;
+  for (const std::weak_ptr<Holder>& written : written_ | std::views::reverse) {
+    const std::shared_ptr<Holder> holder = written.lock();
+    if (!holder || holder->last_write_ < latest_write) continue;
+    graph::Values values;
+    holder->append_pending(values);
+    if (values.empty() || !is_float(values.back().dtype()) || values.back().size() == 0) continue;
+    latest = values.back();
+    latest_write = holder->last_write_;
+  }
+  return latest;
+}
+
 void Device::track(Lock lock, const std::shared_ptr<Holder>& holder, const graph::Value& written) {
   if (std::exchange(holder->last_write_, ++writes_) == 0) written_.push_back(holder);
   loops_.on_write(holder->trail_, written.is_pending());
@@ -156,13 +173,6 @@ void Device::wait(const HostTask& task) {
   // An earlier program's failure is the cause of the task's, if both failed.
   raise_unseen_failure();
   task.outcome.get();
-}
-
-void Device::run_when_idle(const std::function<void(const InterruptCheck&)>& task) {
-  submit_effects();
-  do {
-    wait_until_idle();
-  } while (!launcher_.run_here_if_idle([&] { task(check_interrupt_); }));
 }
 
 void Device::wait_until_idle() {

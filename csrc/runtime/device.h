@@ -85,6 +85,9 @@ class Device {
     return look();
   }
 
+  // The last floating value that was written and is still pending, if there is one.
+  graph::Value latest_pending();
+
   // Runs `change`, which puts `written` into `holder`, under the mutex. It may cut afterwards.
   template <class Change>
   void update(const std::shared_ptr<Holder>& holder, const graph::Value& written, Change change) {
@@ -123,10 +126,6 @@ class Device {
   };
   HostTask submit_host_task(std::function<void()> task);
   void wait(const HostTask& task);
-
-  // The same, but the calling thread runs `task` in the launch thread's stead, which spares a short
-  // one two changes of thread.
-  void run_when_idle(const std::function<void(const InterruptCheck&)>& task);
 
   // Waits for queued work, without cutting.
   void wait_until_idle();

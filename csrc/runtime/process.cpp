@@ -42,6 +42,8 @@ Runtime& runtime() {
 
 void set_wiring(Wiring given) { wiring = new Wiring(std::move(given)); }
 
+const InterruptCheck& interrupt_check() { return wiring->check_interrupt; }
+
 void register_platform(const std::string& name, MakePlatform make) { platforms[name] = make; }
 
 void start(const Settings& settings) {

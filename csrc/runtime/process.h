@@ -16,6 +16,7 @@ struct Wiring {
 };
 
 void set_wiring(Wiring wiring);
+const InterruptCheck& interrupt_check();
 
 // For the plugins whose platform has that name. Any other gets the base class.
 using MakePlatform = std::unique_ptr<Platform> (*)(std::shared_ptr<const pjrt::Client>,

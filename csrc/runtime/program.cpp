@@ -10,14 +10,20 @@
 namespace lockstep::runtime {
 namespace {
 
-std::exception_ptr cause_of(const std::exception& error, const std::string& program) {
+std::exception_ptr cause_of(const std::exception& error, const std::string& program,
+                            bool has_effects) {
   if (const auto* stopped = dynamic_cast<const StoppedByCheck*>(&error)) return stopped->verdict;
   const std::string message = program + " failed: " + error.what();
   const auto* reported = dynamic_cast<const pjrt::Error*>(&error);
   if (dynamic_cast<const OutOfMemory*>(&error) != nullptr ||
       (reported != nullptr && reported->code() == PJRT_Error_Code_RESOURCE_EXHAUSTED))
     return std::make_exception_ptr(OutOfMemory(message));
-  return std::make_exception_ptr(std::runtime_error(message));
+  constexpr const char* kWhatIsLeft =
+      "\nThe xla tensors that this step or a later one wrote are lost, which includes the weights "
+      "and the optimizer's state if it updated them. All other tensors can still be read and "
+      "saved, "
+      "such as a copy of the weights that was made before an earlier sync().";
+  return std::make_exception_ptr(std::runtime_error(message + (has_effects ? kWhatIsLeft : "")));
 }
 
 // All that the members of a collective must agree on.
@@ -76,7 +82,7 @@ Outcome Program::run(const Target& target, const Launch& launch) const noexcept 
     if (!has(launch.tier)) throw std::runtime_error("it did not compile: " + compile_error_);
     return execute(target, launch);
   } catch (const std::exception& error) {
-    return fail(launch, cause_of(error, name()));
+    return fail(launch, cause_of(error, name(), has_effects()));
   }
 }
 

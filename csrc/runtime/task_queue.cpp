@@ -32,14 +32,6 @@ TaskQueue::Ticket TaskQueue::push_quietly(std::function<void()> task) {
   return ++last_pushed_;
 }
 
-bool TaskQueue::run_here_if_idle(const std::function<void()>& task) {
-  std::unique_lock lock(mutex_);
-  if (last_finished_ != last_pushed_) return false;
-  ++last_pushed_;
-  run_lent(std::move(lock), task);
-  return true;
-}
-
 void TaskQueue::run_here_or_wake(Ticket ticket) {
   std::unique_lock lock(mutex_);
   if (last_finished_ + 1 != ticket || last_finished_ + tasks_.size() != last_pushed_) {
@@ -49,26 +41,14 @@ void TaskQueue::run_here_or_wake(Ticket ticket) {
   }
   std::function<void()> task = std::move(tasks_.front());
   tasks_.pop_front();
-  run_lent(std::move(lock), [&] { std::exchange(task, nullptr)(); });
-}
-
-void TaskQueue::run_lent(std::unique_lock<std::mutex> lock, const std::function<void()>& task) {
   is_lent_ = true;
   lock.unlock();
-  const auto finish = [&] {
-    lock.lock();
-    is_lent_ = false;
-    ++last_finished_;
-    if (!tasks_.empty()) pushed_.notify_one();
-    finished_.notify_all();
-  };
-  try {
-    task();
-  } catch (...) {
-    finish();
-    throw;
-  }
-  finish();
+  std::exchange(task, nullptr)();
+  lock.lock();
+  is_lent_ = false;
+  ++last_finished_;
+  if (!tasks_.empty()) pushed_.notify_one();
+  finished_.notify_all();
 }
 
 TaskQueue::Ticket TaskQueue::last_pushed() const {

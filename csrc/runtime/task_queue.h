@@ -34,16 +34,12 @@ class TaskQueue {
   // In place of `wake`: runs that task on this thread if no other is before it.
   void run_here_or_wake(Ticket ticket);
 
-  // Later tasks wait for this one, which may throw.
-  bool run_here_if_idle(const std::function<void()>& task);
-
   Ticket last_pushed() const;
   bool is_finished(Ticket ticket) const;
   void wait(Ticket ticket, const InterruptCheck& check_interrupt = {}) const;
 
  private:
   void serve();
-  void run_lent(std::unique_lock<std::mutex> lock, const std::function<void()>& task);
 
   mutable std::mutex mutex_;
   std::condition_variable pushed_;

@@ -6,7 +6,8 @@ namespace lockstep::transport {
 
 std::vector<int64_t> Call::encode() const {
   encoding::Writer writer;
-  writer.put(kind, description, members, timeout, dtype, op, peer, tag, send_bytes, receive_bytes);
+  writer.put(kind, description, members, timeout, dtype, op, peer, tag, group, send_bytes,
+             receive_bytes);
   return std::move(writer.words);
 }
 
@@ -20,8 +21,18 @@ Call Call::decode(std::span<const int64_t> words) {
           .op = reader.take<ReduceOp>(),
           .peer = reader.take<int>(),
           .tag = reader.take<int>(),
+          .group = reader.take<int>(),
           .send_bytes = reader.take<std::vector<int64_t>>(),
           .receive_bytes = reader.take<std::vector<int64_t>>()};
+}
+
+uint64_t Call::group_key() const { return fingerprint(std::to_string(group), members); }
+
+// A lane keeps its memory, so a program that makes group after group comes back to earlier lanes.
+uint64_t Call::lane_key() const {
+  constexpr int kLanesOfSameMembers = 64;
+  return group == 0 ? fingerprint({})
+                    : fingerprint(std::to_string(group % kLanesOfSameMembers), members);
 }
 
 std::string name_ranks(const Ranks& ranks) {

@@ -41,6 +41,9 @@ struct Call {
   static Call decode(std::span<const int64_t> words);
   // Whether the call updates its input.
   bool is_in_place() const { return kind == Kind::kAllReduce || kind == Kind::kBroadcast; }
+  // Each of these two is the same in all members. See Lane for the second.
+  uint64_t group_key() const;
+  uint64_t lane_key() const;
 
   Kind kind = Kind::kAllGather;
   // As the user would know the call: "all_reduce(sum) of f32[2,3]". Members must agree on it.
@@ -53,6 +56,8 @@ struct Call {
   // The root, or the other end of a send or receive.
   int peer = 0;
   int tag = 0;
+  // Tells groups of the same members apart. It is 0 for the default group, and outside any group.
+  int group = 0;
   // For kAllToAll, by member.
   std::vector<int64_t> send_bytes;
   std::vector<int64_t> receive_bytes;

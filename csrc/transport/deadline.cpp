@@ -13,6 +13,9 @@ std::string explain_giving_up(int rank, const std::string& activity, const std::
 void Deadline::check(const Ranks& absent) {
   constexpr std::chrono::seconds kReportAfter(30);
   if (interrupt_) interrupt_();
+  if (lookout_ != nullptr && *lookout_) {
+    if (const std::optional<std::string> cause = (*lookout_)(absent)) give_up(*cause);
+  }
   const auto waited = std::chrono::steady_clock::now() - start_;
   if (waited > timeout_) {
     std::ostringstream cause;

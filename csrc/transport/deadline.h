@@ -22,18 +22,26 @@ struct Attendance {
   Interrupt interrupt;
   // Receives the time at which all members had arrived.
   std::chrono::steady_clock::time_point* met = nullptr;
+  // Whether the rank's later calls wait for this one, in whichever group they are.
+  bool holds_up_rank = true;
 };
+
+// Called now and then during a wait, with the ranks that are absent. It may return a cause to give
+// up.
+using Lookout = std::function<std::optional<std::string>(const Ranks&)>;
 
 // One wait. Its clock starts when it is made.
 class Deadline {
  public:
   Deadline(int rank, const std::string& activity, std::chrono::milliseconds timeout,
-           const Interrupt& interrupt, std::string_view origin = {})
+           const Interrupt& interrupt, std::string_view origin = {},
+           const Lookout* lookout = nullptr)
       : rank_(rank),
         activity_(activity),
         origin_(origin),
         timeout_(timeout),
-        interrupt_(interrupt) {}
+        interrupt_(interrupt),
+        lookout_(lookout) {}
 
   // Throws once the time is up. A long wait is reported once, so that no hang is silent.
   void check(const Ranks& absent);
@@ -47,6 +55,7 @@ class Deadline {
   std::string_view origin_;
   std::chrono::milliseconds timeout_;
   const Interrupt& interrupt_;
+  const Lookout* lookout_;
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
   bool reported_ = false;
 };

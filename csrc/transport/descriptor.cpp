@@ -29,8 +29,9 @@ Descriptor create_memory(size_t bytes) {
 
 void Unmap::operator()(std::byte* address) const noexcept { munmap(address, bytes); }
 
-Mapping map_memory(const Descriptor& memory, size_t bytes) {
-  void* address = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, memory.get(), 0);
+Mapping map_memory(const Descriptor& memory, size_t bytes, size_t offset) {
+  void* address = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, memory.get(),
+                       static_cast<off_t>(offset));
   check_system(address == MAP_FAILED ? -1 : 0, "map shared memory");
   return {static_cast<std::byte*>(address), Unmap{bytes}};
 }

@@ -41,6 +41,6 @@ struct Unmap {
 };
 using Mapping = std::unique_ptr<std::byte, Unmap>;
 
-Mapping map_memory(const Descriptor& memory, size_t bytes);
+Mapping map_memory(const Descriptor& memory, size_t bytes, size_t offset = 0);
 
 }  // namespace lockstep::transport

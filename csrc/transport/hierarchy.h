@@ -9,7 +9,7 @@ namespace lockstep::transport {
 
 class Hierarchy {
  public:
-  Hierarchy(Links& links, const Ranks& members);
+  Hierarchy(Lane& lane, const Ranks& members);
 
   // False if the group lies on one host, or has no two members on any.
   bool saves_traffic() const { return leaders_.size() > 1 && leaders_.size() < members_.size(); }
@@ -20,7 +20,7 @@ class Hierarchy {
                       const Stream& output) const;
 
  private:
-  Links& links_;
+  Lane& lane_;
   const Ranks& members_;
   Ranks neighbours_;  // The members on this host.
   Ranks leaders_;     // The first member on each host.

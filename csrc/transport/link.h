@@ -31,20 +31,13 @@ struct Letter {
   std::shared_ptr<const void> owner;  // Of the contents.
 };
 
-// Peers are given by their rank in the job. Only `announce` is thread-safe.
+// Thread-safe. Peers are given by their rank in the job. Parcels travel by a Lane.
 class Link {
  public:
   Link() = default;
   Link(const Link&) = delete;
   Link& operator=(const Link&) = delete;
   virtual ~Link() = default;
-
-  // The parcel lies in the slot that this rank claimed last.
-  virtual void post(int peer, const Parcel& parcel) = 0;
-  virtual void await_posts(const Ranks& peers, Deadline& deadline) = 0;
-  // What `peer` posted, which stays valid until it is released.
-  virtual Parcel peek(int peer) = 0;
-  virtual void release(int peer) = 0;
 
   // Returns as soon as the contents are copied, whether or not `peer` is receiving.
   virtual void send(int peer, const Letter::Envelope& envelope, const Stream& contents,

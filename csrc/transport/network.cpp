@@ -7,6 +7,7 @@ struct Network::Header {
 
   Kind kind;
   State state;
+  uint64_t lane;
   Letter::Envelope envelope;
   Signature signature;
 };
@@ -19,14 +20,14 @@ Network::Network(const Placement& place, std::unique_ptr<Wire> wire) : wire_(std
     listeners_.emplace_back([this, peer = entry.first] { listen(peer); });
 }
 
-void Network::post(int peer, const Parcel& parcel) {
+void Network::post(uint64_t lane, int peer, const Parcel& parcel) {
   const Stream body({const_cast<std::byte*>(parcel.bytes.data()), parcel.bytes.size()});
-  transmit(peer, {.kind = Header::Kind::kParcel, .signature = *parcel.signature}, body, 0,
-           body.size());
+  transmit(peer, {.kind = Header::Kind::kParcel, .lane = lane, .signature = *parcel.signature},
+           body, 0, body.size());
 }
 
-void Network::await_posts(const Ranks& peers, Deadline& deadline) {
-  const auto has_posted = [&](int peer) { return !peers_.at(peer).parcels.empty(); };
+void Network::await_posts(uint64_t lane, const Ranks& peers, Deadline& deadline) {
+  const auto has_posted = [&](int peer) { return !peers_.at(peer).parcels[lane].empty(); };
   const auto is_lost = [&](int peer) { return !has_posted(peer) && peers_.at(peer).loss; };
   while (true) {
     std::unique_lock lock(mutex_);
@@ -45,21 +46,22 @@ void Network::await_posts(const Ranks& peers, Deadline& deadline) {
   }
 }
 
-Parcel Network::peek(int peer) {
+Parcel Network::peek(uint64_t lane, int peer) {
   const std::scoped_lock lock(mutex_);
-  const Arrival& arrival = peers_.at(peer).parcels.front();
+  const Arrival& arrival = peers_.at(peer).parcels[lane].front();
   return {&arrival.signature,
           std::span(arrival.message).first(arrival.message.size() - sizeof(Header))};
 }
 
-void Network::release(int peer) {
+void Network::release(uint64_t lane, int peer) {
   const std::scoped_lock lock(mutex_);
-  peers_.at(peer).parcels.pop_front();
+  peers_.at(peer).parcels[lane].pop_front();
 }
 
 void Network::send(int peer, const Letter::Envelope& envelope, const Stream& contents,
                    Deadline& deadline) {
   if (const auto lost = loss(peer)) deadline.give_up(*lost);
+  const std::scoped_lock lock(sending_mutex_);
   for (size_t offset = 0; offset == 0 || offset < contents.size(); offset += kSlotBytes) {
     transmit(peer, {.kind = Header::Kind::kLetterPart, .envelope = envelope}, contents, offset,
              std::min(kSlotBytes, contents.size() - offset));
@@ -127,7 +129,8 @@ void Network::listen(int peer) {
     std::memcpy(&header, body.data() + body.size(), sizeof(header));
     switch (header.kind) {
       case Header::Kind::kParcel:
-        publish([&] { known.parcels.push_back({header.signature, std::move(*message)}); });
+        publish(
+            [&] { known.parcels[header.lane].push_back({header.signature, std::move(*message)}); });
         break;
       case Header::Kind::kLetterPart:
         letter.reserve(header.envelope.bytes);

@@ -21,10 +21,12 @@ class Network final : public Link {
   // Waits until every connection has ended.
   ~Network() override = default;
 
-  void post(int peer, const Parcel& parcel) override;
-  void await_posts(const Ranks& peers, Deadline& deadline) override;
-  Parcel peek(int peer) override;
-  void release(int peer) override;
+  // As a Lane's, for the one with that key.
+  void post(uint64_t lane, int peer, const Parcel& parcel);
+  void await_posts(uint64_t lane, const Ranks& peers, Deadline& deadline);
+  Parcel peek(uint64_t lane, int peer);
+  void release(uint64_t lane, int peer);
+
   void send(int peer, const Letter::Envelope& envelope, const Stream& contents,
             Deadline& deadline) override;
   void collect(std::list<Letter>& letters) override;
@@ -43,7 +45,8 @@ class Network final : public Link {
     Wire::Message message;
   };
   struct Peer {
-    std::deque<Arrival> parcels;
+    // By lane.
+    std::map<uint64_t, std::deque<Arrival>> parcels;
     std::optional<std::string> loss;
     bool needs_nothing = false;
   };
@@ -54,6 +57,8 @@ class Network final : public Link {
   void publish(const Change& change);
 
   std::unique_ptr<Wire> wire_;
+  // Keeps the parts of a letter together.
+  std::mutex sending_mutex_;
   std::mutex mutex_;
   std::condition_variable changed_;
   std::map<int, Peer> peers_;

@@ -9,15 +9,15 @@ Activity::Activity(const Call& call, uint64_t number, const Attendance& attendan
       timeout(call.timeout),
       attendance(attendance) {}
 
-Rounds::Rounds(Links& links, const Activity& activity, const Ranks& members)
-    : links_(links),
+Rounds::Rounds(Lane& lane, const Activity& activity, const Ranks& members)
+    : lane_(lane),
       activity_(activity),
       members_(members),
-      position_(std::ranges::find(members, links.place.rank) - members.begin()),
+      position_(std::ranges::find(members, lane.place().rank) - members.begin()),
       parts_(members.size()) {
   for (const int member : members) {
-    if (member != links.place.rank)
-      (links.place.is_local(member) ? near_peers_ : far_peers_).push_back(member);
+    if (member != lane.place().rank)
+      (lane.place().is_local(member) ? near_peers_ : far_peers_).push_back(member);
   }
 }
 
@@ -25,7 +25,7 @@ Rounds::Rounds(Links& links, const Activity& activity, const Ranks& members)
 // their parts of the last round, so holding those parts here cannot deadlock.
 std::span<std::byte> Rounds::begin() {
   Deadline waiting = deadline();
-  Slot& slot = links_.host.claim_slot(waiting);
+  Slot& slot = lane_.claim_slot(waiting);
   slot.signature.fingerprint = activity_.fingerprint;
   slot.signature.text.set(activity_.text);
   signature_ = &slot.signature;
@@ -35,11 +35,10 @@ std::span<std::byte> Rounds::begin() {
 const std::vector<Rounds::Bytes>& Rounds::exchange(const std::function<Bytes(size_t)>& part_for) {
   release();
   for (size_t i = 0; i < size(); ++i) {
-    if (i != position_) links_.to(members_[i]).post(members_[i], {signature_, part_for(i)});
+    if (i != position_) lane_.post(members_[i], {signature_, part_for(i)});
   }
   Deadline waiting = deadline();
-  links_.host.await_posts(near_peers_, waiting);
-  if (!far_peers_.empty()) links_.network->await_posts(far_peers_, waiting);
+  lane_.await_posts(near_peers_, far_peers_, waiting);
   holding_ = true;
   if (auto* met = activity_.attendance.met) *met = std::min(*met, std::chrono::steady_clock::now());
   for (size_t i = 0; i < size(); ++i) {
@@ -47,7 +46,7 @@ const std::vector<Rounds::Bytes>& Rounds::exchange(const std::function<Bytes(siz
       parts_[i] = part_for(i);
       continue;
     }
-    const Parcel parcel = links_.to(members_[i]).peek(members_[i]);
+    const Parcel parcel = lane_.peek(members_[i]);
     if (parcel.signature->fingerprint != activity_.fingerprint) {
       give_up(explain_mismatch(members_[i], parcel.signature->text.get()));
     }
@@ -62,8 +61,8 @@ const std::vector<Rounds::Bytes>& Rounds::share(Bytes part) {
 
 void Rounds::release() {
   if (!std::exchange(holding_, false)) return;
-  for (const int peer : near_peers_) links_.host.release(peer);
-  for (const int peer : far_peers_) links_.network->release(peer);
+  for (const int peer : near_peers_) lane_.release(peer);
+  for (const int peer : far_peers_) lane_.release(peer);
 }
 
 }  // namespace lockstep::transport

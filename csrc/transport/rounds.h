@@ -3,19 +3,20 @@
 // the first round, before any of them has a result.
 #pragma once
 
-#include "transport/links.h"
+#include "transport/lane.h"
 
 namespace lockstep::transport {
 
 // A call that is under way.
 struct Activity {
-  // `number` counts the calls among the call's members.
+  // `number` counts the calls of the call's group.
   Activity(const Call& call, uint64_t number, const Attendance& attendance);
 
   std::string text;
   uint64_t fingerprint;
   std::chrono::milliseconds timeout;
   const Attendance& attendance;
+  Lookout lookout;
 };
 
 class Rounds {
@@ -23,7 +24,7 @@ class Rounds {
   using Bytes = std::span<const std::byte>;
 
   // `members` are those of the call's members that take part in this stage.
-  Rounds(Links& links, const Activity& activity, const Ranks& members);
+  Rounds(Lane& lane, const Activity& activity, const Ranks& members);
   Rounds(const Rounds&) = delete;
   Rounds& operator=(const Rounds&) = delete;
   ~Rounds() { release(); }
@@ -44,18 +45,19 @@ class Rounds {
   bool can_borrow() const { return far_peers_.empty(); }
   // The part that another member offered to this one alone, for writing. Its owner may read it
   // after the next round, until it begins the one after that.
-  std::span<std::byte> borrow(size_t member) { return links_.host.posted_by(members_[member]); }
+  std::span<std::byte> borrow(size_t member) { return lane_.posted_by(members_[member]); }
 
   [[noreturn]] void give_up(const std::string& cause) const { deadline().give_up(cause); }
 
  private:
   Deadline deadline() const {
-    return {links_.place.rank, activity_.text, activity_.timeout, activity_.attendance.interrupt,
-            activity_.attendance.origin};
+    return {lane_.place().rank,          activity_.text,
+            activity_.timeout,           activity_.attendance.interrupt,
+            activity_.attendance.origin, &activity_.lookout};
   }
   void release();
 
-  Links& links_;
+  Lane& lane_;
   const Activity& activity_;
   const Ranks& members_;
   size_t position_;

@@ -1,5 +1,5 @@
 // The layout of the memory that the ranks of a host share. Its size does not depend on the
-// messages, and all zeros is its initial state.
+// messages, all zeros is its initial state, and only the parts in use take up memory.
 #pragma once
 
 #include <array>
@@ -62,15 +62,19 @@ class Doorbell {
 
 enum class State : uint8_t { kRunning, kLeft, kFailed };
 
-struct alignas(kCacheLine) RankArea {
-  Doorbell doorbell;
+struct RankStatus {
   std::atomic<State> state;
   Note<1000> failure;  // Written before the state becomes kFailed.
+};
+
+// A rank's part of a lane.
+struct alignas(kCacheLine) RankArea {
+  Doorbell doorbell;
   std::array<Slot, kSlots> slots;
 };
 
-// The messages from one rank to another. Two ranks see the calls that they share in the same
-// order, whatever other groups they are in, so counting by pair needs no set-up for a group.
+// The messages from one rank to another in a lane. Two ranks see the calls that they share there in
+// the same order, whatever the other members, so counting by pair needs no set-up for a group.
 struct Channel {
   struct Message {
     uint32_t slot;
@@ -83,15 +87,12 @@ struct Channel {
   alignas(kCacheLine) std::atomic<uint64_t> released;
 };
 
-// Ranks are counted within the host here.
-class SharedArea {
+// In these two, ranks are counted within the host.
+class LaneArea {
  public:
-  static size_t bytes(size_t ranks) {
-    return ranks * (sizeof(RankArea) + (ranks * sizeof(Channel)));
-  }
+  static size_t bytes(size_t ranks);
 
-  SharedArea(const Descriptor& memory, int ranks)
-      : mapping_(map_memory(memory, bytes(ranks))), ranks_(ranks) {}
+  LaneArea(Mapping mapping, int ranks) : mapping_(std::move(mapping)), ranks_(ranks) {}
 
   RankArea& rank(int index) const { return reinterpret_cast<RankArea*>(mapping_.get())[index]; }
 
@@ -101,6 +102,24 @@ class SharedArea {
 
  private:
   Mapping mapping_;
+  int ranks_;
+};
+
+// The keys of the lanes in use, the status of each rank, and then the lanes.
+class SharedArea {
+ public:
+  static size_t bytes(size_t ranks);
+
+  // `memory` must outlive this.
+  SharedArea(const Descriptor& memory, int ranks);
+
+  RankStatus& status(int index) const;
+  // The first rank to ask for a key claims an area for it.
+  LaneArea lane(uint64_t key) const;
+
+ private:
+  const Descriptor& memory_;
+  Mapping header_;
   int ranks_;
 };
 

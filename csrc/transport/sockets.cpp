@@ -172,7 +172,8 @@ void Sockets::accept_higher_ranks(const Descriptor& listener, Deadline& deadline
 }
 
 bool Sockets::try_send(int peer, const Packet& packet) {
-  if (is_gone(peer)) return false;
+  const std::scoped_lock lock(mutex_);
+  if (!socket_of(peer)) return false;
   iovec payload{const_cast<std::byte*>(packet.bytes.data()), packet.bytes.size()};
   msghdr message{.msg_iov = &payload, .msg_iovlen = 1};
   Control control;
@@ -194,13 +195,24 @@ bool Sockets::try_send(int peer, const Packet& packet) {
   return true;
 }
 
-std::optional<Packet> Sockets::try_receive(int peer) { return receive_from(socket_of(peer)); }
+std::optional<Packet> Sockets::try_receive(int peer) {
+  const std::scoped_lock lock(mutex_);
+  return receive_from(socket_of(peer));
+}
+
+bool Sockets::is_gone(int peer) const {
+  const std::scoped_lock lock(mutex_);
+  return !socket_of(peer);
+}
 
 void Sockets::sleep(std::chrono::milliseconds limit, std::optional<int> writable_peer) const {
   std::vector<pollfd> watched;
   watched.reserve(sockets_.size());
-  for (const Descriptor& socket : sockets_)
-    watched.push_back({.fd = socket.get(), .events = POLLIN});
+  {
+    const std::scoped_lock lock(mutex_);
+    for (const Descriptor& socket : sockets_)
+      watched.push_back({.fd = socket.get(), .events = POLLIN});
+  }
   if (writable_peer) watched[*writable_peer - place_.first_local_rank].events |= POLLOUT;
   poll(watched.data(), watched.size(), static_cast<int>(limit.count()));
 }

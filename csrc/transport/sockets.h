@@ -2,6 +2,7 @@
 // sends, and show at once that a peer has gone.
 #pragma once
 
+#include <mutex>
 #include <optional>
 
 #include "transport/deadline.h"
@@ -17,7 +18,7 @@ struct Packet {
   Descriptor attachment;
 };
 
-// Peers are given by their rank in the job. Not thread-safe.
+// Peers are given by their rank in the job. Thread-safe.
 class Sockets {
  public:
   // Returns once every rank of the host has arrived.
@@ -32,7 +33,7 @@ class Sockets {
   std::optional<Packet> try_receive(int peer);
 
   // Known once try_receive has returned all that the peer sent.
-  bool is_gone(int peer) const { return !socket_of(peer); }
+  bool is_gone(int peer) const;
 
   // Sleeps until a socket has news or `writable_peer`'s has room.
   void sleep(std::chrono::milliseconds limit, std::optional<int> writable_peer = {}) const;
@@ -48,6 +49,8 @@ class Sockets {
   void accept_higher_ranks(const Descriptor& listener, Deadline& deadline);
 
   Placement place_;
+  // A socket is closed at its end. The mutex is never held while waiting.
+  mutable std::mutex mutex_;
   std::vector<Descriptor> sockets_;
   std::vector<Descriptor> shared_;
 };

@@ -4,21 +4,57 @@
 #include "transport/hierarchy.h"
 
 namespace lockstep::transport {
+namespace {
+
+void run_collective(Lane& lane, const Call& call, const Activity& activity, const Stream& input,
+                    const Stream& output) {
+  const Reduction how{call.op, call.dtype, static_cast<int>(call.members.size())};
+  const Hierarchy hierarchy(lane, call.members);
+  Rounds rounds(lane, activity, call.members);
+  switch (call.kind) {
+    case Kind::kAllReduce:
+      hierarchy.saves_traffic() ? hierarchy.all_reduce(activity, how, input, output)
+                                : all_reduce(rounds, how, input, output);
+      return;
+    case Kind::kReduceScatter:
+      hierarchy.saves_traffic() ? hierarchy.reduce_scatter(activity, how, input, output)
+                                : reduce_scatter(rounds, how, input, output);
+      return;
+    case Kind::kBroadcast:
+      broadcast(rounds, std::ranges::find(call.members, call.peer) - call.members.begin(), input,
+                output);
+      return;
+    case Kind::kAllToAll: all_to_all(rounds, call, input, output); return;
+    case Kind::kAllGather: all_gather(rounds, input, output); return;
+    case Kind::kSend:
+    case Kind::kReceive: break;
+  }
+  throw std::logic_error(call.description + " is no collective");
+}
+
+}  // namespace
 
 Transport::Transport(Placement place, std::unique_ptr<Wire> wire, Deadline deadline)
     : place_(std::move(place)), links_(place_, std::move(wire), deadline) {}
 
+Transport::GuardedLane& Transport::lane_of(const Call& call) {
+  const uint64_t key = call.lane_key();
+  const std::scoped_lock lock(lanes_mutex_);
+  return lanes_.try_emplace(key, links_, key).first->second;
+}
+
 template <class Action>
-auto Transport::guarded(Attendance& attendance, const Action& action) {
+auto Transport::guarded(const Call& call, Attendance& attendance, const Action& action) {
   const Interrupt given = std::move(attendance.interrupt);
   attendance.interrupt = [&] {
     throw_if_stopped();
     if (given) given();
   };
-  const std::scoped_lock lock(call_mutex_);
-  throw_if_stopped();
   try {
-    return action();
+    auto& [mutex, lane] = lane_of(call);
+    const std::scoped_lock lock(mutex);
+    throw_if_stopped();
+    return action(lane);
   } catch (const std::exception& error) {
     fail(error.what());
     throw;
@@ -27,53 +63,30 @@ auto Transport::guarded(Attendance& attendance, const Action& action) {
 
 int Transport::run(const Call& call, const Stream& input, const Stream& output,
                    Attendance attendance) {
-  return guarded(attendance, [&] {
+  return guarded(call, attendance, [&](Lane& lane) {
     Deadline deadline(place_.rank, call.description, call.timeout, attendance.interrupt,
                       attendance.origin);
     if (call.kind == Kind::kReceive) return mailbox_.receive(call, output, deadline);
     if (call.kind == Kind::kSend) {
       mailbox_.send(call, input, deadline);
     } else {
-      run_collective(call, start(call, attendance), input, output);
+      run_collective(lane, call, turns_.begin(call, attendance), input, output);
     }
     return call.peer;
   });
 }
 
-void Transport::run_collective(const Call& call, const Activity& activity, const Stream& input,
-                               const Stream& output) {
-  const Reduction how{call.op, call.dtype, static_cast<int>(call.members.size())};
-  const Hierarchy hierarchy(links_, call.members);
-  Rounds rounds(links_, activity, call.members);
-  if (call.kind == Kind::kAllReduce && hierarchy.saves_traffic()) {
-    hierarchy.all_reduce(activity, how, input, output);
-  } else if (call.kind == Kind::kAllReduce) {
-    all_reduce(rounds, how, input, output);
-  } else if (call.kind == Kind::kReduceScatter && hierarchy.saves_traffic()) {
-    hierarchy.reduce_scatter(activity, how, input, output);
-  } else if (call.kind == Kind::kReduceScatter) {
-    reduce_scatter(rounds, how, input, output);
-  } else if (call.kind == Kind::kBroadcast) {
-    broadcast(rounds, std::ranges::find(call.members, call.peer) - call.members.begin(), input,
-              output);
-  } else if (call.kind == Kind::kAllToAll) {
-    all_to_all(rounds, call, input, output);
-  } else {
-    all_gather(rounds, input, output);
-  }
-}
-
 std::vector<std::string> Transport::gather_payloads(const Call& call, std::string_view payload,
                                                     Attendance attendance) {
-  return guarded(attendance, [&] {
-    const Activity activity = start(call, attendance);
-    Rounds rounds(links_, activity, call.members);
+  return guarded(call, attendance, [&](Lane& lane) {
+    const Activity activity = turns_.begin(call, attendance);
+    Rounds rounds(lane, activity, call.members);
     return transport::gather_payloads(rounds, payload);
   });
 }
 
 bool Transport::can_receive(const Call& call) {
-  const std::unique_lock lock(call_mutex_, std::try_to_lock);
+  const std::unique_lock lock(lane_of(call).mutex, std::try_to_lock);
   return lock && mailbox_.is_ready(call);
 }
 

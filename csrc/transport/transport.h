@@ -4,13 +4,12 @@
 #include <map>
 #include <mutex>
 
-#include "transport/mailbox.h"
-#include "transport/rounds.h"
+#include "transport/turns.h"
 
 namespace lockstep::transport {
 
-// Thread-safe; calls run one at a time. After any failure every later call fails too, here and in
-// the ranks that wait for this one, because calls would no longer pair up.
+// Thread-safe; the calls of a lane run one at a time. After any failure every later call fails too,
+// here and in the ranks that wait for this one, because calls would no longer pair up.
 class Transport {
  public:
   // Waits for the other ranks of this host. A job on one host needs no wire.
@@ -26,7 +25,7 @@ class Transport {
   std::vector<std::string> gather_payloads(const Call& call, std::string_view payload,
                                            Attendance attendance = {});
 
-  // Whether a kReceive would run at once. This never waits, and says no while a call is running.
+  // Whether a kReceive would run at once. This never waits, and says no while its lane is busy.
   bool can_receive(const Call& call);
 
   // Also ends a call that is waiting on another thread.
@@ -40,22 +39,27 @@ class Transport {
   void close_sockets() noexcept { links_.host.close_sockets(); }
 
  private:
+  struct GuardedLane {
+    GuardedLane(Links& links, uint64_t key) : lane(links, key) {}
+
+    std::mutex mutex;
+    Lane lane;
+  };
+
+  GuardedLane& lane_of(const Call& call);
   template <class Action>
-  auto guarded(Attendance& attendance, const Action& action);
-  Activity start(const Call& call, const Attendance& attendance) {
-    return {call, ++call_counts_[call.members], attendance};
-  }
-  void run_collective(const Call& call, const Activity& activity, const Stream& input,
-                      const Stream& output);
+  auto guarded(const Call& call, Attendance& attendance, const Action& action);
   bool stop(State state, const std::string& reason);
   void throw_if_stopped();
 
   const Placement place_;
 
-  std::mutex call_mutex_;
   Links links_;
   Mailbox mailbox_{links_};
-  std::map<Ranks, uint64_t> call_counts_;
+  Turns turns_{place_.rank, mailbox_};
+
+  std::mutex lanes_mutex_;
+  std::map<uint64_t, GuardedLane> lanes_;
 
   // Never held while waiting.
   std::mutex stop_mutex_;

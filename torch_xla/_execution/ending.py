@@ -14,6 +14,7 @@ def finish_work() -> None:
     closures.collect_background()
     _C.submit_effects()
     _C.wait_until_idle()
+    _C.finish_side_calls()
 
 
 def explain(error: BaseException) -> str:

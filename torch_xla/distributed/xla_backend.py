@@ -1,5 +1,6 @@
 """Registers `init_process_group('xla', init_method='xla://')`. Importing torch_xla does it."""
 
+from collections import Counter
 from collections.abc import Iterator
 from datetime import timedelta
 
@@ -9,9 +10,13 @@ from torch.distributed.rendezvous import register_rendezvous_handler
 
 from torch_xla._extension import _C
 from torch_xla._job import membership, stores
+from torch_xla._settings.environment import bounded
 
 # transformers only imports this name.
 ProcessGroupXla = Backend
+
+# All members of a group make it, so each counts to the same number with no communication.
+_groups_made: Counter[tuple[int, tuple[int, ...]]] = Counter()
 
 
 def _refuse_threads() -> None:
@@ -32,7 +37,7 @@ def _make_backend(group: _DistributedBackendOptions, _: object) -> Backend:
         membership.join_as(group.group_rank, group.group_size, group.store)
         # So that one setting covers `xm`'s collectives too.
         if group.timeout != dist.default_pg_timeout:
-            _C.set_default_timeout(group.timeout)
+            _C.set_default_timeout(bounded(group.timeout))
     elif not membership.has_peers() and len(members) < dist.get_world_size():
         raise RuntimeError(
             f"the xla group of ranks {members} cannot be made before all ranks have met. Use "
@@ -42,7 +47,9 @@ def _make_backend(group: _DistributedBackendOptions, _: object) -> Backend:
         membership.join_as(dist.get_rank(), dist.get_world_size(), group.store)
     # torch does not tell its default apart from a choice of the same length.
     timeout = _C.default_timeout() if group.timeout == dist.default_pg_timeout else group.timeout
-    return _C.make_backend(members, group.group_rank, timeout)
+    key = (group.group_rank, tuple(group.global_ranks_in_group))
+    _groups_made[key] += bool(group.global_ranks_in_group)
+    return _C.make_backend(members, group.group_rank, _groups_made[key], bounded(timeout))
 
 
 def _meet(
@@ -50,7 +57,7 @@ def _meet(
 ) -> Iterator[tuple[Store, int, int]]:
     _refuse_threads()
     place = membership.join()
-    yield stores.for_process_group(place, timeout), place.rank, place.world_size
+    yield stores.for_process_group(place, bounded(timeout)), place.rank, place.world_size
 
 
 def register() -> None:

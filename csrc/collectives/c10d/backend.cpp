@@ -14,6 +14,11 @@ using std::chrono::milliseconds;
 using Tensors = std::vector<Tensor>;
 using TensorLists = std::vector<Tensors>;
 
+// Longer times overflow a clock's count of nanoseconds.
+milliseconds bounded(milliseconds timeout) {
+  return std::min<milliseconds>(timeout, std::chrono::years(50));
+}
+
 // A call on xla tensors is complete once it is recorded, since whatever uses them runs after it.
 class Work final : public c10d::Work {
  public:
@@ -26,7 +31,7 @@ class Work final : public c10d::Work {
 
   bool wait(milliseconds timeout) override {
     for (const Request& request : requests_)
-      sender_ = request.wait(timeout > kNoTimeout ? Timeout(timeout) : std::nullopt);
+      sender_ = request.wait(timeout > kNoTimeout ? Timeout(bounded(timeout)) : std::nullopt);
     synchronize();
     return true;
   }
@@ -102,9 +107,10 @@ class Backend final : public c10d::Backend {
  public:
   using Result = c10::intrusive_ptr<c10d::Work>;
 
-  Backend(transport::Ranks members, int position, milliseconds timeout)
+  Backend(transport::Ranks members, int position, int group, milliseconds timeout)
       : c10d::Backend(position, static_cast<int>(members.size())),
         members_(std::move(members)),
+        group_(group),
         options_(c10::make_intrusive<Options>("xla", timeout)) {}
 
   // NOLINTNEXTLINE(readability-const-return-type): the signature is torch's.
@@ -277,7 +283,8 @@ class Backend final : public c10d::Backend {
  private:
   template <class Make>
   Result start(milliseconds timeout, Tensors outputs, const Make& make) {
-    Request request(members_, timeout > milliseconds(0) ? timeout : options_->timeout);
+    Request request(members_, bounded(timeout > milliseconds(0) ? timeout : options_->timeout),
+                    group_);
     make(request);
     ++call_count_;
     if (batch_) batch_->push_back(request);
@@ -292,6 +299,7 @@ class Backend final : public c10d::Backend {
   }
 
   transport::Ranks members_;
+  int group_;
   c10::intrusive_ptr<Options> options_;
   std::atomic<uint64_t> call_count_{0};
   std::optional<std::vector<Request>> batch_;
@@ -299,9 +307,9 @@ class Backend final : public c10d::Backend {
 
 }  // namespace
 
-c10::intrusive_ptr<c10d::Backend> make_backend(transport::Ranks members, int position,
+c10::intrusive_ptr<c10d::Backend> make_backend(transport::Ranks members, int position, int group,
                                                milliseconds timeout) {
-  return c10::make_intrusive<Backend>(std::move(members), position, timeout);
+  return c10::make_intrusive<Backend>(std::move(members), position, group, timeout);
 }
 
 }  // namespace lockstep::collectives

@@ -155,8 +155,8 @@ struct Message {
   std::vector<Tensor> outputs;
 };
 
-// By sender, receiver and tag, and then in the order of posting.
-using Messages = std::multimap<std::array<int, 3>, Message>;
+// By sender, receiver, group and tag, and then in the order of posting.
+using Messages = std::multimap<std::tuple<int, int, uint64_t, int>, Message>;
 
 // Never freed, since it may hold tensors that Python owns.
 struct Outbox {
@@ -231,19 +231,24 @@ std::shared_ptr<Pending> post(const Call& call, const Tensor& tensor) {
   check_tensors(call, tensor, sends ? at::TensorList() : tensor);
   const auto [sender, receiver] =
       sends ? std::pair(own_rank(), call.peer) : std::pair(call.peer, own_rank());
-  const Call passing{.kind = Kind::kAllToAll,
-                     .description = c10::str("a message of ", tensor.numel(), " ",
-                                             tensor.scalar_type(), " elements from rank ", sender,
-                                             " to rank ", receiver, " with tag ", call.tag),
-                     .members = {std::min(sender, receiver), std::max(sender, receiver)},
-                     .timeout = call.timeout,
+  const Call passing{
+      .kind = Kind::kAllToAll,
+      .description = c10::str(
+          "a message of ", tensor.numel(), " ", tensor.scalar_type(), " elements from rank ",
+          sender, " to rank ", receiver, " with tag ", call.tag,
+          call.group == 0
+              ? ""
+              : c10::str(" in group ", call.group, " of ", transport::name_ranks(call.members))),
+      .members = {std::min(sender, receiver), std::max(sender, receiver)},
+      .timeout = call.timeout,
 
-                     .pairs = {sender < receiver ? 0 : 1, sender < receiver ? 1 : 0}};
+      .pairs = {sender < receiver ? 0 : 1, sender < receiver ? 1 : 0}};
   journal::note_call(passing.description, true);
   Message message{passing, sends ? value_of(tensor) : zeros(tensor::shape_of(tensor)),
                   sends ? std::vector<Tensor>() : std::vector{tensor}};
   const std::scoped_lock lock(outbox().mutex);
-  outbox().messages.emplace(std::array{sender, receiver, call.tag}, std::move(message));
+  outbox().messages.emplace(std::tuple(sender, receiver, call.group_key(), call.tag),
+                            std::move(message));
   return std::make_shared<Posted>(call.peer);
 }
 

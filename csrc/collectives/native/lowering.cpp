@@ -55,7 +55,9 @@ Combiner combiner_of(ReduceOp op) {
     case ReduceOp::kProduct: return Combiner::kProduct;
     case ReduceOp::kMin: return Combiner::kMin;
     case ReduceOp::kMax: return Combiner::kMax;
-    default: return Combiner::kSum;
+    case ReduceOp::kSum:
+    case ReduceOp::kAverage: return Combiner::kSum;
+    default: throw std::logic_error("a bitwise reduction has no combiner");
   }
 }
 
@@ -208,7 +210,9 @@ Values record_native_call(const Call& call, const Values& inputs,
       case transport::Kind::kReduceScatter: return lowering.reduce_scatter(x);
       case transport::Kind::kBroadcast: return lowering.broadcast(x);
       case transport::Kind::kAllGather: return flatten(lowering.all_gather(x));
-      default: return call.pairs.empty() ? lowering.all_to_all(x) : lowering.permute(x);
+      case transport::Kind::kAllToAll:
+        return call.pairs.empty() ? lowering.all_to_all(x) : lowering.permute(x);
+      default: throw std::logic_error(call.description + " is no collective");
     }
   };
   return cut_up(received(), outputs);

@@ -14,11 +14,11 @@ void* __real_mmap(void* hint, size_t bytes, int protection, int flags, int file,
 
 void* __wrap_mmap(void* hint, size_t bytes, int protection, int flags, int file, off_t offset) {
   static std::mutex mutex;
-  static std::map<ino_t, void*> mappings;
+  static std::map<std::pair<ino_t, off_t>, void*> mappings;
   struct stat status{};
   fstat(file, &status);
   const std::scoped_lock lock(mutex);
-  void*& address = mappings[status.st_ino];
+  void*& address = mappings[{status.st_ino, offset}];
   if (address == nullptr) address = __real_mmap(hint, bytes, protection, flags, file, offset);
   return address;
 }
