@@ -5,6 +5,7 @@ method. It does not start the runtime, so a process may import it and then fork.
 """
 
 from torch_xla import _XLAC, _rules, _torch_patches, experimental, runtime
+from torch_xla._compatibility import lightning_precision as _lightning_precision
 from torch_xla._compatibility import pickled_names as _pickled_names
 from torch_xla._device.devices import device, device_count, devices, manual_seed, real_devices
 from torch_xla._device.start import start as _start
@@ -43,3 +44,4 @@ _torch_patches.apply()
 xla_backend.register()
 _ending.register()
 _pickled_names.keep()
+_lightning_precision.register()

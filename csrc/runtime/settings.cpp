@@ -2,17 +2,19 @@
 
 #include <algorithm>
 #include <cctype>
+#include <cstdio>
 #include <cstdlib>
+#include <mutex>
 
 namespace lockstep::runtime::switches {
 namespace {
 
-// Without the spaces around it, and empty if it is unset.
+// Without the spaces and quotes around it, and empty if it is unset.
 std::string text_of(const char* name) {
   const char* value = std::getenv(name);
   std::string text = value != nullptr ? value : "";
-  constexpr const char* kSpaces = " \t\r\n";
-  return text.erase(text.find_last_not_of(kSpaces) + 1).erase(0, text.find_first_not_of(kSpaces));
+  constexpr const char* kMargin = " \t\r\n\"'";
+  return text.erase(text.find_last_not_of(kMargin) + 1).erase(0, text.find_first_not_of(kMargin));
 }
 
 template <class Meaning>
@@ -45,7 +47,19 @@ bool sync_waits() {
 }
 
 std::filesystem::path dump_folder() {
-  const std::string folder = text_of("LOCKSTEP_DUMP_DIR");
+  std::string folder = text_of("LOCKSTEP_DUMP_DIR");
+  if (const std::string_view scheme = "file://"; folder.starts_with(scheme))
+    folder.erase(0, scheme.size());
+  if (folder.find("://") != std::string::npos) {
+    static std::once_flag warned;
+    std::call_once(warned, [&] {
+      std::fprintf(stderr,
+                   "torch_xla: LOCKSTEP_DUMP_DIR is the URL '%s', and is ignored. Give a folder of "
+                   "this machine.\n",
+                   folder.c_str());
+    });
+    return {};
+  }
   return folder == "~" || folder.starts_with("~/") ? text_of("HOME") + folder.substr(1) : folder;
 }
 

@@ -32,3 +32,8 @@ def test_two_ranks(command, tmp_path):
 def test_generate_gives_eager_tokens_and_stops_compiling():
     status, output = scripts.run(PROGRAMS / "generating.py")
     assert (status, output.count("passed")) == (0, 1)
+
+
+def test_lightning_trains_in_bfloat16_when_asked():
+    status, output = scripts.run(PROGRAMS / "lightning_in_bfloat16.py")
+    assert (status, output.count("passed")) == (0, 1)

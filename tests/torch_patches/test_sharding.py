@@ -4,12 +4,13 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+import torch.distributed.tensor as distributed_tensor
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
-from torch.distributed.tensor import DTensor, parallel
+from torch.distributed.tensor import DTensor, Replicate, Shard, parallel
 from torch.nn.parallel import DistributedDataParallel
 
 import ranks
@@ -136,3 +137,25 @@ def test_fsdp_lowers_the_peak_memory():
     sharded, replicated = (max(ranks.run(peak_megabytes, 2, shards)) for shards in (True, False))
     print(f"FSDP2 {sharded} MB, DDP {replicated} MB")
     assert sharded < 0.8 * replicated
+
+
+def draws(rank):
+    """On a mesh of two replicas by two shards. The ranks start from different seeds."""
+    mesh = init_device_mesh("xla", (2, 2))
+    torch.manual_seed(rank)
+    layout = {"device_mesh": mesh, "placements": [Replicate(), Shard(0)]}
+    empty = distributed_tensor.empty(5, 8, **layout)
+    drawn = [
+        empty.clone().uniform_(),
+        empty.clone().normal_(generator=torch.Generator("xla").manual_seed(5)),
+        distributed_tensor.rand(5, 8, **layout),
+        nn.functional.dropout(distributed_tensor.ones(5, 64, **layout)),
+    ]
+    return on_cpu([each.to_local() for each in drawn])
+
+
+def test_shards_draw_their_own_numbers_and_replicas_the_same():
+    first, second, *replicas = ranks.run(draws, 4)
+    assert_close(replicas, [first, second], 0)
+    rows = [tuple(row.tolist()) for shard in (*first, *second) for row in shard]
+    assert len(set(rows)) == len(rows) == 20

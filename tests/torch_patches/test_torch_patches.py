@@ -17,10 +17,11 @@ PATCHES = {module.name for module in pkgutil.iter_modules(_torch_patches.__path_
 GAPS = """
 import inspect, json, torch, torch.distributed.distributed_c10d as c10d
 from torch._subclasses import fake_tensor
-from torch.utils import _foreach_utils as lists
+from torch.utils import _foreach_utils as lists, checkpoint
 print(json.dumps({
     "backward": "_engine_run_backward(" in inspect.getsource(torch.autograd.backward),
     "batch_norm": "xla" not in inspect.getsource(torch.nn.SyncBatchNorm.forward),
+    "checkpoint": "barrier" not in inspect.getsource(checkpoint),
     "chunked_loss": torch.nn.LinearCrossEntropyOptions._resolve_auto_acc_dtype(
         torch.bfloat16, torch.device("xla")) is None,
     "generator": not hasattr(torch, "xla") and "xla" not in inspect.getsource(torch.random),

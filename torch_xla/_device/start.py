@@ -3,6 +3,8 @@
 import dataclasses
 import hashlib
 import os
+import sys
+import warnings
 from pathlib import Path
 
 import torch
@@ -39,6 +41,7 @@ def start() -> None:
     environment.set_default("TF_CPP_MIN_LOG_LEVEL", "1")  # The plugin logs every client it makes.
     client_options, compiler_options = platform.prepare(plugin, place)
     chosen = choices.AtStart.read()
+    _warn_of_narrowing()
     threads = chosen.plugin_threads or str(torch.get_num_threads())
     settings = Settings(
         plugin_path=str(plugin),
@@ -54,6 +57,17 @@ def start() -> None:
     # Ranks that this process launches later must not inherit its count.
     with environment.overridden({} if chosen.plugin_threads else {"PJRT_NPROC": threads}):
         _C.start_with(settings)
+
+
+def _warn_of_narrowing() -> None:
+    """Lightning and Accelerate set these themselves, and get their 16 bits in another way."""
+    clients = ("lightning", "pytorch_lightning", "lightning_fabric", "accelerate")
+    if (name := choices.narrowing_request()) and not any(map(sys.modules.get, clients)):
+        warnings.warn(
+            f"{name} is set, but float32 tensors stay float32. Use torch.autocast('xla'), or "
+            "convert the model and its inputs with .to(torch.bfloat16).",
+            stacklevel=1,
+        )
 
 
 def _cache_folder(chosen: choices.AtStart, plugin: Path, threads: str) -> str:

@@ -24,6 +24,9 @@ class Board:
         call, _, line = rest.rpartition("\t")
         return f"{state} {call}" + f", from {line}" * bool(line)
 
+    def shows_failure(self) -> bool:
+        return self.read().startswith("failed")
+
     def close(self) -> None:
         os.close(self._descriptor)
 

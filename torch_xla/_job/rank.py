@@ -60,12 +60,16 @@ def main(
     args: tuple[Any, ...],
     variables: dict[str, str],
     pipe: Connection,
+    signals_seen: Connection,
     board_address: Path,
 ) -> None:
     _die_with_parent()
     if (launcher := multiprocessing.parent_process()) and not launcher.is_alive():
         return
     _tie_forks_to_this_process()
+    # The launcher passes on only the signals that have not reached this rank by themselves.
+    os.set_blocking(signals_seen.fileno(), False)
+    signal.set_wakeup_fd(os.dup(signals_seen.fileno()), warn_on_full_buffer=False)
     environment.update(variables)
     _C.set_current_index(0)  # A parent that forks may have chosen another.
     board.keep(board_address)

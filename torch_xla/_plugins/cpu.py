@@ -1,6 +1,7 @@
 """The host's processor, through the plugin that is always installed."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -13,6 +14,19 @@ from torch_xla._settings.places import Place
 
 # The plugin aborts the process if a replica is later than this. Lockstep has its own timeout.
 _ABORT_AFTER = "--xla_cpu_collective_call_terminate_timeout_seconds"
+
+
+def _check_flags(plugin: Path) -> None:
+    """The plugin ends the process over a flag that it cannot parse."""
+    if environment.exists("XLA_FLAGS"):
+        environment.update({"XLA_FLAGS": environment.read_text("XLA_FLAGS")})
+    flags = environment.read_text("XLA_FLAGS")
+    if flags and (printed := _C.rehearse_start(str(plugin))) is not None:
+        complaint = re.search(r"^[EF]\d.*?\] (.*)", printed, re.MULTILINE)
+        raise ValueError(
+            f"XLA_FLAGS is {flags!r}, which the plugin refuses: "
+            + (complaint[1] if complaint else printed)
+        )
 
 
 class Cpu(Platform):
@@ -31,6 +45,7 @@ class Cpu(Platform):
         return self.host_device_count()
 
     def prepare(self, plugin: Path, place: Place | None) -> tuple[Options, Options]:
+        _check_flags(plugin)
         count = min(self.host_device_count(), MOST_DEVICES)
         if place is not None and place.world_size > 1:
             count = 1

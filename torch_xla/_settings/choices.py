@@ -33,7 +33,7 @@ class AtStart:
             compiler_options=environment.read_options("LOCKSTEP_COMPILER_OPTIONS"),
             use_kernels=environment.read_flag("LOCKSTEP_HOST_KERNELS", True),
             compiling=environment.read_choice("LOCKSTEP_COMPILE", ("auto", "always", "never")),
-            cache=environment.read_path("XLA_PERSISTENT_CACHE_PATH"),
+            cache=environment.read_folder("XLA_PERSISTENT_CACHE_PATH"),
             cache_is_read_only=environment.read_flag("XLA_PERSISTENT_CACHE_READ_ONLY", False),
             plugin_flags=tuple(map(environment.read_text, ("XLA_FLAGS", "LIBTPU_INIT_ARGS"))),
             plugin_threads=environment.read_text("PJRT_NPROC"),
@@ -79,7 +79,17 @@ def rank_threads() -> str:
 
 
 def timeout() -> timedelta:
-    return timedelta(seconds=environment.read_int("LOCKSTEP_TIMEOUT", 1800, lowest=1))
+    return environment.read_timeout("LOCKSTEP_TIMEOUT", 1800)
+
+
+def time_to_save() -> timedelta:
+    return environment.read_timeout("LOCKSTEP_SAVE_TIMEOUT", 30)
+
+
+def narrowing_request() -> str | None:
+    """The variable, if one is set, by which upstream holds every float32 in 16 bits."""
+    names = ("XLA_USE_BF16", "XLA_DOWNCAST_BF16", "XLA_USE_F16", "XLA_USE_FP16")
+    return next((name for name in names if environment.is_on(name)), None)
 
 
 def caches_bytecode() -> bool:

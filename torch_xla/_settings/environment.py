@@ -1,15 +1,25 @@
-"""Reads and sets environment variables. A value loses its outer spaces; empty means unset."""
+"""Reads and sets environment variables.
+
+A value loses its outer spaces and quotes, and an empty one is unset.
+"""
 
 import contextlib
 import json
 import os
+import re
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from datetime import timedelta
 from pathlib import Path
 
 Options = dict[str, bool | int | float | str | list[int]]
 
 _FLAGS = dict.fromkeys(("1", "true", "yes", "on"), True)
 _FLAGS |= dict.fromkeys(("0", "false", "no", "off"), False)
+
+# Longer times overflow the clocks' count of nanoseconds, here or in PyTorch.
+FOREVER = timedelta(days=365 * 50)
+_NEVER = ("never", "none", "off", "false", "no")
 
 
 def exists(name: str) -> bool:
@@ -18,7 +28,9 @@ def exists(name: str) -> bool:
 
 
 def read_text(name: str) -> str:
-    return os.environ.get(name, "").strip()
+    text = os.environ.get(name, "").strip()
+    quoted = re.fullmatch(r"""(["'])([^"']*)\1""", text)
+    return quoted[2].strip() if quoted else text
 
 
 def read_all() -> dict[str, str]:
@@ -36,11 +48,29 @@ def read_int(name: str, default: int, lowest: int = 0, below: int | None = None)
     raise ValueError(f"{name} is {text!r}, but must be a whole number {allowed}")
 
 
+def bounded(timeout: timedelta) -> timedelta:
+    """No time at all, or less, stands for no limit."""
+    return timeout if timedelta(0) < timeout < FOREVER else FOREVER
+
+
+def read_timeout(name: str, default_seconds: float) -> timedelta:
+    text = read_text(name)
+    try:
+        seconds = 0 if text.lower() in _NEVER else float(text or default_seconds)
+        return bounded(timedelta(seconds=min(max(seconds, 0), FOREVER.total_seconds())))
+    except ValueError:
+        raise ValueError(f"{name} is {text!r}, but must be a number of seconds, or never") from None
+
+
 def read_flag(name: str, default: bool) -> bool:
     text = read_text(name)
     if text and text.lower() not in _FLAGS:
         raise ValueError(f"{name} is {text!r}, but must be 0 or 1")
     return _FLAGS.get(text.lower(), default)
+
+
+def is_on(name: str) -> bool:
+    return _FLAGS.get(read_text(name).lower(), False)
 
 
 def read_choice(name: str, choices: Sequence[str]) -> str:
@@ -52,8 +82,22 @@ def read_choice(name: str, choices: Sequence[str]) -> str:
 
 
 def read_path(name: str) -> Path | None:
-    text = read_text(name)
+    text = os.path.expandvars(read_text(name).removeprefix("file://"))
     return Path(text).expanduser().absolute() if text else None
+
+
+def read_folder(name: str) -> Path | None:
+    """For what a program can do without."""
+    text = read_text(name)
+    # A URL that has been through Path has one slash.
+    if re.match(r"(?!file://)\w+:/", text):
+        warnings.warn(
+            f"{name} is the URL {text!r}, and is ignored. Give a folder of this machine, such as a "
+            "mount of that storage.",
+            stacklevel=1,
+        )
+        return None
+    return read_path(name)
 
 
 def read_options(name: str, takes_lists: bool = False) -> Options:

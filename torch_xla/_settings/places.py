@@ -2,16 +2,12 @@
 
 import dataclasses
 import os
+import socket
 
-from torch_xla._settings.environment import read_int, read_text
+from torch_xla._settings.environment import is_on, read_int, read_text
 
-_JOB_VARIABLES = (
-    "LOCKSTEP_JOB",
-    "MASTER_ADDR",
-    "MASTER_PORT",
-    "TORCHELASTIC_RUN_ID",
-    "TORCHELASTIC_RESTART_COUNT",
-)
+_JOB_VARIABLES = ("LOCKSTEP_JOB", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT")
+_NAMES_OF_LOOPBACK = ("localhost", "127.0.0.1", "::1", "[::1]", "0.0.0.0")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +46,7 @@ def attempt() -> str:
 
 
 def agent_serves_store() -> bool:
-    return read_text("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    return is_on("TORCHELASTIC_USE_AGENT_STORE")
 
 
 def network_interface() -> str:
@@ -67,13 +63,17 @@ def from_environment() -> Place:
     rank = read_int("RANK", 0, below=world_size) if is_rank() else 0
     if world_size == 1:
         return Place(f"alone {os.getpid()}")
-    job = " ".join(filter(None, map(read_text, _JOB_VARIABLES)))
+    host, port = master_address()
+    host = host.lower()
+    # Ranks may spell the address of their own host in different ways.
+    is_own = host in (*_NAMES_OF_LOOPBACK, socket.gethostname().lower())
+    master = "localhost" if is_own else host
+    job = " ".join(filter(None, (master, str(port), *map(read_text, _JOB_VARIABLES))))
     if knows_hosts():
         local_size = read_int("LOCAL_WORLD_SIZE", 1, lowest=1, below=world_size + 1)
         local_rank = read_int("LOCAL_RANK", 0, below=min(local_size, rank + 1))
         host_index = read_int("GROUP_RANK", rank // local_size)
         return Place(job, rank, world_size, local_rank, local_size, host_index)
-    host, _ = master_address()
-    if host in ("localhost", "::1") or host.startswith("127."):
+    if host in _NAMES_OF_LOOPBACK or host.startswith("127."):
         return Place(job, rank, world_size, rank, world_size)
     return Place(job, rank, world_size, read_int("LOCAL_RANK", 0))

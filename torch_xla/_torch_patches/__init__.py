@@ -6,6 +6,7 @@ tests/torch_patches fails when one no longer applies or is no longer needed.
 from torch_xla._torch_patches import (
     backward,
     batch_norm,
+    checkpoint,
     chunked_loss,
     generator,
     groups,
@@ -21,6 +22,7 @@ def apply() -> None:
     for patch in (
         backward,
         batch_norm,
+        checkpoint,
         chunked_loss,
         generator,
         groups,

@@ -1,9 +1,10 @@
 """Lets DeviceMesh, DTensor and FSDP2 treat `xla` as the ordinary device that it is here.
 
-PyTorch sends meshes of that name to upstream's GSPMD, seeds DTensor's random ops as on a GPU, and
-cannot resize an xla storage, which is how FSDP2 frees a gathered weight.
+PyTorch sends meshes of that name to upstream's GSPMD, offsets DTensor's random ops in a state
+of CUDA's kind, and cannot resize an xla storage, which is how FSDP2 frees a gathered weight.
 """
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable
@@ -13,6 +14,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 from torch_xla._extension import _C
+from torch_xla._training import shard_streams
 
 
 def forget_special_case(function: Callable[..., Any]) -> None:
@@ -29,9 +31,23 @@ def _patch_dtensor() -> None:
 
     forget_special_case(_api.distribute_tensor)
     forget_special_case(_api.distribute_module)
-    # Each rank then draws from its own generator, as on the CPU.
-    get_handle = vars(_random)["_get_device_handle"]
-    vars(_random)["_get_device_handle"] = lambda kind: None if kind == "xla" else get_handle(kind)
+    tracker: Any = _random.OffsetBasedRNGTracker
+    get_state, region = tracker._get_device_state, tracker._distribute_region
+
+    def state_on_host(self: Any) -> Any:
+        """Every backend can broadcast that, which the tracker does once."""
+        return (
+            self._device_handle.get_rng_state() if self._device.type == "xla" else get_state(self)
+        )
+
+    def any_region(self: Any, spec: Any, generator: torch.Generator | None = None) -> Any:
+        if self._device.type != "xla":
+            return region(self, spec, generator)
+        if spec.mesh.device_type == "xla" and self.distribute_region_enabled:
+            return shard_streams.drawing_for(spec, generator)
+        return contextlib.nullcontext()
+
+    tracker._get_device_state, tracker._distribute_region = state_on_host, any_region
 
 
 def apply() -> None:

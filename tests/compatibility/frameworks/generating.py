@@ -25,6 +25,6 @@ for tokens in (10, 40):
     found = model.generate(prompts[0].to("xla"), **options)
     assert found.tolist()[0][:9] == expected[0][0]
     counts.append(compiles() - before)
-print(counts)
+assert counts[0] == counts[1], counts
 assert not metrics.executed_fallback_ops(), metrics.executed_fallback_ops()
 print("passed")
