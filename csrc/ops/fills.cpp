@@ -9,7 +9,12 @@ namespace lockstep::ops {
 namespace {
 
 Value fill(const Tensor& self, const Scalar& number) {
-  return broadcast(tensor::checked_scalar(number, tensor::dtype_of(self)), self.sizes());
+  const DType dtype = tensor::dtype_of(self);
+  // Eager lets a single 16-bit float overflow, which `where(mask, half, -1e9)` relies on.
+  const bool may_overflow =
+      self.numel() == 1 && is_float(dtype) && byte_size(dtype) == 2 && !number.isComplex();
+  return broadcast((may_overflow ? tensor::scalar : tensor::checked_scalar)(number, dtype),
+                   self.sizes());
 }
 
 Value fill_from(const Tensor& self, const Value& number) {

@@ -38,8 +38,15 @@ Value mean(Outputs& out, const Value& x, at::IntArrayRef dims) {
   return total(out, x, dims) / count_of(x, wrap_dims(dims, x.rank()));
 }
 
-Value variance(Outputs& out, const Value& input, at::IntArrayRef given_dims,
-               const optional<Scalar>& correction, bool keepdim) {
+// The variance of `scale` times the input. Eager squares in double, so float32's squares are
+// brought into range by a power of two.
+struct Spread {
+  Value variance;
+  Value scale;
+};
+
+Spread spread_of(Outputs& out, const Value& input, at::IntArrayRef given_dims,
+                 const optional<Scalar>& correction, bool keepdim) {
   const Ints dims = wrap_dims(given_dims, input.rank());
   const double count = count_of(input, dims);
   const double freedom = std::max(0.0, count - (correction ? correction->toDouble() : 1));
@@ -56,12 +63,25 @@ Value variance(Outputs& out, const Value& input, at::IntArrayRef given_dims,
   for (size_t i = 0; i < out.size(); ++i)
     out.declare(i, sizes, {}, tensor::to_scalar_type(input.dtype()));
   const Value x = to_math(input);
-  return sum(square(x - unreduce(sum(x, dims) / count, x, dims)), dims) / freedom;
+  const auto centred = [&](const Value& y) { return y - unreduce(sum(y, dims) / count, y, dims); };
+  // The second pass takes out the mean's rounding, so equal numbers have no variance.
+  const Value rough = centred(x);
+  const Value largest = reduce(Combiner::kMax, abs(rough), dims);
+  const Value scale = select(largest > 0x1p40, 0x1p-80,
+                             select(largest < 0x1p-40, 0x1p80, constant_like(largest, 1)));
+  return {sum(square(centred(rough) * unreduce(scale, x, dims)), dims) / freedom, scale};
+}
+
+Value variance(Outputs& out, const Value& x, at::IntArrayRef dims,
+               const optional<Scalar>& correction, bool keepdim) {
+  const Spread spread = spread_of(out, x, dims, correction, keepdim);
+  return spread.variance / spread.scale / spread.scale;
 }
 
 Value deviation(Outputs& out, const Value& x, at::IntArrayRef dims,
                 const optional<Scalar>& correction, bool keepdim) {
-  return sqrt(variance(out, x, dims, correction, keepdim));
+  const Spread spread = spread_of(out, x, dims, correction, keepdim);
+  return sqrt(spread.variance) / spread.scale;
 }
 
 template <auto spread>

@@ -30,5 +30,7 @@ for seed in itertools.count(options.first):
             print(f"{subject}: {text}", flush=True)
     if time.monotonic() > deadline:
         break
-print(f"{seed + 1 - options.first} programs from seed {options.first}: {dict(counts) or 'all agree'}")
+print(
+    f"{seed + 1 - options.first} programs from seed {options.first}: {dict(counts) or 'all agree'}"
+)
 sys.exit(bool(counts))

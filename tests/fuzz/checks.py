@@ -4,6 +4,7 @@ Errors grow from op to op, so a program that rounds is judged call by call: each
 inputs that the device gave it, though all ran as one program.
 """
 
+import contextlib
 import warnings
 
 import torch
@@ -38,7 +39,10 @@ def _on_cpu(each):
 def _has_denormals(calls):
     tensors = (each for _, _, results in calls.made for each in results)
     return any(
-        ((x != 0) & (x.double().abs() < torch.finfo(torch.float32 if x.itemsize < 8 else x.dtype).tiny)).any()
+        (
+            (x != 0)
+            & (x.double().abs() < torch.finfo(torch.float32 if x.itemsize < 8 else x.dtype).tiny)
+        ).any()
         for x in tensors
         if x.is_floating_point()
     )
@@ -82,9 +86,15 @@ def identity(program):
 def refusals(program):
     for step, values in program.refused:
         try:
-            step.apply([each.to("xla") for each in values]).cpu()
+            found = step.apply([each.to("xla") for each in values]).cpu()
         except RuntimeError:
             continue
+        # As on CUDA, 16-bit floats may meet a number in float32.
+        with contextlib.suppress(RuntimeError):
+            if found.is_floating_point():
+                expected = step.apply([each.float() for each in values]).to(found.dtype)
+                if torch.allclose(found, expected, rtol=0.02, equal_nan=True):
+                    continue
         yield step.name, f"eager refuses the number {step.number}"
 
 

@@ -3,10 +3,14 @@
 import contextlib
 
 import torch
+from torch._decomp import decomposition_table
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 # In units of the dtype's precision, or of eager's own error if that is larger.
 SLACK = 16
+# Eager keeps the statistics of these in double on the CPU alone, and the last has a float32 constant
+# for float64. PyTorch's own decomposition is their second oracle.
+DECOMPOSED = ("batch_norm", "layer_norm", "group_norm", "hardsigmoid_backward")
 
 
 @contextlib.contextmanager
@@ -45,8 +49,18 @@ def _widened(arguments, noise_seed=None):
 
 
 def _precision(dtype):
-    """16-bit floats are computed in float32."""
-    return torch.finfo(torch.float64 if dtype == torch.float64 else torch.float32).eps
+    """16-bit floats are computed in float32. For float64, the truth has rounding of its own."""
+    return 1e-13 if dtype == torch.float64 else torch.finfo(torch.float32).eps
+
+
+def _is_gradient_of_no_number(op, arguments, result):
+    """There eager's scalar and vector loops disagree with each other."""
+    found = torch.zeros_like(result, dtype=torch.bool)
+    if op.name().endswith("_backward"):
+        for each in tree_leaves(arguments)[1:]:
+            if isinstance(each, torch.Tensor) and each.shape == result.shape:
+                found |= ~each.isfinite()
+    return found
 
 
 def complaint(op, arguments, results):
@@ -56,19 +70,30 @@ def complaint(op, arguments, results):
         return None
     with flushing_denormals():
         flushed = _results(op, arguments)
+    others = [flushed]
+    if any(name in op.name() for name in DECOMPOSED) and op in decomposition_table:
+        others.append(_results(decomposition_table[op], arguments))
     exact = _results(op, _widened(arguments))
+    is_sum = torch.Tag.pointwise not in op.tags
     disturbed = [_results(op, _widened(arguments, seed)) for seed in range(1, 5)]
     for index, (ours, theirs, truth) in enumerate(zip(results, eager, exact, strict=True)):
         is_right = same(ours, theirs) | same(ours, flushed[index])
         if ours.is_floating_point():
             limits = torch.finfo(ours.dtype)
             spread = torch.stack([(each[index] - truth).abs() for each in disturbed]).amax(0)
-            errors = (theirs - truth).abs().maximum((flushed[index] - truth).abs())
+            errors = (theirs - truth).abs()
+            for each in others:
+                errors = errors.fmax((each[index].reshape(truth.shape) - truth).abs())
             allowed = SLACK * (spread + errors + _precision(ours.dtype) * truth.abs() + limits.tiny)
             is_right |= (ours - truth).abs() <= allowed + limits.eps * truth.abs()
             is_right |= same(ours, truth.to(ours.dtype))
             # Where eager itself overflows on the way to a finite answer, it is no oracle.
             is_right |= ~theirs.isfinite() & truth.to(ours.dtype).isfinite()
+            # Whether infinities meet, and so make NaN, depends on the order of a sum.
+            is_right |= is_sum & ~theirs.isfinite() & ~ours.isfinite() & (theirs != -ours)
+            # Eager multiplies a neighbour that is not finite by its weight of 0.
+            is_right |= theirs.isnan() & ("upsample" in op.name())
+            is_right |= _is_gradient_of_no_number(op, arguments, ours)
         if not is_right.all():
             at = tuple((~is_right).nonzero()[0].tolist())
             given = [

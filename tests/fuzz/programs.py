@@ -54,7 +54,9 @@ class Program:
 
     def run(self, device):
         """Returns the last value and the gradients of the inputs."""
-        leaves = [x.to(device, copy=True).requires_grad_(x.is_floating_point()) for x in self.inputs]
+        leaves = [
+            x.to(device, copy=True).requires_grad_(x.is_floating_point()) for x in self.inputs
+        ]
         values = list(leaves)
         for step in self.steps:
             values.append(step.apply(values).expand(self.weights.shape))

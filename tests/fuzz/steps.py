@@ -15,7 +15,7 @@ def _few_columns(x):
 
 
 def _written_through_a_view(a, b, _c, n):
-    whole = a.clone()
+    whole = a.to(torch.result_type(a, b), copy=True)
     row = whole[0]
     whole.T[::2] = b.T[::2]
     row.mul_(n)
@@ -185,6 +185,7 @@ IDENTITIES = {
     "a sum of sizes never falls": _never_falls,
     "a number over itself is 1": lambda x: x / x == 1,
     "the mean of ones is 1": lambda x: (x == x).float().mean(1) == 1,
+    "equal numbers have no variance": lambda x: x[:, :1].expand_as(x).std(1, correction=0) == 0,
     "no variance is negative": lambda x: ~(x.var(1, correction=0) < 0),
     "no share is above 1": lambda x: ~(x.softmax(1) > 1),
     "no log of a share is above 0": lambda x: ~(x.log_softmax(1) > 0),
