@@ -24,6 +24,28 @@ std::vector<Record> records_of(const Key& key) {
   return records;
 }
 
+size_t portable_hash(const Key& key) {
+  Key words;
+  for (const Record& record : records_of(key)) {
+    words.push_back(static_cast<int64_t>(record.op()));
+    // The first attribute of these is the address of a text.
+    const bool has_text = record.op() == Op::kCheck || record.op() == Op::kCustomCall;
+    if (has_text) {
+      const std::string_view text = std::bit_cast<const char*>(record.words().front());
+      words.insert(words.end(), text.begin(), text.end());
+    }
+    for (const IntSpan list : {record.operands(), record.words().subspan(has_text ? 1 : 0)})
+      words.insert(words.end(), list.begin(), list.end());
+    for (int32_t i = 0; i < record.result_count(); ++i) {
+      const Shape shape = record.shape(i);
+      words.insert(words.end(), shape.dims().begin(), shape.dims().end());
+      words.insert(words.end(),
+                   {static_cast<int64_t>(shape.dtype()), record.is_flagged(i) ? 1 : 0});
+    }
+  }
+  return KeyHash()(words);
+}
+
 Function decode(const Key& key) {
   Function function;
   Values values;

@@ -54,6 +54,9 @@ class Record {
 // They point into the key.
 std::vector<Record> records_of(const Key& key);
 
+// The same in every process, whereas a key holds the addresses of its shapes and texts.
+size_t portable_hash(const Key& key);
+
 // The `id` of each result is its number.
 Function decode(const Key& key);
 

@@ -44,6 +44,15 @@ void dump_if_asked(const Platform& platform, const Program& program) {
   std::fprintf(stderr, "torch_xla: LOCKSTEP_DUMP_DIR: cannot write %s\n", path.c_str());
 }
 
+// So that a laptop's metrics show what the folder would spare a device that compiles.
+bool is_known_on_disk(const Platform& platform, const Program& program) {
+  const DiskCache& cache = platform.disk_cache();
+  if (cache.folder.empty()) return false;
+  const bool is_known = cache.note_evaluated(graph::portable_hash(program.key()));
+  metrics::count(is_known ? "PersistentCacheHit" : "PersistentCacheMiss");
+  return is_known;
+}
+
 }  // namespace
 
 Compiler::Choice Compiler::choose(graph::Trace& trace, int device) {
@@ -81,7 +90,7 @@ Compiler::Entry& Compiler::admit(graph::Trace& trace, ProgramCache::History hist
     return cache_.insert({program, Tier::kCompiled, std::move(history)});
   }
   // Scripts count these samples to learn whether their steps have settled.
-  if (const auto end = spans::Clock::now(); is_new) {
+  if (const auto end = spans::Clock::now(); is_new && !is_known_on_disk(platform_, *program)) {
     metrics::sample("CompileTime", std::chrono::duration<double, std::nano>(end - start).count());
     if (spans::are_kept())
       spans::add({spans::Track::kCompiler, 0, "xla::compile " + program->name(), start, end});

@@ -72,6 +72,7 @@ graph::Value Device::upload_if_zeros(const graph::Value& value) {
     const graph::Node* node = &value.node();
     while (node->op == graph::Op::kBroadcast || node->op == graph::Op::kTranspose)
       node = &node->operands.front().node();
+    if (node->op == graph::Op::kScalar) return node->as<graph::op::Scalar>().bits == 0;
     return node->op == graph::Op::kConstant && node->as<graph::op::Constant>().word == 0;
   });
   if (!is_zeros) return value;
@@ -180,6 +181,24 @@ void Device::wait_until_idle() {
   raise_unseen_failure();
 }
 
+// Forgets the latest holders that have nothing pending, so that each is looked at once.
+bool Device::is_all_that_is_pending(const graph::Values& values) {
+  for (auto next = written_.end(); next != written_.begin();) {
+    const std::shared_ptr<Holder> holder = (--next)->lock();
+    graph::Values held;
+    if (holder) holder->append_pending(held);
+    const auto is_given = [&](const graph::Value& value) {
+      return std::ranges::any_of(
+          values, [&](const graph::Value& each) { return &each.result() == &value.result(); });
+    };
+    if (!std::ranges::all_of(held, is_given)) return false;
+    if (!held.empty()) continue;
+    if (holder) holder->last_write_ = 0;
+    next = written_.erase(next);
+  }
+  return true;
+}
+
 std::vector<HostContents> Device::read(std::span<const graph::Value> values) {
   Lock lock(mutex_);
   graph::Values pending;
@@ -194,7 +213,7 @@ std::vector<HostContents> Device::read(std::span<const graph::Value> values) {
     // A read recurs at the same place in each pass of a loop, which the hard limit would not.
     cut_all(std::move(lock), events::ReadingFor::cause(), std::move(pending));
   } else {
-    loops_.on_wait_for_device();
+    loops_.on_wait_for_device(is_all_that_is_pending(pending));
     cut(std::move(lock), events::ReadingFor::cause(), std::move(pending));
   }
 

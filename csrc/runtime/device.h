@@ -143,6 +143,7 @@ class Device {
   void track(Lock lock, const std::shared_ptr<Holder>& holder, const graph::Value& written);
   int64_t cut_all(Lock lock, const char* cause, graph::Values roots = {});
   int64_t cut(Lock lock, const char* cause, graph::Values roots = {});
+  bool is_all_that_is_pending(const graph::Values& values);
   void launch(const std::shared_ptr<const Program>& program, Launch& launch);
   bool await_compile(const Program& program) const;
   void wait_for(TaskQueue::Ticket ticket);

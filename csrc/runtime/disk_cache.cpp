@@ -41,11 +41,23 @@ void DiskCache::insert(const std::string& source, const std::string& executable)
   file << folder.filename().string() << source << digest(executable) << '\n' << executable;
   file.close();
   if (file) std::filesystem::rename(draft, folder / digest(source), error);
-  if (!file || error) {
-    static std::once_flag once;
-    std::call_once(once, [&] { warn("cannot be written to, so later runs will compile again"); });
-  }
+  if (!file || error) warn_of_writing();
   std::filesystem::remove(draft, error);
+}
+
+bool DiskCache::note_evaluated(size_t hash) const {
+  const auto note = folder / ("evaluated-" + std::to_string(hash));
+  std::error_code error;
+  if (std::filesystem::exists(note, error)) return true;
+  if (is_read_only) return false;
+  std::filesystem::create_directories(folder, error);
+  if (!std::ofstream(note)) warn_of_writing();
+  return false;
+}
+
+void DiskCache::warn_of_writing() const {
+  static std::once_flag once;
+  std::call_once(once, [&] { warn("cannot be written to, so later runs will compile again"); });
 }
 
 void DiskCache::warn(const std::string& problem) const {

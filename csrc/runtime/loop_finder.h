@@ -24,7 +24,11 @@ class LoopFinder {
   void on_read(Trail& trail);
   // A loop that autograd records is a part of one step, and is left whole.
   void on_read_for_autograd() { note_age(INT64_MAX); }
-  void on_wait_for_device() { last_wait_ = work_since_ = now_; }
+  // A loop whose reads leave nothing pending needs no cuts of another kind.
+  void on_wait_for_device(bool computes_all) {
+    work_since_ = now_;
+    (computes_all ? last_cut_ : last_wait_) = now_;
+  }
 
   bool is_cut_due() const { return is_cut_due_; }
   // After a cut of all that is pending. One for another cause ends whatever loop there was.

@@ -21,8 +21,7 @@ std::exception_ptr cause_of(const std::exception& error, const std::string& prog
   constexpr const char* kWhatIsLeft =
       "\nThe xla tensors that this step or a later one wrote are lost, which includes the weights "
       "and the optimizer's state if it updated them. All other tensors can still be read and "
-      "saved, "
-      "such as a copy of the weights that was made before an earlier sync().";
+      "saved, such as a copy of the weights that was made before an earlier sync().";
   return std::make_exception_ptr(std::runtime_error(message + (has_effects ? kWhatIsLeft : "")));
 }
 

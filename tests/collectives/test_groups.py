@@ -37,7 +37,9 @@ def host_calls_go_in_any_order(rank):
 def one_group_keeps_its_order_across_devices(rank):
     group = dist.new_group()
     # The ranks differ in which calls are on the device.
-    tensors = [torch.full((n,), n, device=("cpu", "xla")[n % (2 + rank) == 0]) for n in range(1, 13)]
+    tensors = [
+        torch.full((n,), n, device=("cpu", "xla")[n % (2 + rank) == 0]) for n in range(1, 13)
+    ]
     for work in [dist.all_reduce(x, group=group, async_op=True) for x in tensors]:
         work.wait()
     assert [x.tolist() for x in tensors] == [[2 * n] * n for n in range(1, 13)]

@@ -23,7 +23,10 @@ def assert_no_host_call(folder):
 
 @pytest.mark.parametrize(
     "files",
-    ["ops/test_opinfo.py", "cpu/test_kernels.py ops/test_training.py ops/test_precision.py ops/test_extremes.py"],
+    [
+        "ops/test_opinfo.py",
+        "cpu/test_kernels.py ops/test_training.py ops/test_precision.py ops/test_extremes.py",
+    ],
 )
 def test_the_op_suite_without_kernels(tmp_path, files):
     paths = (TESTS / name for name in files.split())

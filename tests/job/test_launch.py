@@ -172,7 +172,7 @@ def test_a_job_on_one_host_is_private_and_small():
     for addresses, memories, uses_dev_shm in results:
         assert (addresses, uses_dev_shm) == ([], False)
         assert {memory.st_mode & 0o777 for memory in memories} == {0o600}
-        assert sum(memory.st_size for memory in memories) < 2 << 20
+        assert sum(512 * memory.st_blocks for memory in memories) < 2 << 20
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,12 @@ PREEMPTED = """
 
 @pytest.mark.parametrize(
     ("number", "reaches"),
-    [(signal.SIGTERM, "all"), (signal.SIGTERM, "launcher"), (signal.SIGINT, "all"), (signal.SIGTERM, "ranks")],
+    [
+        (signal.SIGTERM, "all"),
+        (signal.SIGTERM, "launcher"),
+        (signal.SIGINT, "all"),
+        (signal.SIGTERM, "ranks"),
+    ],
 )
 def test_a_handler_runs_once_and_to_its_end(number, reaches, tmp_path):
     with Script(scripts.write(tmp_path, PREEMPTED), CPU_NUM_DEVICES=2) as job:

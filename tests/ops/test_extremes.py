@@ -53,7 +53,12 @@ def test_sums_by_index_do_not_stall(dtype):
 
 @pytest.mark.parametrize(
     "product",
-    [torch.dot, lambda a, b: a[None] @ b, lambda a, b: a[None, None] @ b[None, :, None], lambda a, b: a.expand(2, -1) @ b],
+    [
+        torch.dot,
+        lambda a, b: a[None] @ b,
+        lambda a, b: a[None, None] @ b[None, :, None],
+        lambda a, b: a.expand(2, -1) @ b,
+    ],
 )
 def test_a_long_product_of_vectors(product):
     a = torch.full((1 << 22,), 0.1, device="xla")

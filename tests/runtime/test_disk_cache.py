@@ -1,5 +1,6 @@
 """Compiled programs that outlive their process."""
 
+import os
 import resource
 import shutil
 import signal
@@ -15,7 +16,13 @@ from torch_xla import _plugins
 from torch_xla.debug import metrics
 
 
-def _compute(rank, folder, read_only=False, is_full=False):
+@pytest.fixture(autouse=True)
+def _always_compile(monkeypatch):
+    monkeypatch.setenv("LOCKSTEP_COMPILE", "always")
+
+
+def _compute(rank, folder, read_only=False, is_full=False, compiling="always"):
+    os.environ["LOCKSTEP_COMPILE"] = compiling
     xr.initialize_cache(folder, read_only)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     if is_full:
@@ -35,10 +42,11 @@ def entries(folder):
     return sorted(folder.glob("*/*"))
 
 
-def test_ranks_share_a_folder_and_a_warm_one_needs_no_compile(tmp_path):
-    assert compiles(tmp_path, count=3) > 0
+@pytest.mark.parametrize("compiling", ["always", "auto"])
+def test_ranks_share_a_folder_and_a_warm_one_needs_no_compile(tmp_path, compiling):
+    assert compiles(tmp_path, False, False, compiling, count=3) > 0
     assert len(entries(tmp_path)) == 2
-    assert compiles(tmp_path, count=3) == 0
+    assert compiles(tmp_path, False, False, compiling, count=3) == 0
 
 
 @pytest.mark.parametrize(

@@ -39,6 +39,7 @@ def test_graphs_that_differ_only_in_wiring_never_share_a_program():
 
 def test_scalars_are_arguments_even_when_equal_or_special():
     x = randn(13)
+    torch_xla.sync()
     uploaded, before = x.to("xla"), compiles()
     for a, b in [(2.0, 2.0), (2.0, 3.0), (1.0, 0.0), (0.0, -1.0), (1e-30, float("inf"))]:
         assert_close(uploaded * a + b, x * a + b)
@@ -109,12 +110,12 @@ def test_a_loop_that_never_syncs_settles_into_short_programs(reads):
 
 def test_a_loop_is_left_whole_in_a_region_for_autograd_and_where_it_is_only_layers():
     cell, shared = nn.Linear(4, 4).to("xla"), randn(4).to("xla")
-    weights = [randn(4, seed=seed).to("xla") for seed in range(200)]
+    weights = [randn(4, 4, seed=seed).to("xla") for seed in range(200)]
     x = y = z = shared
     torch_xla.sync()
     with torch_xla.explain(quiet=True) as report:
         for weight in weights:
-            x = (x * weight + shared).softmax(0)
+            x = (weight @ x + shared).tanh()
         for _ in range(200):
             y = cell(y).tanh()
         with torch_xla.step():

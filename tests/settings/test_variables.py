@@ -116,7 +116,9 @@ FLAGS = """
 """
 
 
-@pytest.mark.parametrize("flags", ["--xla_no_such=1", "--xla_cpu_enable_fast_math=maybe", "xla_dump"])
+@pytest.mark.parametrize(
+    "flags", ["--xla_no_such=1", "--xla_cpu_enable_fast_math=maybe", "xla_dump"]
+)
 def test_mistyped_flags_do_not_end_the_process(flags, tmp_path):
     status, output = scripts.run(scripts.write(tmp_path, FLAGS), XLA_FLAGS=flags)
     assert status == 0

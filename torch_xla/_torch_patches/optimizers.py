@@ -3,7 +3,7 @@
 A loop that never syncs is cut after each optimizer step, so that its programs repeat. The device
 joins the lists of those that take `foreach=True` and `fused=True`. Adam and SGD in float32 are
 recorded by their fused ops, which build the same formulas without op calls for each parameter. And
-counts of steps that lie on the device are arguments of the first step's program, as of later ones.
+counts of steps and Adagrad's sums are arguments of the first step's program, as of later ones.
 """
 
 import functools
@@ -62,20 +62,22 @@ def _fused_adam(
     (torch._fused_adamw_ if decoupled_weight_decay else torch._fused_adam_)(*lists, **options)
 
 
-def _with_counts_as_arguments(fused: Callable[..., None], position: int) -> Callable[..., None]:
+def _with_counts_as_arguments(
+    fused: Callable[..., None], positions: list[int]
+) -> Callable[..., None]:
     @functools.wraps(fused)
     def step(*lists: Any, **options: Any) -> None:
         if _C.is_started() and not torch.compiler.is_compiling():
-            _C.upload_zeros(lists[position])
+            _C.upload_zeros([each for position in positions for each in lists[position]])
         fused(*lists, **options)
 
     return step
 
 
 def apply() -> None:
-    for name, position in (("adam", 5), ("adagrad", 3)):
+    for name, positions in (("adam", [5]), ("adagrad", [2, 3])):
         steps = vars(import_module(f"torch.optim.{name}"))
-        steps[f"_fused_{name}"] = _with_counts_as_arguments(steps[f"_fused_{name}"], position)
+        steps[f"_fused_{name}"] = _with_counts_as_arguments(steps[f"_fused_{name}"], positions)
     for name, fused in (
         ("adam", _fused_adam),
         ("sgd", import_module("torch.optim.sgd")._fused_sgd),

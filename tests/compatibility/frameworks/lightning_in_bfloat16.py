@@ -29,5 +29,5 @@ def trained(accelerator):
 
 assert_close(trained("tpu"), trained("cpu"), 1e-2)
 fabric = lightning.Fabric(accelerator="tpu", devices=1, precision="bf16-true")
-assert fabric.setup_module(mlp())[0].weight.dtype == torch.bfloat16
+assert fabric.setup_module(mlp()).module[0].weight.dtype == torch.bfloat16
 print("passed")
