@@ -63,6 +63,14 @@ def _is_gradient_of_no_number(op, arguments, result):
     return found
 
 
+def _may_leave_the_range(op, arguments):
+    """A product in another order has other partial products."""
+    if "prod" not in op.name():
+        return False
+    x = arguments[0][0].double().abs()
+    return bool(x[x != 0].log().abs().sum() > 85)
+
+
 def complaint(op, arguments, results):
     """None if every element is eager's, or is about as near to the truth as can be expected."""
     eager = _results(op, arguments)
@@ -93,6 +101,7 @@ def complaint(op, arguments, results):
             is_right |= is_sum & ~theirs.isfinite() & ~ours.isfinite() & (theirs != -ours)
             # Eager multiplies a neighbour that is not finite by its weight of 0.
             is_right |= theirs.isnan() & ("upsample" in op.name())
+            is_right |= _may_leave_the_range(op, arguments) & (~ours.isfinite() | (ours == 0))
             is_right |= _is_gradient_of_no_number(op, arguments, ours)
         if not is_right.all():
             at = tuple((~is_right).nonzero()[0].tolist())

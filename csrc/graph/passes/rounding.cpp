@@ -94,6 +94,12 @@ Origins origin_of(const Node& node, Origins of_operands) {
   }
 }
 
+// XLA's stops short of 1, so that gelu(-1e6) would be -0.09.
+Value saturating_erf(const Value& x) {
+  const double limit = x.dtype() == DType::kF64 ? 6 : 4;
+  return select(x > limit, 1, select(x < -limit, -1, erf(x)));
+}
+
 class Sealer {
  public:
   Values rewrite_node(const Node& node, Values operands) {
@@ -108,6 +114,8 @@ class Sealer {
     }
     for (const Result& result : node.results())
       origins_[&result] = origin_of(node, of_operands.value_or(kKnown));
+    if (node.op == Op::kElementwise && node.as<op::Elementwise>().primitive == Primitive::kErf)
+      return {saturating_erf(operands.front())};
     return rebuild(node, std::move(operands));
   }
 
