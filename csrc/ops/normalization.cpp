@@ -15,7 +15,7 @@ class Norm {
         x_(to_math(input)),
         reduced_(std::move(reduced)),
         affine_(std::move(affine)) {
-    require(is_float(input_dtype_) && input.size() > 0, kShapesOrDTypes);
+    require(is_float(input_dtype_) && count() > 0, kShapesOrDTypes);
   }
 
   double count() const {
@@ -23,6 +23,8 @@ class Norm {
   }
   Value average(const Value& x) const { return sum(x, reduced_) / count(); }
   Value mean() const { return average(x_); }
+  // Takes out its rounding, so that the mean of equal numbers is that number.
+  Value refined(const Value& mean) const { return mean + average(x_ - spread(mean)); }
   Value variance(const Value& mean) const { return average(square(x_ - spread(mean))); }
 
   Value inverse_std(const Value& variance, double epsilon) const {
@@ -98,7 +100,7 @@ class Norm {
 };
 
 Norm per_channel(const Tensor& input) {
-  require(input.dim() >= 2, kShapes);
+  require(input.dim() >= 2 && input.numel() > 0, kShapes);
   return {tensor::read(input), graph::other_dims(input.dim(), Ints{1}), {1}};
 }
 
@@ -178,7 +180,7 @@ Values layer_norm(const Value& input, at::IntArrayRef row, const Value& weight, 
     return {convert(results[0], input.dtype()), convert(results[1], dtype),
             convert(results[2], dtype)};
   }
-  const Value mean = norm.mean();
+  const Value mean = norm.refined(norm.mean());
   const Value inverse_std = norm.inverse_std(norm.variance(mean), epsilon);
   return {norm.forward(mean, inverse_std, weight, bias), reshape(convert(mean, dtype), kept),
           reshape(convert(inverse_std, dtype), kept)};

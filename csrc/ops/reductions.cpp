@@ -63,13 +63,14 @@ Spread spread_of(Outputs& out, const Value& input, at::IntArrayRef given_dims,
   for (size_t i = 0; i < out.size(); ++i)
     out.declare(i, sizes, {}, tensor::to_scalar_type(input.dtype()));
   const Value x = to_math(input);
-  const auto centred = [&](const Value& y) { return y - unreduce(sum(y, dims) / count, y, dims); };
-  // The second pass takes out the mean's rounding, so equal numbers have no variance.
-  const Value rough = centred(x);
-  const Value largest = reduce(Combiner::kMax, abs(rough), dims);
-  const Value scale = select(largest > 0x1p40, 0x1p-80,
-                             select(largest < 0x1p-40, 0x1p80, constant_like(largest, 1)));
-  return {sum(square(centred(rough) * unreduce(scale, x, dims)), dims) / freedom, scale};
+  // From the middle of their range, equal numbers are all 0 and no sum overflows.
+  const Value top = reduce(Combiner::kMax, x, dims) / 2;
+  const Value bottom = reduce(Combiner::kMin, x, dims) / 2;
+  const Value reach = top - bottom;
+  const Value scale =
+      select(reach > 0x1p40, 0x1p-80, select(reach < 0x1p-40, 0x1p80, constant_like(reach, 1)));
+  const Value y = (x - unreduce(top + bottom, x, dims)) * unreduce(scale, x, dims);
+  return {sum(square(y - unreduce(sum(y, dims) / count, y, dims)), dims) / freedom, scale};
 }
 
 Value variance(Outputs& out, const Value& x, at::IntArrayRef dims,

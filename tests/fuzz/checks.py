@@ -1,7 +1,7 @@
 """What must hold of a program.
 
-Errors grow from op to op, so a program that rounds is judged call by call: each against eager on the
-inputs that the device gave it, though all ran as one program.
+Errors grow from op to op, so a program that rounds is judged call by call: each against eager on
+the inputs that the device gave it, though all ran as one program.
 """
 
 import contextlib

@@ -6,10 +6,12 @@ import torch
 from torch._decomp import decomposition_table
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from fuzz import differences
+
 # In units of the dtype's precision, or of eager's own error if that is larger.
 SLACK = 16
-# Eager keeps the statistics of these in double on the CPU alone, and the last has a float32 constant
-# for float64. PyTorch's own decomposition is their second oracle.
+# Eager keeps the statistics of these in double on the CPU alone, and the last has a float32
+# constant for float64. PyTorch's own decomposition is their second oracle.
 DECOMPOSED = ("batch_norm", "layer_norm", "group_norm", "hardsigmoid_backward")
 
 
@@ -53,36 +55,18 @@ def _precision(dtype):
     return 1e-13 if dtype == torch.float64 else torch.finfo(torch.float32).eps
 
 
-def _is_gradient_of_no_number(op, arguments, result):
-    """There eager's scalar and vector loops disagree with each other."""
-    found = torch.zeros_like(result, dtype=torch.bool)
-    if op.name().endswith("_backward"):
-        for each in tree_leaves(arguments)[1:]:
-            if isinstance(each, torch.Tensor) and each.shape == result.shape:
-                found |= ~each.isfinite()
-    return found
-
-
-def _may_leave_the_range(op, arguments):
-    """A product in another order has other partial products."""
-    if "prod" not in op.name():
-        return False
-    x = arguments[0][0].double().abs()
-    return bool(x[x != 0].log().abs().sum() > 85)
-
-
 def complaint(op, arguments, results):
     """None if every element is eager's, or is about as near to the truth as can be expected."""
+    arguments = differences.with_numbers_as_on_the_device(op, arguments)
     eager = _results(op, arguments)
     if all(same(*pair).all() for pair in zip(results, eager, strict=True)):
         return None
     with flushing_denormals():
         flushed = _results(op, arguments)
     others = [flushed]
-    if any(name in op.name() for name in DECOMPOSED) and op in decomposition_table:
+    if differences.is_one_of(op, DECOMPOSED) and op in decomposition_table:
         others.append(_results(decomposition_table[op], arguments))
     exact = _results(op, _widened(arguments))
-    is_sum = torch.Tag.pointwise not in op.tags
     disturbed = [_results(op, _widened(arguments, seed)) for seed in range(1, 5)]
     for index, (ours, theirs, truth) in enumerate(zip(results, eager, exact, strict=True)):
         is_right = same(ours, theirs) | same(ours, flushed[index])
@@ -93,16 +77,12 @@ def complaint(op, arguments, results):
             for each in others:
                 errors = errors.fmax((each[index].reshape(truth.shape) - truth).abs())
             allowed = SLACK * (spread + errors + _precision(ours.dtype) * truth.abs() + limits.tiny)
+            allowed += (
+                SLACK * _precision(ours.dtype) * differences.size_of_terms(op, arguments, truth)
+            )
             is_right |= (ours - truth).abs() <= allowed + limits.eps * truth.abs()
             is_right |= same(ours, truth.to(ours.dtype))
-            # Where eager itself overflows on the way to a finite answer, it is no oracle.
-            is_right |= ~theirs.isfinite() & truth.to(ours.dtype).isfinite()
-            # Whether infinities meet, and so make NaN, depends on the order of a sum.
-            is_right |= is_sum & ~theirs.isfinite() & ~ours.isfinite() & (theirs != -ours)
-            # Eager multiplies a neighbour that is not finite by its weight of 0.
-            is_right |= theirs.isnan() & ("upsample" in op.name())
-            is_right |= _may_leave_the_range(op, arguments) & (~ours.isfinite() | (ours == 0))
-            is_right |= _is_gradient_of_no_number(op, arguments, ours)
+            is_right |= differences.allowed_elements(op, arguments, ours, theirs, truth)
         if not is_right.all():
             at = tuple((~is_right).nonzero()[0].tolist())
             given = [

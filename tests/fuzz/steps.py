@@ -54,8 +54,9 @@ EXACT = {
     "add zeros": lambda a, b, c, n: (a + torch.zeros_like(a)) * b,
     "times zeros": lambda a, b, c, n: a * torch.zeros_like(a),
     "take from itself": lambda a, b, c, n: a - a,
-    "above the least": lambda a, b, c, n: a - a.detach().min(),
-    "below the greatest": lambda a, b, c, n: a - a.detach().amax(1, keepdim=True),
+    # Adding 0 settles the sign of a zero, which a tie leaves open.
+    "above the least": lambda a, b, c, n: a - (a.detach().min() + 0),
+    "below the greatest": lambda a, b, c, n: a - (a.detach().amax(1, keepdim=True) + 0),
     "neg": lambda a, b, c, n: -a,
     "abs": lambda a, b, c, n: a.abs(),
     "relu": lambda a, b, c, n: a.relu(),
@@ -70,7 +71,9 @@ EXACT = {
     "floor": lambda a, b, c, n: a.floor(),
     "round": lambda a, b, c, n: a.round(),
     "sign": lambda a, b, c, n: a.sign(),
-    "narrow and widen": lambda a, b, c, n: a.bfloat16().to(a.dtype) if a.is_floating_point() else a,
+    "narrow and widen": lambda a, b, c, n: (
+        a.float().bfloat16().to(a.dtype) if a.is_floating_point() else a
+    ),
     "flip": lambda a, b, c, n: a.flip(1),
     "roll": lambda a, b, c, n: a.roll(1, 0),
     "pad": lambda a, b, c, n: F.pad(a[:, 1:], (0, 1), value=n),
@@ -82,8 +85,8 @@ EXACT = {
     "change after use": _changed_after_use,
 }
 
-_FUNCTIONS = """sqrt rsqrt reciprocal square exp exp2 expm1 log log2 log10 log1p sin cos tan tanh sinh
-cosh asin acos atan asinh acosh atanh erf erfc sigmoid logit frac trunc nan_to_num sinc"""
+_FUNCTIONS = """sqrt rsqrt reciprocal square exp exp2 expm1 log log2 log10 log1p sin cos tan tanh
+sinh cosh asin acos atan asinh acosh atanh erf erfc sigmoid logit frac trunc nan_to_num sinc"""
 _ACTIVATIONS = """gelu silu elu selu celu mish softplus softsign logsigmoid hardswish hardsigmoid
 hardtanh leaky_relu tanhshrink softshrink normalize"""
 _PAIRS = "pow atan2 hypot fmod remainder floor_divide logaddexp xlogy copysign fmax"

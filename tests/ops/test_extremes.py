@@ -116,3 +116,25 @@ def test_parameters_that_share_memory_get_every_update(optimizer, view):
 def test_seeded_programs_agree_with_eager(first, monkeypatch):
     monkeypatch.setenv("LOCKSTEP_FALLBACK", "allow")
     assert [each for seed in range(first, first + 30) for each in checks.findings(seed)] == []
+
+
+@pytest.mark.parametrize("number", [0.1, 70_000.1, 3e38])
+def test_equal_numbers_have_no_spread(number):
+    x = torch.full((2, 300), number).to("xla")
+    assert x.var(1).tolist() == x.std(1).tolist() == [0, 0]
+    if number < 1e30:
+        assert not torch.nn.functional.layer_norm(x, [300]).any()
+
+
+def test_a_deviation_whose_square_is_out_of_range():
+    x = torch.tensor([[1e25, 3e25], [1e-25, 3e-25]])
+    torch.testing.assert_close(x.to("xla").std(1).cpu(), x.std(1), rtol=1e-6, atol=0)
+
+
+def test_gelu_vanishes_far_below_zero():
+    assert torch.nn.functional.gelu(torch.tensor([-98.0, -1e6]).to("xla")).tolist() == [0, 0]
+
+
+def test_a_mask_may_take_a_number_that_half_cannot_hold():
+    x = torch.ones(2, dtype=torch.half).to("xla")
+    assert torch.where(x < 0, x, -1e9).tolist() == [-torch.inf] * 2

@@ -13,7 +13,10 @@ void layer_norm(const FloatCall& call) {
   call.for_each_row(call.results[1].size(), length, [&](int64_t row) {
     const float* const x = input + (row * length);
     float* const y = output + (row * length);
-    const float mean = sum_along(length, [&](auto part) { return part.get(x); }) / count;
+    // From the first element, so that the mean of equal numbers is that number.
+    const float first = std::isfinite(x[0]) ? x[0] : 0;
+    const float mean =
+        first + (sum_along(length, [&](auto part) { return part.get(x) - first; }) / count);
     const float spread = sum_along(length, [&](auto part) {
       const Vector centred = part.get(x) - mean;
       return centred * centred;
