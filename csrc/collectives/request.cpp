@@ -239,6 +239,7 @@ void Request::send(const Tensor& tensor, int64_t peer, int tag) {
 }
 
 void Request::receive(const Tensor& tensor, std::optional<int64_t> peer, int tag) {
+  has_receive_ = true;
   const int sender = peer ? rank_at(*peer, "recv") : transport::kAnyRank;
   Call receiving =
       call(Kind::kReceive,

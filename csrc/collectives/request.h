@@ -43,6 +43,8 @@ class Request {
   std::vector<std::string> rendezvous(const std::string& tag, std::string_view payload);
 
   bool is_done() const;
+  // A receive takes its place in the order only when it is waited for.
+  bool has_receive() const { return has_receive_; }
   // Call this before using the outputs. For a receive, returns the sender.
   int64_t wait(Timeout timeout = {}) const;
 
@@ -64,6 +66,7 @@ class Request {
   std::chrono::milliseconds timeout_;
   int group_;
   int64_t position_;
+  bool has_receive_ = false;
   std::vector<std::shared_ptr<Pending>> pending_;
 };
 

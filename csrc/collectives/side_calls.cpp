@@ -2,6 +2,8 @@
 
 #include <unistd.h>
 
+#include <list>
+
 #include "collectives/job.h"
 #include "runtime/process.h"
 
@@ -21,6 +23,7 @@ struct Sides {
   pid_t process = getpid();
   std::mutex mutex;
   std::map<uint64_t, Side> of_lanes;
+  std::list<std::future<void>> alone;
 };
 
 Sides& sides() {
@@ -93,10 +96,22 @@ void follow_side_calls(const transport::Call& call) {
       [queue, ticket = queue->last_pushed()] { queue->wait(ticket); });
 }
 
+void run_alone(std::function<void()> task) {
+  const std::scoped_lock lock(sides().mutex);
+  sides().alone.remove_if([](const std::future<void>& earlier) {
+    return earlier.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+  });
+  // The task's tensors may need the GIL to be freed, so its own thread frees them.
+  sides().alone.push_back(std::async(
+      std::launch::async, [task = std::move(task)]() mutable { std::exchange(task, nullptr)(); }));
+}
+
 void finish_side_calls() {
   std::vector<TaskQueue*> queues;
+  std::list<std::future<void>> waited_for_when_freed;
   {
     const std::scoped_lock lock(sides().mutex);
+    waited_for_when_freed.swap(sides().alone);
     for (const auto& [lane, side] : sides().of_lanes) {
       if (side.queue) queues.push_back(side.queue.get());
     }

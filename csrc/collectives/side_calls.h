@@ -18,7 +18,10 @@ std::shared_ptr<Pending> run_aside(const transport::Call& call, std::function<in
 // Call this before `call` goes on the device's queue.
 void follow_side_calls(const transport::Call& call);
 
-// Waits for all of them.
+// Runs `task`, which waits for a call, on a thread of its own.
+void run_alone(std::function<void()> task);
+
+// Waits for all of these.
 void finish_side_calls();
 
 }  // namespace lockstep::collectives

@@ -37,6 +37,8 @@ enum class Op : uint8_t {
   kScatter,
   kSort,
   kFft,
+  kCholesky,
+  kSolveTriangular,
   kBarrier,
   kCheck,
   kCustomCall,
@@ -75,6 +77,8 @@ using DynamicSlice = WithoutAttributes<Op::kDynamicSlice>;
 using DynamicUpdateSlice = WithoutAttributes<Op::kDynamicUpdateSlice>;
 // Forward and unscaled, along the last dim.
 using Fft = WithoutAttributes<Op::kFft>;
+// Of the lower triangles of the last two dims. A matrix that has no factor gives NaN.
+using Cholesky = WithoutAttributes<Op::kCholesky>;
 // An identity that XLA does not fuse across.
 using Barrier = WithoutAttributes<Op::kBarrier>;
 
@@ -183,6 +187,13 @@ struct Sort {
   static constexpr Op kOp = Op::kSort;
   int64_t dim;
   bool descending;
+};
+
+// The x for which the first operand times x is the second.
+struct SolveTriangular {
+  static constexpr Op kOp = Op::kSolveTriangular;
+  bool is_lower;
+  bool has_unit_diagonal;
 };
 
 // An identity on i64 values that fails whatever is computed from it, unless all lie in the range.

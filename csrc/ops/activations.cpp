@@ -77,6 +77,13 @@ Value softplus_backward(const Value& grad, const Value& x, const Value& beta, co
   return select(x * beta > limit, grad, grad * sigmoid(x * beta));
 }
 
+Value hardtanh(const Value& x, const Scalar& low, const Scalar& high) {
+  const bool is_unsigned = is_integer(x.dtype()) && !is_signed(x.dtype());
+  require(!is_unsigned || (low.toDouble() >= 0 && high.toDouble() >= 0), "a negative bound");
+  return min(max(x, tensor::checked_scalar(low, x.dtype())),
+             tensor::checked_scalar(high, x.dtype()));
+}
+
 Value hardtanh_backward(const Value& grad, const Value& x, const Value& low, const Value& high) {
   return select((x <= low) | (x >= high), 0, grad);
 }
@@ -139,8 +146,7 @@ TORCH_LIBRARY_IMPL(aten, XLA, m) {
   pointwise<structured_silu_backward>(m, "silu_backward", kFloats, silu_backward);
   pointwise<structured_softplus>(m, "softplus", kFloats, softplus);
   pointwise<structured_softplus_backward>(m, "softplus_backward", kFloats, softplus_backward);
-  pointwise<UnaryMeta>(m, "hardtanh", kFloats,
-                       [](V x, V low, V high) { return min(max(x, low), high); });
+  pointwise<UnaryMeta>(m, "hardtanh", kNumbers, hardtanh);
   pointwise<BinaryMeta>(m, "hardtanh_backward", kFloats, hardtanh_backward);
   pointwise<structured_hardsigmoid>(m, "hardsigmoid", kFloats, hardsigmoid);
   pointwise<structured_hardsigmoid_backward>(m, "hardsigmoid_backward", kFloats, [](V grad, V x) {

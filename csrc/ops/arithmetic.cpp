@@ -58,12 +58,28 @@ Value trunc(const Value& x) { return select(x < 0, ceil(x), floor(x)); }
 
 Value sign(const Value& x) { return convert(x > 0, x.dtype()) - convert(x < 0, x.dtype()); }
 
+Value direction(const Value& x) {
+  if (!is_complex(x.dtype())) return sign(x);
+  const Value size = abs(x);
+  const Value divisor = select(size == 0, 1, size);
+  return complex(real(x) / divisor, imag(x) / divisor);
+}
+
 // True where a truncating division and a flooring one differ.
 Value floors_differently(const Value& truncated_remainder, const Value& divisor) {
   return (truncated_remainder != 0) & ((truncated_remainder < 0) ^ (divisor < 0));
 }
 
-Value remainder(const Value& a, const Value& b) {
+// XLA makes up a result for an integer divided by zero.
+Value safe_divisor(const Value& b) {
+  const graph::Node& node = b.node();
+  const bool is_known = node.op == graph::Op::kScalar && node.as<graph::op::Scalar>().bits != 0;
+  if (is_float(b.dtype()) || is_known) return b;
+  return check_that(b, b != 0, "ZeroDivisionError: an integer was divided by zero");
+}
+
+Value remainder(const Value& a, const Value& given_b) {
+  const Value b = safe_divisor(given_b);
   const Value rest = a % b;
   return select(floors_differently(rest, b), rest + b, rest);
 }
@@ -89,16 +105,19 @@ Value rounded_div(const Value& a, const Value& b, optional<std::string_view> mod
   if (!mode) return a / b;
   require(mode == "trunc" || mode == "floor", "the rounding mode");
   if (is_float(a.dtype())) return mode == "trunc" ? trunc(a / b) : floor_divide(a, b);
-  return mode == "trunc" ? a / b : a / b - convert(floors_differently(a % b, b), a.dtype());
+  const Value divisor = safe_divisor(b);
+  const Value whole = a / divisor;
+  return mode == "trunc" ? whole
+                         : whole - convert(floors_differently(a % divisor, divisor), a.dtype());
 }
 
-// XLA makes up a result for an integer divided by zero, so the divisor must be known to be safe.
+// A zero that is known on the host gets eager's error, at its line.
 template <class Meta>
 struct SafeDivisor : Meta {
   void require_safe(const Tensor& divisor) const {
-    require(at::isFloatingType(this->common_dtype()) ||
-                (divisor.is_cpu() && divisor.to(this->common_dtype()).is_nonzero()),
-            "an integer divisor that may be zero");
+    require(at::isFloatingType(this->common_dtype()) || !divisor.is_cpu() ||
+                divisor.to(this->common_dtype()).is_nonzero(),
+            "an integer divisor of zero");
   }
 };
 
@@ -117,13 +136,30 @@ struct RoundedDivMeta : SafeDivisor<at::meta::structured_div_Tensor_mode> {
   }
 };
 
+// By squaring, for each bit of the exponent. A negative one leaves only 1 and -1 whole.
+Value raised(const Value& given_base, const Value& exponent) {
+  if (is_float(given_base.dtype())) return pow(given_base, exponent);
+  Value base = given_base;
+  Value result = constant_like(base, 1);
+  for (int64_t bit = 0; bit < (8 * byte_size(base.dtype())) - is_signed(base.dtype()); ++bit) {
+    const Value mask = graph::integer_constant(base.dtype(), int64_t{1} << bit);
+    result = result * select((exponent & mask) != 0, base, 1);
+    base = base * base;
+  }
+  return select((exponent < 0) & (abs(given_base) != 1), 0, result);
+}
+
+auto unless_whole(Value (*rounding)(const Value&)) {
+  return [rounding](const Value& x) { return is_float(x.dtype()) ? rounding(x) : x; };
+}
+
 // The common exponents select cheaper and more exact formulas, so they are structure.
 Value power(const Value& x, const Scalar& exponent) {
   if (exponent.equal(0)) return constant_like(x, 1);
   if (exponent.equal(1)) return x;
   if (exponent.equal(2)) return x * x;
   if (exponent.equal(3)) return x * x * x;
-  require(is_float(x.dtype()), kDType);
+  if (!is_float(x.dtype())) return raised(x, tensor::checked_scalar(exponent, x.dtype()));
   if (exponent.equal(0.5)) return sqrt(x);
   if (exponent.equal(-0.5)) return rsqrt(x);
   if (exponent.equal(-1)) return 1 / x;
@@ -184,7 +220,6 @@ TORCH_LIBRARY_IMPL(aten, XLA, m) {
   using V = const Value&;
   const auto larger = [](V a, V b) { return max(a, b); };
   const auto smaller = [](V a, V b) { return min(a, b); };
-  const auto raised = [](V a, V b) { return pow(a, b); };
 
   pointwise<structured_add_Tensor>(m, "add.Tensor", kComplex | kReals | kRoundScalars, add);
   pointwise<structured_sub_Tensor>(m, "sub.Tensor", kComplex | kNumbers | kRoundScalars, sub);
@@ -202,8 +237,8 @@ TORCH_LIBRARY_IMPL(aten, XLA, m) {
   pointwise<structured_lerp_Scalar>(m, "lerp.Scalar", kFloats, lerp);
   pointwise<structured_lerp_Tensor>(m, "lerp.Tensor", kFloats, lerp);
   pointwise<structured_pow_Tensor_Scalar>(m, "pow.Tensor_Scalar", kNumbers, power);
-  pointwise<structured_pow_Tensor_Tensor>(m, "pow.Tensor_Tensor", kFloats | kRoundScalars, raised);
-  pointwise<ScalarBaseMeta>(m, "pow.Scalar", kFloats | kRoundScalars | kCastScalars, raised);
+  pointwise<structured_pow_Tensor_Tensor>(m, "pow.Tensor_Tensor", kNumbers | kRoundScalars, raised);
+  pointwise<ScalarBaseMeta>(m, "pow.Scalar", kNumbers | kRoundScalars | kCastScalars, raised);
 
   pointwise<structured_maximum>(m, "maximum", kReals, larger);
   pointwise<structured_minimum>(m, "minimum", kReals, smaller);
@@ -220,18 +255,18 @@ TORCH_LIBRARY_IMPL(aten, XLA, m) {
 
   pointwise<structured_neg>(m, "neg", kComplex | kNumbers, [](V x) { return -x; });
   pointwise<structured_sign>(m, "sign", kNumbers, sign);
-  pointwise<structured_sgn>(m, "sgn", kNumbers, sign);
-  pointwise<structured_floor>(m, "floor", kFloats, graph::floor);
-  pointwise<structured_ceil>(m, "ceil", kFloats, graph::ceil);
-  pointwise<structured_round>(m, "round", kFloats, graph::round);
-  pointwise<structured_trunc>(m, "trunc", kFloats, trunc);
+  pointwise<structured_sgn>(m, "sgn", kComplex | kNumbers, direction);
+  pointwise<structured_floor>(m, "floor", kNumbers, unless_whole(graph::floor));
+  pointwise<structured_ceil>(m, "ceil", kNumbers, unless_whole(graph::ceil));
+  pointwise<structured_round>(m, "round", kNumbers, unless_whole(graph::round));
+  pointwise<structured_trunc>(m, "trunc", kNumbers, unless_whole(trunc));
   pointwise<structured_reciprocal>(m, "reciprocal", kFloats, [](V x) { return 1 / x; });
   pointwise<structured_round_decimals>(m, "round.decimals", kFloats, round_to);
   pointwise<structured_frac>(m, "frac", kFloats, [](V x) { return x - trunc(x); });
   pointwise<FloorDivideMeta>(m, "floor_divide", kNumbers,
                              [](V a, V b) { return rounded_div(a, b, "floor"); });
   pointwise<RemainderMeta<structured_fmod_Tensor>>(m, "fmod.Tensor", kNumbers | kRoundScalars,
-                                                   [](V a, V b) { return a % b; });
+                                                   [](V a, V b) { return a % safe_divisor(b); });
   pointwise<structured_fmax>(m, "fmax", kReals,
                              [](V a, V b) { return select(is_nan(a) | (b > a), b, a); });
   pointwise<structured_fmin>(m, "fmin", kReals,

@@ -7,6 +7,7 @@
 
 #include <ATen/Context.h>
 #include <ATen/ExpandUtils.h>
+#include <ATen/ops/_scaled_dot_product_flash_attention.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu.h>
 #include <ATen/ops/scaled_dot_product_attention_native.h>
 #include <ATen/ops/zeros_like.h>
@@ -42,12 +43,22 @@ Tensor attention(const Tensor& query, const Tensor& key, const Tensor& value,
                  const optional<Tensor>& given_mask, double dropout, bool causal,
                  optional<double> scale, bool grouped_heads) {
   Tensor mask = given_mask.value_or(Tensor());
-  const auto is_packed = [](const Tensor& x) { return x.dim() > 0 && x.stride(-1) == 1; };
+  const auto is_packed = [](const Tensor& x) {
+    return !x.unsafeGetTensorImpl()->has_symbolic_sizes_strides() && x.dim() > 0 &&
+           x.stride(-1) == 1;
+  };
+  const bool is_subclass = query.key_set().has(c10::DispatchKey::Python);
   if (!is_packed(query) || !is_packed(key) || !is_packed(value) || dropout != 0 ||
-      (mask.defined() && (causal || mask.requires_grad())) ||
-      !at::globalContext().userEnabledFlashSDP() || !is_fusable(query, key, value, mask)) {
+      (mask.defined() && (causal || mask.requires_grad() || is_subclass)) ||
+      !at::globalContext().userEnabledFlashSDP() || !is_fusable(query, key, value, mask) ||
+      (is_subclass && causal && query.size(kRows) != key.size(kRows))) {
     return at::native::scaled_dot_product_attention(query, key, value, given_mask, dropout, causal,
                                                     scale, grouped_heads);
+  }
+  // DTensor and context_parallel can shard the GPU's op alone, which is a rule here.
+  if (is_subclass) {
+    return std::get<0>(
+        at::_scaled_dot_product_flash_attention(query, key, value, 0, causal, false, scale));
   }
   if (mask.defined() && mask.scalar_type() == at::kBool) {
     mask = at::zeros_like(mask, query.scalar_type()).masked_fill_(mask.logical_not(), -INFINITY);

@@ -1,5 +1,7 @@
 // `torch.autocast('xla')`, with the policy that PyTorch has for GPUs.
 
+#include "ops/autocast.h"
+
 #include <ATen/autocast_mode.h>
 #include <torch/library.h>
 
@@ -61,7 +63,47 @@ void apply(torch::Library& library, std::initializer_list<const char*> ops) {
   }
 }
 
+// As torchvision does for its ops on CUDA.
+void run_in_float(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  std::optional<at::ScalarType> given;
+  for_each_tensor(Arguments(*stack).last(op.schema().arguments().size()), [&](const at::Tensor& x) {
+    if (!given && is_eligible(x, at::kXLA)) given = x.scalar_type();
+  });
+  run<to_float>(op, stack);
+  for (c10::IValue& result : Arguments(*stack).last(op.schema().returns().size())) {
+    if (given && result.isTensor() && is_eligible(result.toTensor(), at::kXLA))
+      result = result.toTensor().to(*given);
+  }
+}
+
+std::atomic<bool> has_new_ops{true};
+
+class NewOps final : public c10::OpRegistrationListener {
+ public:
+  void onOperatorRegistered(const c10::OperatorHandle& /*op*/) override { has_new_ops = true; }
+  void onOperatorDeregistered(const c10::OperatorHandle& /*op*/) override {}
+};
+
 }  // namespace
+
+void adopt_autocast_ops() {
+  c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
+  // Neither is ever freed, since the dispatcher outlives this library.
+  [[maybe_unused]] static const auto& listening =
+      *new auto(dispatcher.addRegistrationListener(std::make_unique<NewOps>()));
+  static auto& libraries = *new std::list<torch::Library>;
+  if (!has_new_ops.exchange(false)) return;
+  using enum c10::DispatchKey;
+  for (const c10::OperatorName& name : dispatcher.getRegistrationsForDispatchKey(AutocastCUDA)) {
+    const auto op = dispatcher.findSchema(name);
+    if (!op || name.getNamespace() == "aten" || op->hasKernelForDispatchKey(AutocastXLA)) continue;
+    libraries
+        .emplace_back(torch::Library::IMPL, std::string(name.getNamespace().value_or("")),
+                      AutocastXLA, __FILE__, __LINE__)
+        .impl(c10::toString(name).c_str(),
+              torch::CppFunction::makeFromBoxedFunction<&run_in_float>());
+  }
+}
 
 TORCH_LIBRARY_IMPL(_, AutocastXLA, m) { m.fallback(torch::CppFunction::makeFallthrough()); }
 

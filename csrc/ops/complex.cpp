@@ -65,7 +65,8 @@ Value polar(const Value& radius, const Value& angle) {
 Value angle(const Value& x) {
   if (is_complex(x.dtype()))
     return graph::elementwise(graph::Primitive::kAtan2, {imag(x), real(x)});
-  require(is_float(x.dtype()), kDType);
+  if (!is_float(x.dtype()))
+    return angle(convert(x, tensor::to_dtype(c10::get_default_dtype_as_scalartype())));
   return select(is_nan(x), x, convert(x < 0, x.dtype()) * std::numbers::pi);
 }
 

@@ -155,6 +155,10 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack, const c
                                 " is not supported on xla tensors: it returns a view, which a CPU "
                                 "copy cannot provide");
   }
+  TORCH_CHECK_NOT_IMPLEMENTED(op.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU),
+                              schema.name(), " has no XLA lowering for these arguments, and no ",
+                              "kernel for the CPU either. Write it in terms of other ops, or ",
+                              "register that for 'xla' with torch.library.register_kernel.");
   const torch::jit::Stack arguments = torch::jit::pop(*stack, schema.arguments().size());
   try {
     for (IValue& result : call_on_cpu(op, arguments, reason)) stack->push_back(std::move(result));

@@ -61,7 +61,6 @@ Value linspace(Outputs& out, const Scalar& start, const Scalar& end, int64_t cou
 }
 
 Value logspace(Outputs& out, const Scalar& start, const Scalar& end, int64_t count, double base) {
-  require(is_float(out.dtype()), kDType);
   // Eager rounds the ends to the result's type, unless there is only one.
   const Value exponents = evenly_spaced(start, end, count, count == 1 ? DType::kF64 : out.dtype());
   return as_range(out, pow(tensor::scalar(base, DType::kF64), exponents));

@@ -71,6 +71,11 @@ inline constexpr Hook<bool(Arguments, Outputs&)> ctc_loss_backward;
 // Above autograd, and with only the input checked. Returns the output, and then the last states.
 inline constexpr Hook<std::vector<Tensor>(const RecurrentStack&)> recurrence;
 
+// For the rules: any functional op by a library's kernel, such as LAPACK's, into `outputs`. Returns
+// whether the kernel accepted its arguments, and the outputs are zeros if not.
+inline constexpr Hook<Value(const c10::OperatorName&, Arguments, at::TensorList outputs)>
+    library_call;
+
 inline constexpr Hook<bool(OptimizerStep&, bool decouples_decay)> adam;
 inline constexpr Hook<bool(OptimizerStep&)> sgd;
 

@@ -76,6 +76,10 @@ struct MaskedFillMeta : MaskedMeta {
 
 Value truth(const Value& x) { return convert(x, DType::kBool); }
 
+Value is_infinite(const Value& x) {
+  return is_float(x.dtype()) ? abs(x) == highest(x.dtype()) : is_nan(x);
+}
+
 template <class TensorMeta, class ScalarMeta>
 void comparison(torch::Library& library, const std::string& name, Direction direction) {
   const auto function = [direction](const Value& a, const Value& b) {
@@ -100,10 +104,10 @@ TORCH_LIBRARY_IMPL(aten, XLA, m) {
   comparison<structured_ge_Tensor, structured_ge_Scalar>(m, "ge", Direction::kGreaterOrEqual);
 
   pointwise<PredicateMeta>(m, "isnan", kReals, graph::is_nan);
-  pointwise<structured_isneginf>(m, "isneginf", kFloats,
-                                 [](V x) { return x == lowest(x.dtype()); });
-  pointwise<structured_isposinf>(m, "isposinf", kFloats,
-                                 [](V x) { return x == highest(x.dtype()); });
+  pointwise<structured_isneginf>(m, "isneginf", kReals,
+                                 [](V x) { return is_infinite(x) & (x < 0); });
+  pointwise<structured_isposinf>(m, "isposinf", kReals,
+                                 [](V x) { return is_infinite(x) & (x > 0); });
 
   constexpr int kBits = kIntegers | kBools;
   pointwise<structured_bitwise_not>(m, "bitwise_not", kBits, [](V x) { return ~x; });

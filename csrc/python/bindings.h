@@ -22,6 +22,7 @@ pjrt::KeyValueStore to_store(const pybind11::object& store);
 void bind_runtime(pybind11::module_& module);
 void bind_diagnostics(pybind11::module_& module);
 void bind_optimizers(pybind11::module_& module);
+void bind_tensors(pybind11::module_& module);
 void bind_rules(pybind11::module_& module);
 void bind_distributed(pybind11::module_& module);
 

@@ -7,6 +7,7 @@
 PYBIND11_MODULE(_C, module) {
   using namespace lockstep;
   python::bind_runtime(module);
+  python::bind_tensors(module);
   python::bind_diagnostics(module);
   python::bind_optimizers(module);
   python::bind_rules(module);

@@ -3,7 +3,8 @@
 #include <ATen/MemoryOverlap.h>
 #include <torch/csrc/jit/python/pybind_utils.h>
 
-#include "ops/lowering.h"
+#include "ops/autocast.h"
+#include "ops/hooks.h"
 #include "python/bindings.h"
 
 namespace lockstep::python {
@@ -58,8 +59,27 @@ void add_rule(const std::string& name, py::function function) {
       });
 }
 
+// See hooks::library_call.
+at::Tensor call_library(const std::string& name, const std::vector<at::Tensor>& outputs,
+                        const py::args& positional, const py::kwargs& named) {
+  const c10::OperatorName op = torch::jit::parseName(name);
+  const c10::FunctionSchema& schema =
+      c10::Dispatcher::singleton()
+          .findSchemaOrThrow(op.name.c_str(), op.overload_name.c_str())
+          .schema();
+  const torch::jit::Stack arguments =
+      torch::jit::createStackForSchema(schema, positional, named, std::nullopt);
+  const py::gil_scoped_release no_gil;
+  return tensor::holding(ops::hooks::library_call(op, arguments, outputs));
+}
+
 }  // namespace
 
-void bind_rules(py::module_& module) { module.def("add_rule", add_rule); }
+void bind_rules(py::module_& module) {
+  module.def("add_rule", add_rule);
+  module.def("has_library", [] { return ops::hooks::library_call.is_filled(); }, WithoutGil());
+  module.def("call_library", call_library);
+  module.def("adopt_autocast_ops", ops::adopt_autocast_ops);
+}
 
 }  // namespace lockstep::python

@@ -1,7 +1,5 @@
 #include <ATen/Context.h>
 #include <pybind11/stl.h>
-#include <torch/csrc/DynamicTypes.h>
-#include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
 #include <unistd.h>
 
@@ -11,9 +9,6 @@
 #include "python/bindings.h"
 #include "runtime/diagnosis/metrics.h"
 #include "runtime/process.h"
-#include "tensor/allocation.h"
-#include "tensor/generator.h"
-#include "tensor/recomputation.h"
 
 namespace lockstep::python {
 namespace {
@@ -149,21 +144,16 @@ void bind_runtime(py::module_& module) {
       "job_device_count", [] { return runtime::platform().device_ids().size(); }, WithoutGil());
   module.def("memory_stats", memory_stats, WithoutGil());
 
-  module.def("default_generator",
-             [](c10::DeviceIndex index) { return tensor::default_generator(index); });
-
-  module.def("copy_after_latest_work", tensor::copy_after_latest_work, WithoutGil());
-
-  module.def("resize_storage", [](py::handle object, int64_t bytes) {
-    HANDLE_TH_ERRORS
-    TORCH_CHECK_TYPE(torch::isStorage(object.ptr()), "resize_storage takes a storage");
-    const at::Storage storage = torch::createStorage(object.ptr());
-    const py::gil_scoped_release no_gil;
-    tensor::resize_storage(storage, bytes);
-    // The caller wants the memory back, and pending ops that read it would keep it.
-    if (bytes == 0) runtime::device().release_memory();
-    END_HANDLE_TH_ERRORS_PYBIND
-  });
+  module.def("held_bytes", runtime::usage::held);
+  module.def("peak_bytes", runtime::usage::peak);
+  module.def("reset_peak_bytes", runtime::usage::reset_peak);
+  module.def(
+      "device_kind",
+      [](int index) {
+        const runtime::Target& target = runtime::device(index).target();
+        return target.platform.client().kind_of(target.device);
+      },
+      WithoutGil());
 
   module.def("leave_compiles_behind", [] { Py_AtExit(leave_compiles_behind); });
   // An exception in an atexit function leaves the exit status at 0.

@@ -6,6 +6,7 @@
 #include <memory>
 
 #include "graph/node.h"
+#include "runtime/diagnosis/usage.h"
 #include "runtime/memory.h"
 #include "runtime/task_queue.h"
 
@@ -28,6 +29,9 @@ struct Array final : graph::Data {
   ~Array() override;
 
   Memory memory;
+  // The share is claimed once the memory is there.
+  int64_t bytes = 0;
+  usage::Share share;
   std::shared_ptr<Failure> failure;
   TaskQueue::Ticket ticket = 0;
 };

@@ -3,6 +3,8 @@
 #include "graph/collectives.h"
 #include "graph/passes/donation.h"
 #include "graph/passes/index_checks.h"
+#include "graph/passes/layout.h"
+#include "graph/passes/precision.h"
 #include "graph/passes/scalars.h"
 #include "pjrt/compile_options.h"
 #include "runtime/diagnosis/metrics.h"
@@ -132,6 +134,11 @@ std::string text_of(const graph::Function& lowered, std::span<const int> replica
 
 std::string stablehlo_of(const Platform& platform, const graph::Function& function) {
   return text_of(platform.lower(function), replicas_of(platform, function));
+}
+
+std::string exported_stablehlo_of(const graph::Function& function) {
+  return stablehlo::print(narrow_products(sink_transposes(function)),
+                          graph::Ints(function.parameters.size(), -1));
 }
 
 std::unique_ptr<Executable> make_compiled(const Platform& platform, graph::Function function,

@@ -62,6 +62,8 @@ graph::Value Device::upload(graph::Shape shape, const void* row_major) {
   const spans::Scope span(spans::Track::kTransfers, target_.index, "xla::upload");
   auto array = std::make_shared<Array>();
   array->memory = target_.upload(shape, row_major);
+  array->share.claim(target_.index, shape.bytes());
+  usage::note_run(target_.index, 0);
   const std::scoped_lock lock(mutex_);
   upload_bytes_ += shape.bytes();
   return graph::data(shape, std::move(array));
@@ -80,7 +82,17 @@ graph::Value Device::upload_if_zeros(const graph::Value& value) {
   auto zeros = std::make_shared<Array>();
   zeros->memory =
       target_.upload(value.shape(), std::vector<std::byte>(value.shape().bytes()).data());
+  zeros->share.claim(target_.index, value.shape().bytes());
   return graph::data(value.shape(), std::move(zeros));
+}
+
+graph::Values Device::all_pending() {
+  const std::scoped_lock lock(mutex_);
+  graph::Values values;
+  for (const std::weak_ptr<Holder>& written : written_) {
+    if (const std::shared_ptr<Holder> holder = written.lock()) holder->append_pending(values);
+  }
+  return values;
 }
 
 graph::Value Device::latest_pending() {
@@ -268,6 +280,8 @@ int64_t Device::cut(Lock lock, const char* cause, graph::Values roots) {
   const std::shared_ptr<const Program>& program = choice.program;
   const auto work = std::make_shared<Launch>(Launch::of(trace, choice.tier));
   if (is_hurried_ && is_idle()) is_hurried_ = false;
+  for (size_t i = 0; i < trace.outputs.size(); ++i)
+    array(work->outputs[i]).bytes = trace.outputs[i].shape().bytes();
   // Pushing under the mutex keeps programs, and so collectives, in the order they were recorded.
   const TaskQueue::Ticket ticket =
       launcher_.push_quietly([this, program, work] { launch(program, *work); });

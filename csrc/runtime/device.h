@@ -87,6 +87,8 @@ class Device {
 
   // The last floating value that was written and is still pending, if there is one.
   graph::Value latest_pending();
+  // What `sync` would compute.
+  graph::Values all_pending();
 
   // Runs `change`, which puts `written` into `holder`, under the mutex. It may cut afterwards.
   template <class Change>

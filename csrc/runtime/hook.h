@@ -9,14 +9,22 @@
 
 namespace lockstep::runtime {
 
+// While it is set, this thread records what any device can run.
+inline thread_local bool records_portably = false;
+
 // An empty or false result leaves the call to the portable code, and so must have recorded nothing.
 template <class Result, class... Parameters>
 class Hook<Result(Parameters...)> {
  public:
   Result operator()(Parameters... arguments) const {
-    auto* const function = platform().find(*this);
+    auto* const function = find();
     return function != nullptr ? function(arguments...) : Result();
   }
+
+  bool is_filled() const { return find() != nullptr; }
+
+ private:
+  auto* find() const { return records_portably ? nullptr : platform().find(*this); }
 };
 
 }  // namespace lockstep::runtime

@@ -12,8 +12,7 @@ Memory Memory::on_host(int64_t bytes) {
   void* start = std::malloc(room);
   memory.allocation_.reset(start);
   if (start == nullptr) {
-    throw OutOfMemory("the xla device is out of memory: a value needs " + std::to_string(bytes) +
-                      " more bytes");
+    throw OutOfMemory("a value needs " + std::to_string(bytes) + " more bytes.");
   }
   memory.data_ = static_cast<std::byte*>(std::align(kAlignment, bytes, start, room));
   return memory;

@@ -14,7 +14,10 @@ struct Target;
 
 class OutOfMemory : public std::runtime_error {
  public:
-  using std::runtime_error::runtime_error;
+  // Libraries that retry with a smaller batch look for these words.
+  explicit OutOfMemory(const std::string& detail)
+      : std::runtime_error("the xla device is out of memory: " + detail +
+                           " (Treat this as CUDA out of memory.)") {}
 };
 
 class Memory {

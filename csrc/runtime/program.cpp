@@ -15,8 +15,9 @@ std::exception_ptr cause_of(const std::exception& error, const std::string& prog
   if (const auto* stopped = dynamic_cast<const StoppedByCheck*>(&error)) return stopped->verdict;
   const std::string message = program + " failed: " + error.what();
   const auto* reported = dynamic_cast<const pjrt::Error*>(&error);
-  if (dynamic_cast<const OutOfMemory*>(&error) != nullptr ||
-      (reported != nullptr && reported->code() == PJRT_Error_Code_RESOURCE_EXHAUSTED))
+  if (const auto* lack = dynamic_cast<const OutOfMemory*>(&error))
+    return std::make_exception_ptr(*lack);
+  if (reported != nullptr && reported->code() == PJRT_Error_Code_RESOURCE_EXHAUSTED)
     return std::make_exception_ptr(OutOfMemory(message));
   constexpr const char* kWhatIsLeft =
       "\nThe xla tensors that this step or a later one wrote are lost, which includes the weights "
@@ -115,8 +116,11 @@ Outcome Program::execute(const Target& target, const Launch& launch) const {
   }
 
   auto [outputs, broken_checks] = executable(launch.tier)->run(target, arguments, launch.scalars);
-  for (size_t i = 0; i < launch.outputs.size(); ++i)
-    array(launch.outputs[i]).memory = std::move(outputs[i]);
+  for (size_t i = 0; i < launch.outputs.size(); ++i) {
+    Array& output = array(launch.outputs[i]);
+    output.memory = std::move(outputs[i]);
+    output.share.claim(target.index, output.bytes);
+  }
   if (stand_ins.empty() && broken_checks.empty()) return {};
   return poison_dependents(launch, broken_checks);
 }

@@ -8,7 +8,8 @@ namespace {
 
 constexpr size_t kMostForgotten = 1 << 14;
 
-// No plugin says what an executable holds on the host. These were measured with the CPU's.
+// No plugin says what an executable holds on the host. These are estimates, and the CPU's
+// platform also watches the count of mappings.
 constexpr int64_t kBytesOfAnExecutable = 100'000;
 constexpr int64_t kBytesOfACompiledOp = 6'000;
 

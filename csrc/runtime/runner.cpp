@@ -36,9 +36,10 @@ graph::Function unfold(const Program& program, const Launch& launch) {
           .effects = std::move(bound.effects)};
 }
 
-void hand_over(const Value& computed, const std::shared_ptr<graph::Data>& output) {
+void hand_over(const Value& computed, const std::shared_ptr<graph::Data>& output, int device) {
   Array& source = array(computed.result().data);
   array(output).memory = std::move(source.memory);
+  array(output).share.claim(device, array(output).bytes);
   array(output).failure = source.failure;
 }
 
@@ -47,6 +48,7 @@ void hand_over(const Value& computed, const std::shared_ptr<graph::Data>& output
 Outcome Runner::run(const std::shared_ptr<const Program>& program, const Launch& launch) noexcept {
   try {
     if (!target_.has_room(program->needed_bytes(launch.tier))) return salvage(*program, launch);
+    usage::note_run(target_.index, program->needed_bytes(launch.tier));
     target_.platform.before_allocating();
     if (launch.tier == Tier::kEvaluated || !program->first_call())
       return program->run(target_, launch);
@@ -134,7 +136,7 @@ Outcome Runner::run_call_by_call(const Program& program, const Launch& launch) {
   }
   compute(function.outputs, outcome);
   for (size_t i = 0; i < launch.outputs.size(); ++i)
-    hand_over(function.outputs[i], launch.outputs[i]);
+    hand_over(function.outputs[i], launch.outputs[i], target_.index);
   return outcome;
 }
 
@@ -142,8 +144,7 @@ Outcome Runner::run_call_by_call(const Program& program, const Launch& launch) {
 Outcome Runner::salvage(const Program& program, const Launch& launch) {
   Outcome outcome = program.fail(
       launch, std::make_exception_ptr(OutOfMemory(
-                  "the xla device is out of memory: a program needs " +
-                  std::to_string(program.needed_bytes(launch.tier)) +
+                  "a program needs " + std::to_string(program.needed_bytes(launch.tier)) +
                   " more bytes. Its largest values, and those computed from them, are lost.")));
   const graph::Function function = unfold(program, launch);
   const auto bytes = [](const graph::Node* node) {
@@ -162,7 +163,7 @@ Outcome Runner::salvage(const Program& program, const Launch& launch) {
   }
   compute(saved, outcome);
   for (size_t i = 0; i < launch.outputs.size(); ++i) {
-    if (dependents[i] < 0) hand_over(function.outputs[i], launch.outputs[i]);
+    if (dependents[i] < 0) hand_over(function.outputs[i], launch.outputs[i], target_.index);
   }
   return outcome;
 }

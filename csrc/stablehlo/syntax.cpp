@@ -266,6 +266,14 @@ Syntax syntax(const Node& node) {
     case Op::kFft:
       return {"stablehlo.fft", "fft_type = #stablehlo<fft_type FFT>, fft_length = " +
                                    array(Ints{result.dims().back()})};
+    case Op::kCholesky: return {"stablehlo.cholesky", "lower = true"};
+    case Op::kSolveTriangular: {
+      const auto [is_lower, has_unit_diagonal] = node.as<op::SolveTriangular>();
+      return {"stablehlo.triangular_solve",
+              "left_side = true, transpose_a = #stablehlo<transpose NO_TRANSPOSE>, lower = " +
+                  string(is_lower ? "true" : "false") +
+                  ", unit_diagonal = " + (has_unit_diagonal ? "true" : "false")};
+    }
     case Op::kBarrier: return {"stablehlo.optimization_barrier"};
     case Op::kCustomCall: return {"stablehlo.custom_call", custom_call_attributes(node)};
     case Op::kCollective: return collective_syntax(node);

@@ -44,8 +44,10 @@ class Allocator final : public c10::Allocator {
     const runtime::Platform& platform = runtime::device().target().platform;
     TORCH_CHECK_WITH(OutOfMemoryError,
                      bytes < runtime::kSurelyFits || bytes <= platform.most_bytes(),
-                     "the xla device is out of memory: a tensor needs ", bytes,
-                     " bytes, and this process can have ", platform.most_bytes());
+                     runtime::OutOfMemory(c10::str("a tensor needs ", bytes,
+                                                   " bytes, and this process can have ",
+                                                   platform.most_bytes(), "."))
+                         .what());
     return make_data_ptr(std::allocate_shared<Storage>(graph::Recycler<Storage>(), bytes), bytes,
                          current_device());
   }

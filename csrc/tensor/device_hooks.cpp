@@ -12,8 +12,22 @@
 namespace lockstep::tensor {
 namespace {
 
+using Clock = std::chrono::steady_clock;
+
+// When the device got to the point at which a timed event was recorded.
+struct Moment {
+  explicit Moment(runtime::Device& device) : device(device) {
+    device.sync();
+    task = device.submit_host_task([time = time] { *time = Clock::now(); });
+  }
+
+  runtime::Device& device;
+  std::shared_ptr<Clock::time_point> time = std::make_shared<Clock::time_point>();
+  runtime::Device::HostTask task;
+};
+
 // Each device has one stream, on which work runs in the order it was recorded. Events therefore
-// have nothing to order.
+// have nothing to order, and only a timed one holds anything.
 class Guard final : public c10::impl::DeviceGuardImplInterface {
  public:
   c10::DeviceType type() const override { return c10::DeviceType::XLA; }
@@ -40,11 +54,47 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   }
   c10::Stream exchangeStream(c10::Stream stream) const override { return stream; }
 
-  void record(void** /*event*/, const c10::Stream& /*stream*/, c10::DeviceIndex /*index*/,
-              c10::EventFlag /*flag*/) const override {}
+  void record(void** event, const c10::Stream& stream, c10::DeviceIndex index,
+              c10::EventFlag flag) const override {
+    constexpr int kTiming = 1;  // Its name depends on torch's version.
+    if ((static_cast<int>(flag) & kTiming) == 0) return;
+    destroyEvent(std::exchange(*event, new Moment(runtime::device(stream.device_index()))), index);
+  }
+
+  void destroyEvent(void* event, c10::DeviceIndex /*index*/) const noexcept override {
+    delete static_cast<Moment*>(event);
+  }
+
   void block(void* /*event*/, const c10::Stream& /*stream*/) const override {}
-  void synchronizeEvent(void* /*event*/) const override {}
-  bool queryEvent(void* /*event*/) const override { return true; }
+
+  void synchronizeEvent(void* event) const override {
+    if (const auto* moment = static_cast<Moment*>(event)) moment->device.wait(moment->task);
+  }
+
+  bool queryEvent(void* event) const override {
+    return event == nullptr || static_cast<Moment*>(event)->task.outcome.wait_for(
+                                   Clock::duration()) == std::future_status::ready;
+  }
+
+  double elapsedTime(void* first, void* second, c10::DeviceIndex /*index*/) const override {
+    const auto time_of = [&](void* event) {
+      synchronizeEvent(event);
+      return *static_cast<Moment*>(event)->time;
+    };
+    return std::chrono::duration<double, std::milli>(time_of(second) - time_of(first)).count();
+  }
+
+  bool queryStream(const c10::Stream& stream) const override {
+    const runtime::Device* device = runtime::running_device(stream.device_index());
+    return device == nullptr || device->is_idle();
+  }
+
+  // Reads wait by themselves, so the libraries that call this between steps lose nothing if it does
+  // not cut.
+  void synchronizeStream(const c10::Stream& stream) const override {
+    if (runtime::Device* device = runtime::running_device(stream.device_index()))
+      device->wait_until_idle();
+  }
 
  private:
   static c10::Stream stream(c10::Device device) {

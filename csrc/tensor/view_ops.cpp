@@ -76,12 +76,13 @@ void lend_replay(const Tensor& view) {
 }
 
 void record_view(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  // torch.compile asks for replay while it traces.
-  if (c10::AutogradState::get_tls_state().get_view_replay_enabled()) {
+  const Tensor parent = (*stack)[stack->size() - op.schema().arguments().size()].toTensor();
+  // torch.compile asks for replay while it traces, and its tensors may have no plain sizes.
+  if (c10::AutogradState::get_tls_state().get_view_replay_enabled() ||
+      parent.unsafeGetTensorImpl()->has_symbolic_sizes_strides()) {
     op.callBoxedForDispatchKey(c10::DispatchKey::Autograd, *stack);
     return;
   }
-  const Tensor parent = (*stack)[stack->size() - op.schema().arguments().size()].toTensor();
   lend_replay(parent);
   op.callBoxedForDispatchKey(c10::DispatchKey::Autograd, *stack);
   drop_replay(parent);

@@ -1,4 +1,4 @@
-"""Other builds of the same programs: compiled, plain as an accelerator's, and with other kernels."""
+"""Other builds of the same programs: compiled, plain as an accelerator's, or with other kernels."""
 
 import json
 import re
@@ -26,6 +26,7 @@ def assert_no_host_call(folder):
     [
         "ops/test_opinfo.py",
         "cpu/test_kernels.py ops/test_training.py ops/test_precision.py ops/test_extremes.py",
+        "ops/test_long_tail.py",
     ],
 )
 def test_the_op_suite_without_kernels(tmp_path, files):

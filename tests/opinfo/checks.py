@@ -1,8 +1,10 @@
 """The ways in which one op is compared with eager. Each raises if it finds a difference."""
 
 import contextlib
+import functools
 import random
 import warnings
+from unittest import mock
 
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
@@ -11,6 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 import torch_xla
 import torch_xla.core.xla_model as xm
 from opinfo import exceptions
+from torch_xla._torch_patches import accelerator
 from torch_xla.debug import metrics
 
 OPS = {op.full_name: op for op in op_db}
@@ -103,7 +106,9 @@ def compare(op, samples, run, same_strides=False):
         except Exception:
             continue
         xm.set_rng_state(SEED)
-        got = run(*arguments_of(op, sample, "xla"))
+        # OpInfo would put an accelerator's generator back after the call, and so hide a draw.
+        with mock.patch.object(accelerator, "is_chosen", lambda: False):
+            got = run(*arguments_of(op, sample, "xla"))
         if xm.get_rng_state() == SEED:  # A sample with dropout, say, cannot be compared.
             cases.append((sample, want, got))
     if not cases:
@@ -131,9 +136,21 @@ def samples_of(op, dtype, limit, **options):
     return choose(op.sample_inputs("cpu", dtype, **options), limit)
 
 
+def whatever_the_ties(op, args, kwargs):
+    """The values, the elements that the indices pick, and whether those are distinct."""
+    results = tree_leaves(op(*args, **kwargs))
+    position, x = exceptions.CHOOSE_AMONG_TIES.get(op.full_name), args[0]
+    if position is None or kwargs.get("stable") or x.dim() == 0 or x.numel() == 0:
+        return results
+    dim = args[position] if len(args) > position else kwargs.get("dim", -1)
+    indices = results[-1] if results[-1].dim() == x.dim() else results[-1].unsqueeze(dim)
+    are_distinct = (indices.sort(dim).values.diff(dim=dim) != 0).all()
+    return [*results[:-1], results[-1] * 0, x.gather(dim, indices), are_distinct]
+
+
 def forward(dtype):
     def check(op, limit):
-        compare(op, samples_of(op, dtype, limit), lambda args, kwargs: op(*args, **kwargs))
+        compare(op, samples_of(op, dtype, limit), functools.partial(whatever_the_ties, op))
 
     return check
 

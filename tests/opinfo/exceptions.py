@@ -44,18 +44,16 @@ OTHER_STRIDES = {
 }
 
 _SPARSE = "xla tensors are dense; a sparse one raises NotImplementedError."
-_TIES = "Among equal elements another index is returned, which PyTorch leaves unspecified."
+
+# PyTorch leaves open which of equal elements they name, so their indices are compared by the
+# elements that they pick. Each has the position of its `dim`.
+CHOOSE_AMONG_TIES = {"argsort": 1, "kthvalue": 2, "mode": 1, "sort": 1, "topk": 2}
 
 # (op, checks) -> reason
 KNOWN_FAILURES = {
     ("sparse.mm.reduce", "all"): _SPARSE,
     ("sparse.sampled_addmm", "all"): _SPARSE,
     ("to_sparse", "all"): _SPARSE,
-    ("kthvalue", "bfloat16 int64"): _TIES,
-    ("mode", "bfloat16 int64 bool"): _TIES,
-    ("topk", "bfloat16 int64"): _TIES,
-    ("sort", "bfloat16 bool"): _TIES,
-    ("argsort", "bfloat16 bool"): _TIES,
     ("kthvalue", "errors"): "An `out` that overlaps the input is accepted.",
     ("addbmm", "in-place"): "Eager grows a tensor that is smaller than the product; this raises.",
     ("torch.ops.aten._scaled_dot_product_flash_attention_for_cpu", "strided"): (

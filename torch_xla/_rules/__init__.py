@@ -16,9 +16,15 @@ from torch_xla._rules import (  # noqa: F401  (Importing one fills the registry.
     compositions,
     ctc,
     decompositions,
+    experts,
+    gpu_ops,
+    linear_algebra,
     loss_scaling,
+    quantisation,
+    rare_functions,
     registry,
     resampling,
+    sparse_gradients,
 )
 
 _running = threading.local()

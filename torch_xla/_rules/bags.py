@@ -3,13 +3,10 @@
 import torch
 from torch import Tensor
 
-from torch_xla._rules.registry import checked, rule
+from torch_xla._rules.registry import checked, rule, widened
+from torch_xla._rules.sparse_gradients import mark_absent_rows
 
 _SUM, _MEAN, _MAX = range(3)
-
-
-def _widened(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 @rule("_embedding_bag", "_embedding_bag_forward_only")
@@ -40,7 +37,7 @@ def embedding_bag(
     # Padding goes into one more bag, which is dropped.
     bags = torch.where(indices == padding_row, count, bag_of)
     sizes = bags.new_zeros(count + 1).index_add_(0, bags, torch.ones_like(bags))[:count]
-    rows = _widened(table.index_select(0, indices))
+    rows = widened(table.index_select(0, indices))
     pooled, sources = rows.new_zeros(count + 1, rows.shape[1]), sizes
     if mode == _MAX and size > 0:
         targets = bags[:, None].expand_as(rows)
@@ -71,9 +68,9 @@ def embedding_bag_backward(
     weights: Tensor | None,
     padding_row: int,
 ) -> Tensor | None:
-    if sparse or scale_by_frequency or bag_of.shape != indices.shape:
+    if scale_by_frequency or bag_of.shape != indices.shape:
         return None
-    slopes = _widened(grad)
+    slopes = widened(grad)
     table = slopes.new_zeros(row_count, grad.shape[1])
     if mode == _MAX:
         table.scatter_add_(0, sources.long(), torch.where(sizes[:, None] > 0, slopes, 0))
@@ -82,7 +79,8 @@ def embedding_bag_backward(
     if weights is not None:
         rows = rows * weights[:, None]
     rows = rows.masked_fill((indices == padding_row)[:, None], 0)
-    return table.index_add_(0, indices, rows).to(grad.dtype)
+    table = table.index_add_(0, indices, rows).to(grad.dtype)
+    return mark_absent_rows(table, indices, padding_row) if sparse else table
 
 
 @rule("_embedding_bag_per_sample_weights_backward")
@@ -97,5 +95,5 @@ def embedding_bag_weights_backward(
 ) -> Tensor | None:
     if bag_of.shape != indices.shape:
         return None
-    slopes = (_widened(grad)[bag_of] * table[indices]).sum(1)
+    slopes = (widened(grad)[bag_of] * table[indices]).sum(1)
     return slopes.masked_fill(indices == padding_row, 0).to(grad.dtype)

@@ -1,5 +1,6 @@
 """Rules for ops that PyTorch has no usable decomposition for."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_xla._rules.registry import checked, rule
+from torch_xla._rules.registry import checked, kernel, rule, widened
 
 
 def _pick_in_order(x: Tensor, dim: int, keepdim: bool, place: Tensor | int) -> list[Tensor]:
@@ -90,6 +91,13 @@ def bucketize(x: Tensor, edges: Tensor, **options: Any) -> Tensor | None:
     return searchsorted(edges, x, **options) if edges.dim() == 1 else None
 
 
+@rule("searchsorted.Scalar")
+def searchsorted_number(edges: Tensor, number: float, **options: Any) -> Tensor | None:
+    key = edges.new_full((), number, dtype=torch.result_type(edges, number))
+    found: Tensor | None = searchsorted(edges, key, **options)
+    return found
+
+
 @rule("repeat_interleave.Tensor")
 def repeat_interleave(counts: Tensor, *, output_size: int | None) -> Tensor | None:
     if output_size is None or counts.dim() != 1 or counts.dtype not in (torch.int32, torch.int64):
@@ -123,7 +131,7 @@ def masked_scatter_backward(grad: Tensor, mask: Tensor, sizes: Sequence[int]) ->
 @rule("nonzero_static")
 def nonzero_static(x: Tensor, *, size: int, fill_value: int) -> Tensor | None:
     if x.dim() == 0 or x.numel() == 0:
-        return None
+        return x.new_full((size, x.dim()), fill_value, dtype=torch.int64)
     wanted = torch.arange(size, device=x.device)
     places = torch.searchsorted((x != 0).flatten().cumsum(0), wanted, right=True)
     steps = torch.empty(x.shape, device="meta").stride()
@@ -146,7 +154,7 @@ def binary_cross_entropy(
         return None
     in_range = (x >= 0) & (x <= 1) & (target >= 0) & (target <= 1)
     message = "binary_cross_entropy: all elements of input and target should be between 0 and 1"
-    p = checked(x, in_range, message).to(torch.promote_types(x.dtype, torch.float32))
+    p = widened(checked(x, in_range, message))
     losses = (target.to(p) - 1) * (-p).log1p().clamp(min=-100) - target * p.log().clamp(min=-100)
     if weight is not None:
         losses *= weight
@@ -212,3 +220,90 @@ def native_dropout(x: Tensor, p: float, train: bool | None) -> Sequence[Tensor] 
         return x, torch.ones_like(x, dtype=torch.bool)
     kept = torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - p)
     return (x * kept * (1 / (1 - p) if p < 1 else 0.0), kept) if x.is_floating_point() else None
+
+
+@rule("_pdist_forward")
+def pdist(x: Tensor, p: float) -> Tensor | None:
+    if x.dim() != 2 or x.element_size() < 4:
+        return None
+    first, second = torch.triu_indices(len(x), len(x), 1, device=x.device)
+    distances: Tensor = torch.linalg.vector_norm(x[first] - x[second], p, -1)
+    return distances
+
+
+@rule("_pdist_backward")
+def pdist_backward(grad: Tensor, x: Tensor, p: float, distances: Tensor) -> Tensor:
+    first, second = torch.triu_indices(len(x), len(x), 1, device=x.device)
+    pairs = (each[:, None] for each in (grad[:, None], x[first], x[second]))
+    slopes = cdist_backward(*pairs, p, distances[:, None, None])[:, 0]
+    return torch.zeros_like(x).index_add_(0, first, slopes).index_add_(0, second, -slopes)
+
+
+def _triangle(indices: Any, *sizes: int, device: torch.device, **options: Any) -> Tensor:
+    """They depend on no tensor, so the host makes them."""
+    found: Tensor = indices(*sizes, dtype=options.get("dtype") or torch.int64).to(device)
+    return found
+
+
+kernel("tril_indices")(functools.partial(_triangle, torch.tril_indices))
+kernel("triu_indices")(functools.partial(_triangle, torch.triu_indices))
+
+
+def _other_dims(x: Tensor, dim: int) -> list[int]:
+    return [each for each in range(x.dim()) if each != dim]
+
+
+@rule("_weight_norm_interface")
+def weight_norm(direction: Tensor, size: Tensor, dim: int) -> list[Tensor] | None:
+    if direction.dim() < 2:
+        return None
+    norms = torch.linalg.vector_norm(widened(direction), 2, _other_dims(direction, dim), True)
+    return [(direction * (size / norms)).to(direction.dtype), norms]
+
+
+@rule("_weight_norm_interface_backward")
+def weight_norm_backward(
+    grad: Tensor, direction: Tensor, size: Tensor, norms: Tensor, dim: int
+) -> list[Tensor] | None:
+    if direction.dim() < 2:
+        return None
+    along = (widened(grad) * direction).sum(_other_dims(direction, dim), True) / norms
+    slopes = size / norms * (grad - direction * (along / norms))
+    return [slopes.to(direction.dtype), along.to(size.dtype)]
+
+
+@rule("segment_reduce")
+def segment_reduce(
+    x: Tensor,
+    how: str,
+    *,
+    lengths: Tensor | None,
+    indices: Tensor | None,
+    offsets: Tensor | None,
+    axis: int,
+    unsafe: bool,
+    initial: float | None,
+) -> Tensor | None:
+    if offsets is None and lengths is not None:
+        offsets = torch.nn.functional.pad(lengths.cumsum(-1), (1, 0))
+        is_valid = (lengths >= 0).all() & (offsets[..., -1] == x.size(axis)).all()
+        message = "segment_reduce: the lengths must be at least 0, and sum to the size of the axis"
+        offsets = offsets if unsafe else checked(offsets, is_valid, message)
+    if offsets is None or indices is not None or not x.is_floating_point():
+        return None
+    axis, count = range(x.dim())[axis], offsets.size(-1) - 1
+    if axis != offsets.dim() - 1 or offsets.is_floating_point():
+        return None
+    places = torch.arange(x.size(axis), device=x.device).expand(x.shape[: axis + 1])
+    trailing = [*[slice(None)] * offsets.dim(), *[None] * (x.dim() - offsets.dim())]
+    # What lies before the first segment or after the last goes to two more, which are dropped.
+    segments = torch.searchsorted(offsets.long(), places, right=True)[tuple(trailing)]
+    neutral = {"max": -math.inf, "min": math.inf, "prod": 1, "sum": 0, "mean": 0}[how]
+    shape = [*x.shape[:axis], count + 2, *x.shape[axis + 1 :]]
+    totals = widened(x).new_full(shape, neutral if initial is None else initial)
+    combine = {"max": "amax", "min": "amin", "mean": "sum"}.get(how, how)
+    totals = totals.scatter_reduce(axis, segments.expand(x.shape), widened(x), combine)
+    totals, sizes = totals.narrow(axis, 1, count), offsets.diff()[tuple(trailing)]
+    if how == "mean":
+        totals = totals / (sizes if initial is None else sizes.clamp(min=1))
+    return totals.to(x.dtype).contiguous()

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch._decomp import decomposition_table
 
-from torch_xla._rules.registry import rule
+from torch_xla._rules.registry import op_named, rule
 
 _OPS = """
     _prelu_kernel _prelu_kernel_backward binary_cross_entropy_backward
@@ -14,14 +14,12 @@ _OPS = """
     huber_loss_backward im2col isin.Tensor_Tensor linalg_cross max_unpool2d max_unpool3d
     multi_margin_loss multilabel_margin_loss_forward nan_to_num nansum native_dropout_backward
     nll_loss2d_backward pixel_shuffle pixel_unshuffle renorm smooth_l1_loss smooth_l1_loss_backward
-    trace unfold_backward
+    trace unfold_backward isin.Scalar_Tensor isin.Tensor_Scalar _fused_dropout
 """
 
 
 def _decomposed(name: str, *args: Any, **kwargs: Any) -> Any:
-    packet, _, overload = name.partition(".")
-    op = getattr(getattr(torch.ops.aten, packet), overload or "default")
-    return decomposition_table[op](*args, **kwargs)
+    return decomposition_table[op_named(name)](*args, **kwargs)
 
 
 for _name in _OPS.split():

@@ -32,6 +32,20 @@ def kernel(*names: str, above_autograd: bool = False) -> Callable[[Function], Fu
     return add
 
 
+def op_named(name: str) -> Any:
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(torch.ops.aten, packet), overload or "default")
+
+
+def rule_if_known(*names: str) -> Callable[[Function], Function]:
+    """For ops that some supported version of torch lacks."""
+    return rule(*(name for name in names if hasattr(torch.ops.aten, name.partition(".")[0])))
+
+
+def widened(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
 def checked(x: Tensor, condition: Tensor, message: str) -> Tensor:
     """`x` if `condition` holds throughout. Otherwise zeros, whose next read raises `message`."""
     result: Tensor = torch.ops.lockstep.check(x, condition, message)

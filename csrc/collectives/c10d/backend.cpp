@@ -1,9 +1,12 @@
 #include "collectives/c10d/backend.h"
 
+#include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 #include <torch/headeronly/version.h>
 
 #include "collectives/request.h"
+#include "collectives/side_calls.h"
 #include "runtime/process.h"
 
 namespace lockstep::collectives {
@@ -37,9 +40,23 @@ class Work final : public c10d::Work {
   }
 
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
-    wait(kNoTimeout);
     auto future = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
-    future->markCompleted(outputs_);
+    // DDP's hooks chain further calls to a future, which must keep their order on every rank.
+    const bool is_in_backward = torch::autograd::get_current_graph_task_id() != -1;
+    if (is_in_backward || std::ranges::any_of(requests_, &Request::has_receive) || isCompleted()) {
+      wait(kNoTimeout);
+      future->markCompleted(outputs_);
+      return future;
+    }
+    run_alone([future, requests = requests_, outputs = outputs_] {
+      try {
+        for (const Request& request : requests) request.wait();
+      } catch (const std::exception&) {
+        future->setError(std::current_exception());
+        return;
+      }
+      future->markCompleted(outputs);
+    });
     return future;
   }
 
@@ -118,6 +135,29 @@ class Backend final : public c10d::Backend {
   c10::intrusive_ptr<Options> getBackendOptions() override { return options_; }
   void setTimeout(milliseconds timeout) override { options_->timeout = timeout; }
   uint64_t getSequenceNumberForGroup() override { return call_count_; }
+
+  bool supportsSplitting() const override { return true; }
+
+  c10::intrusive_ptr<c10d::Backend> split(const c10::intrusive_ptr<c10d::Store>& /*store*/,
+                                          const std::vector<int>& positions,
+                                          const c10::intrusive_ptr<Options>& options) override {
+    transport::Ranks members;
+    for (const int position : positions) {
+      TORCH_CHECK_VALUE(position >= 0 && position < size_, "split_group: a group of ", size_,
+                        " has no rank ", position);
+      members.push_back(members_[position]);
+    }
+    const auto own = std::ranges::find(positions, rank_);
+    if (own == positions.end()) return nullptr;
+    // Groups that new_group makes count up from 1.
+    constexpr int kFirstSplit = 1 << 30;
+    const uint64_t identity =
+        transport::fingerprint(c10::str(group_, " ", ++splits_[members]), members_);
+    const bool has_own_timeout = options->timeout != kProcessGroupDefaultTimeout;
+    return c10::make_intrusive<Backend>(members, static_cast<int>(own - positions.begin()),
+                                        kFirstSplit + static_cast<int>(identity % kFirstSplit),
+                                        (has_own_timeout ? options : options_)->timeout);
+  }
 
   void shutdown() override {
     if (runtime::Device* device = runtime::running_device()) device->submit_effects();
@@ -303,6 +343,8 @@ class Backend final : public c10d::Backend {
   c10::intrusive_ptr<Options> options_;
   std::atomic<uint64_t> call_count_{0};
   std::optional<std::vector<Request>> batch_;
+  // How often each part has been split off.
+  std::map<transport::Ranks, int> splits_;
 };
 
 }  // namespace

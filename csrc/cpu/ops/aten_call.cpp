@@ -2,6 +2,7 @@
 
 #include <ATen/Parallel.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
 #include <c10/core/InferenceMode.h>
 
@@ -11,7 +12,7 @@
 namespace lockstep::cpu {
 namespace {
 
-enum Tag : uint8_t { kNone, kTensor, kInt, kBool, kDouble, kInts, kBools };
+enum Tag : uint8_t { kNone, kTensor, kInt, kBool, kDouble, kInts, kBools, kText, kEmpty };
 
 using encoding::Reader;
 
@@ -23,6 +24,11 @@ c10::IValue take_argument(Reader& reader, const kernels::Call& call, size_t& nex
     case kDouble: return reader.take<double>();
     case kInts: return reader.take<std::vector<int64_t>>();
     case kBools: return reader.take<std::vector<bool>>();
+    case kText: return reader.take<std::string>();
+    case kEmpty: {
+      const auto type = reader.take<at::ScalarType>();
+      return at::empty(reader.take<std::vector<int64_t>>(), type);
+    }
     case kNone: return {};
     default: throw std::logic_error("an ATen call has an argument of an unknown kind");
   }
@@ -78,6 +84,15 @@ void aten_call(const kernels::Call& call) {
   }
 }
 
+void aten_attempt(const kernels::Call& call) {
+  try {
+    aten_call(call);
+    borrow(call.results.back()).fill_(true);
+  } catch (const c10::Error&) {
+    for (const kernels::Array& result : call.results) borrow(result).zero_();
+  }
+}
+
 std::vector<int64_t> encode_aten_call(const c10::OperatorName& op,
                                       std::span<const c10::IValue> arguments,
                                       std::span<const Layout> operands,
@@ -87,7 +102,12 @@ std::vector<int64_t> encode_aten_call(const c10::OperatorName& op,
   auto layout = operands.begin();
   for (const c10::IValue& argument : arguments) {
     if (argument.isTensor() && argument.toTensor().defined()) {
-      writer.put(kTensor, *layout++);
+      const at::Tensor& x = argument.toTensor();
+      *layout == Layout::kAbsent ? writer.put(kEmpty, x.scalar_type(), x.sizes().vec())
+                                 : writer.put(kTensor, *layout);
+      ++layout;
+    } else if (argument.isString()) {
+      writer.put(kText, argument.toStringRef());
     } else if (argument.isInt()) {
       writer.put(kInt, argument.toInt());
     } else if (argument.isBool()) {

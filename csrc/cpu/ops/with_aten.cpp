@@ -1,7 +1,8 @@
-// The ops that ATen's kernels serve best: pooling, grid sampling, running sums and products, and
-// large products in bfloat16.
+// The ops that ATen's kernels serve best: pooling, grid sampling, running sums and products, large
+// products in bfloat16, and whatever the rules ask for, such as LAPACK's factorisations.
 
 #include "cpu/ops/aten_lowering.h"
+#include "ops/call_checks.h"
 
 namespace lockstep::cpu {
 namespace {
@@ -44,10 +45,38 @@ Value product_in_bfloat16(const Value& left, const Value& right, int64_t left_di
                      call)[0];
 }
 
+Value library_call(const c10::OperatorName& op, Arguments arguments, at::TensorList outputs) {
+  const auto layout_of = [](const Tensor& x) {
+    return x.numel() > 0 ? Layout::kRowMajor : Layout::kAbsent;
+  };
+  Values operands;
+  std::vector<Layout> operand_layouts;
+  for_each_tensor(arguments, [&](const Tensor& x) {
+    operand_layouts.push_back(layout_of(x));
+    if (x.numel() > 0) operands.push_back(tensor::read(x));
+  });
+  std::vector<graph::Shape> shapes;
+  std::vector<Layout> layouts;
+  for (const Tensor& x : outputs) {
+    layouts.push_back(layout_of(x));
+    if (x.numel() > 0) shapes.push_back(tensor::shape_of(x));
+  }
+  shapes.emplace_back(DType::kBool, Ints());
+  const Values results = custom_call(kAtenAttempt, std::move(operands), shapes,
+                                     encode_aten_call(op, arguments, operand_layouts, layouts));
+  auto result = results.begin();
+  for (const Tensor& x : outputs) {
+    if (x.numel() > 0) tensor::write(x, *result++);
+  }
+  return results.back();
+}
+
 }  // namespace
 
 void specialise_with_aten(KernelPlatform& platform) {
   platform.add_kernel(kAtenCall, aten_call);
+  platform.add_kernel(kAtenAttempt, aten_attempt);
+  platform.specialise(hooks::library_call, library_call);
   platform.specialise(hooks::pooling, pooling);
   platform.specialise(hooks::accumulate, accumulate);
   // ATen's products use these instructions, and Lockstep's kernel does not.

@@ -82,6 +82,8 @@ Origins origin_of(const Node& node, Origins of_operands) {
     case Op::kCustomCall:
     case Op::kCollective:
     case Op::kConvolution:
+    case Op::kCholesky:
+    case Op::kSolveTriangular:
     case Op::kFft: return kOpaque;
     case Op::kElementwise: return origin_of_elementwise(node, of_operands);
     // One over a single element is its operand.
