@@ -67,6 +67,31 @@ def groups_are_made_again_and_again(rank):
         dist.destroy_process_group(group)
 
 
+def a_group_is_split(rank):
+    first, again = (dist.split_group(split_ranks=[[0, 1]]) for _ in range(2))
+    alone = dist.split_group(first, [[0], [1]])
+    assert (dist.split_group(split_ranks=[[1]]) == dist.GroupMember.NON_GROUP_MEMBER) == (rank == 0)
+    calls = [
+        (torch.tensor([size]), group) for size, group in ((1, first), (10, again), (100, alone))
+    ]
+    for work in [dist.all_reduce(x, group=g, async_op=True) for x, g in calls[:: 1 - 2 * rank]]:
+        work.wait()
+    dist.all_reduce(x := torch.ones(1, device="xla"), group=again)
+    assert [x.item() for x, _ in calls] + [x.item()] == [2, 20, 100, 2]
+
+
+def a_future_does_not_wait(rank):
+    side = dist.new_group()
+    if rank == 1:
+        dist.recv(torch.empty(1), 0, side)
+    future = dist.all_reduce(torch.tensor([rank + 1]), async_op=True).get_future()
+    doubled = future.then(lambda done: 2 * done.value()[0])
+    if rank == 0:
+        assert not future.done()
+        dist.send(torch.empty(1), 1, side)
+    assert doubled.wait().item() == 6
+
+
 @pytest.mark.parametrize(
     "program",
     [
@@ -75,6 +100,8 @@ def groups_are_made_again_and_again(rank):
         one_group_keeps_its_order_across_devices,
         a_second_thread_has_a_group,
         groups_are_made_again_and_again,
+        a_group_is_split,
+        a_future_does_not_wait,
     ],
 )
 def test_groups(program):
@@ -83,10 +110,14 @@ def test_groups(program):
 
 def reduce_in_opposite_orders(rank, with_default):
     groups = [None if with_default else dist.new_group(), dist.new_group()]
-    with pytest.raises(RuntimeError, match="the ranks disagree, for rank . is in all_reduce"):
+
+    def reduce_in_each():
         for group in groups if rank else groups[::-1]:
             dist.all_reduce(x := torch.ones(4, device="xla"), group=group)
         x.cpu()
+
+    with pytest.raises(RuntimeError, match=r"the ranks disagree, for rank \d is in all_reduce"):
+        reduce_in_each()
 
 
 @pytest.mark.parametrize("with_default", [False, True])

@@ -11,6 +11,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Replicate, Shard, parallel
+from torch.distributed.tensor.experimental import context_parallel
+from torch.distributed.tensor.experimental._attention import context_parallel_unshard
 from torch.nn.parallel import DistributedDataParallel
 
 import ranks
@@ -159,3 +161,30 @@ def test_shards_draw_their_own_numbers_and_replicas_the_same():
     assert_close(replicas, [first, second], 0)
     rows = [tuple(row.tolist()) for shard in (*first, *second) for row in shard]
     assert len(set(rows)) == len(rows) == 20
+
+
+def attend_in_shards(rank):
+    mesh = dist.init_device_mesh("xla", (2,))
+    whole = [randn(2, 4, 16, 8, seed=seed) for seed in range(3)]
+
+    def attended(inputs, **options):
+        inputs = [each.requires_grad_() for each in inputs]
+        output = nn.functional.scaled_dot_product_attention(*inputs, **options)
+        return [output, *torch.autograd.grad(output.square().sum(), inputs)]
+
+    for options in ({"attn_mask": randn(16, 16)}, {"is_causal": True}):
+        expected = attended([each.clone() for each in whole], **options)
+        given = {
+            k: distributed_tensor.distribute_tensor(v, mesh) if torch.is_tensor(v) else v
+            for k, v in options.items()
+        }
+        by_heads = [distributed_tensor.distribute_tensor(each, mesh, [Shard(1)]) for each in whole]
+        assert_close([each.full_tensor() for each in attended(by_heads, **given)], expected, 1e-4)
+    by_positions = [each.to("xla") for each in whole]
+    with context_parallel(mesh, buffers=by_positions, buffer_seq_dims=[2] * 3):
+        found = attended([each.clone() for each in by_positions], is_causal=True)
+    assert_close(context_parallel_unshard(mesh, found, [2] * 4), expected, 1e-4)
+
+
+def test_attention_is_sharded_by_heads_and_by_positions():
+    ranks.run(attend_in_shards, 2)

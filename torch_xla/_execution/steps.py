@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator
 from types import TracebackType
 from typing import Any, TypeVar, overload
@@ -38,6 +39,8 @@ def in_mode(mode: _C.Mode) -> Iterator[None]:
 # By device, the mode to return to for each region that has been entered.
 _entered: dict[int, list[_C.Mode]] = collections.defaultdict(list)
 
+_programs_of: weakref.WeakKeyDictionary[Callable[..., Any], set[int]] = weakref.WeakKeyDictionary()
+
 
 class Region(contextlib.ContextDecorator):
     """Code that is recorded as one program. A region within another is part of that one."""
@@ -49,6 +52,11 @@ class Region(contextlib.ContextDecorator):
         self._name = name
         self._most_programs = most_programs
         self._programs: set[int] = set()
+
+    def count_programs_of(self, function: Callable[..., Any]) -> None:
+        """Code that wraps it anew at each step is then stopped too."""
+        with contextlib.suppress(TypeError):  # Not every callable has weak references.
+            self._programs = _programs_of.setdefault(function, self._programs)
 
     @property
     def _outer_modes(self) -> list[_C.Mode]:
@@ -107,7 +115,11 @@ def compile(
     With `full_graph`, anything that would cut in between is an error.
     """
     region = Region(full_graph, name or getattr(f, "__name__", None), max_different_graphs)
-    return region if f is None else region(f)
+    if f is None:
+        return region
+    if max_different_graphs:
+        region.count_programs_of(getattr(f, "__func__", f))
+    return region(f)
 
 
 def step() -> Region:

@@ -57,6 +57,11 @@ def device_name() -> str:
     return environment.read_text("PJRT_DEVICE")
 
 
+def clients_may_use_xla() -> bool:
+    """accelerate and transformers read this, and would otherwise disagree on their device."""
+    return not environment.read_text("USE_TORCH_XLA") or environment.is_on("USE_TORCH_XLA")
+
+
 def choose_device(name: str) -> None:
     environment.update({"PJRT_DEVICE": name})
 

@@ -4,32 +4,42 @@ tests/torch_patches fails when one no longer applies or is no longer needed.
 """
 
 from torch_xla._torch_patches import (
+    accelerator,
+    autocast,
     backward,
     batch_norm,
     checkpoint,
     chunked_loss,
+    flex_attention,
     generator,
     groups,
     optimizers,
     profiler,
     serialization,
     sharding,
+    sparse_adam,
+    tensor_types,
     tracing,
 )
 
 
 def apply() -> None:
     for patch in (
+        accelerator,
+        autocast,
         backward,
         batch_norm,
         checkpoint,
         chunked_loss,
+        flex_attention,
         generator,
         groups,
         optimizers,
         profiler,
         serialization,
         sharding,
+        sparse_adam,
+        tensor_types,
         tracing,
     ):
         patch.apply()

@@ -27,7 +27,11 @@ class _LateCopy(torch.autograd.Function):
 
 
 def _can_be_copied(given: object) -> bool:
-    if type(given) is not torch.Tensor or not given.is_xla or given.layout != torch.strided:
+    if (
+        type(given) is not torch.Tensor
+        or given.device.type != "xla"
+        or given.layout != torch.strided
+    ):
         return False
     return 0 not in given.stride() and not torch._C._are_functorch_transforms_active()
 

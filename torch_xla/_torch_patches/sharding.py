@@ -14,6 +14,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 from torch_xla._extension import _C
+from torch_xla._torch_patches import after_import
 from torch_xla._training import shard_streams
 
 
@@ -50,7 +51,22 @@ def _patch_dtensor() -> None:
     tracker._get_device_state, tracker._distribute_region = state_on_host, any_region
 
 
+def _move_inputs(module: Any) -> None:
+    """FSDP2 does so for a fixed list of devices."""
+    before_forward = module.FSDPState._root_pre_forward
+
+    def with_inputs_on_xla(self: Any, *given: Any) -> Any:
+        args, kwargs = before_forward(self, *given)
+        if self._device.type == "xla" and self._state_ctx.iter_forward_root is self:
+            moved = module._to_kwargs(args, kwargs, self._device, False) if args or kwargs else None
+            return (moved[0][0], moved[1][0]) if moved else (args, kwargs)
+        return args, kwargs
+
+    module.FSDPState._root_pre_forward = with_inputs_on_xla
+
+
 def apply() -> None:
+    after_import.change("torch.distributed.fsdp._fully_shard._fsdp_state", _move_inputs)
     make_mesh, resize = DeviceMesh.__init__, torch.UntypedStorage.resize_
     forget_special_case(make_mesh)
 

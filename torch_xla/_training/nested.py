@@ -11,7 +11,9 @@ _Leaf = TypeVar("_Leaf")
 _OPAQUE = (type, types.ModuleType, types.FunctionType, types.MethodType)
 
 
-def map_leaves(data: Any, kind: type[_Leaf], convert: Callable[[_Leaf], Any]) -> Any:
+def map_leaves(
+    data: Any, kind: type[_Leaf] | types.UnionType, convert: Callable[[_Leaf], Any]
+) -> Any:
     """Walks containers and attributes. Types and shared references are kept, and a part in which
     nothing changed is not copied."""
     done: dict[int, tuple[Any, Any]] = {}

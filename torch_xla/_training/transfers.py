@@ -4,6 +4,7 @@ from collections.abc import Hashable
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import PackedSequence
 
 from torch_xla._extension import _C
 from torch_xla._training import nested
@@ -18,7 +19,12 @@ def refuse_sharding(input_sharding: object) -> None:
 
 
 def to_device(data: Any, device: torch.device | str) -> Any:
-    return nested.map_leaves(data, torch.Tensor, lambda x: x.to(device) if x.is_cpu else x)
+    def move(leaf: Any) -> Any:
+        """A packed sequence keeps its batch sizes on the CPU."""
+        is_cpu = (leaf.data if isinstance(leaf, PackedSequence) else leaf).is_cpu
+        return leaf.to(device) if is_cpu else leaf
+
+    return nested.map_leaves(data, torch.Tensor | PackedSequence, move)
 
 
 def send_cpu_data_to_device(

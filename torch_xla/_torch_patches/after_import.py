@@ -1,4 +1,4 @@
-"""Changes a module of another library once something has imported it, but never imports it."""
+"""Changes a module once something has imported it, but never imports it."""
 
 import importlib.abc
 import sys
