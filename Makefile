@@ -27,8 +27,9 @@ CPP_FILES = $(shell find csrc tests/cpp -name '*.cpp' -o -name '*.h')
 # Runs a command, and prints and records how long that stage took.
 STAGE := @.ci/stage
 
-.PHONY: demo test setup build build-tests test-cpp test-python test-op opinfo fuzz models bench \
-	bench-quick wheel test-gpu test-install lint lint-style lint-types lint-cpp format clean clean-caches
+.PHONY: demo test setup build build-tests test-cpp test-python test-op test-clients opinfo fuzz \
+	models bench bench-quick wheel test-gpu test-install lint lint-style lint-types lint-cpp format \
+	clean clean-caches
 # Each stage fills the cores by itself.
 .NOTPARALLEL:
 
@@ -79,6 +80,13 @@ test-python: build
 test-op: build
 	cd tests && python -m opinfo --verbose --ops '$(or $(OP),$(error say which, as in OP=mse_loss))'
 
+# Other people's libraries as they are, against CPU eager. Their files are not named as tests, so that
+# `make test` needs none of these packages.
+test-clients: build
+	$(INSTALL) --requirement tests/clients/requirements.txt
+	python -m pytest -rP --numprocesses $(JOBS) tests/clients/libraries.py tests/clients/families.py \
+		tests/compatibility/test_frameworks.py
+
 # These two compare with CPU eager at length, and print the figures that docs/ops.md shows.
 opinfo: build
 	cd tests && python -m opinfo
@@ -89,7 +97,7 @@ models: build
 # Seeded programs against CPU eager, for MINUTES in each of the three ways that a program can run.
 MINUTES ?= 20
 fuzz: build
-	cd tests && status=0 && for way in COMPILE=never COMPILE=always HOST_KERNELS=0; do \
+	cd tests && status=0 && for way in HOST_KERNELS=0 COMPILE=always COMPILE=never; do \
 		echo LOCKSTEP_$$way; env LOCKSTEP_$$way python -m fuzz --minutes $(MINUTES) $(FUZZ_OPTIONS) \
 		|| status=1; done && exit $$status
 

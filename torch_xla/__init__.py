@@ -4,7 +4,8 @@ Importing this registers the `xla` device, the `xla` process-group backend and t
 method. It does not start the runtime, so a process may import it and then fork.
 """
 
-from torch_xla import _XLAC, _rules, _torch_patches, experimental, runtime
+from torch_xla import _XLAC, _rules, _torch_patches, backends, experimental, runtime
+from torch_xla._compatibility import absent as _absent
 from torch_xla._compatibility import lightning_precision as _lightning_precision
 from torch_xla._compatibility import pickled_names as _pickled_names
 from torch_xla._device.devices import device, device_count, devices, manual_seed, real_devices
@@ -23,6 +24,7 @@ __version__ = "2.16.0+lockstep"
 __all__ = [
     "_XLAC",
     "PerformanceWarning",
+    "backends",
     "compile",
     "device",
     "device_count",
@@ -43,5 +45,6 @@ _rules.register()
 _torch_patches.apply()
 xla_backend.register()
 _ending.register()
+_absent.register()
 _pickled_names.keep()
 _lightning_precision.register()

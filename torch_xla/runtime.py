@@ -1,12 +1,13 @@
 """The kind of device, and this rank's place in its job. Only on a TPU is the runtime started."""
 
 import os
+import socket
 
 from torch_xla import _plugins
 from torch_xla._device import devices, ranks
 from torch_xla._extension import _C
 from torch_xla._job import membership
-from torch_xla._settings import choices
+from torch_xla._settings import choices, places
 
 
 def device_type() -> str | None:
@@ -71,6 +72,32 @@ def global_device_count() -> int:
 
 def global_runtime_device_count() -> int:
     return global_device_count()
+
+
+def addressable_runtime_device_count() -> int:
+    return addressable_device_count()
+
+
+def runtime_device_attributes(device: str) -> dict[str, object]:
+    """`device` is a name such as 'CPU:0' or 'xla:0'."""
+    return {"name": f"{device_type()}:{str(device).partition(':')[2] or 0}"}
+
+
+def global_runtime_device_attributes() -> list[dict[str, object]]:
+    return [runtime_device_attributes(f"xla:{index}") for index in range(global_device_count())]
+
+
+def is_bf16_supported() -> bool:
+    return True
+
+
+def get_master_ip() -> str:
+    return socket.gethostbyname(places.master_address()[0])
+
+
+def get_num_cached_compilation_graph() -> int:
+    """The distinct programs since the counters were last cleared."""
+    return _C.counters().get("UncachedCompile", 0)
 
 
 def initialize_cache(path: str | os.PathLike[str], readonly: bool = False) -> None:

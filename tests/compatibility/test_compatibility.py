@@ -1,7 +1,6 @@
 """docs/compatibility.md is true, and the small modules that it lists work."""
 
 import importlib
-import importlib.metadata
 import re
 from pathlib import Path
 
@@ -15,33 +14,66 @@ from torch_xla.test import test_utils
 from torch_xla.utils import serialization, utils
 
 PAGE = (Path(__file__).parents[2] / "docs" / "compatibility.md").read_text()
-ROWS = re.findall(r"^\| `(torch_xla[\w.]*)` \| (.*?) \| (\w+) \|", PAGE, re.MULTILINE)
-NAMES = [
-    (module, name, status) for module, names, status in ROWS for name in names.split("`")[1::2]
-]
+ROWS = re.findall(
+    r"^\| (`torch_xla.*?) \| (.*?) \| (same|differs|absent|new) \|", PAGE, re.MULTILINE
+)
+# A line for each public module of torch_xla 2.9, with its functions and classes.
+UPSTREAM = {
+    module: names
+    for module, *names in map(
+        str.split, Path(__file__).with_name("upstream_names.txt").read_text().splitlines()
+    )
+}
+WHOLE = {
+    module: status
+    for modules, names, status in ROWS
+    for module in modules.split("`")[1::2]
+    if names == "all"
+}
+STATUS = {
+    (modules.strip("`"), name): status
+    for modules, names, status in ROWS
+    for name in names.split("`")[1::2]
+} | {
+    (module, name): status
+    for module, names in UPSTREAM.items()
+    for whole, status in WHOLE.items()
+    for name in names
+    if f"{module}.".startswith(f"{whole}.")
+}
+
+
+def is_refused(found):
+    return isinstance(found, type) and found.__new__.__name__ == "refuse"
 
 
 def test_each_name_has_its_status():
-    assert len(NAMES) > 100
-    for module, name, status in NAMES:
-        found = getattr(importlib.import_module(module), name, None)
-        assert (found is None) == (status == "absent"), name
-        if status == "refused":
-            with pytest.raises(NotImplementedError, match="DTensor"):
+    for (module, name), status in STATUS.items():
+        found = getattr(importlib.import_module(module), name)
+        assert is_refused(found) == (status == "absent"), (module, name)
+        if status == "absent":
+            with pytest.raises(NotImplementedError, match=rf"Lockstep has no {module}.{name}. \w+"):
                 found()
+
+
+def test_every_module_of_upstream_imports_and_every_name_is_listed():
+    for module, names in UPSTREAM.items():
+        importlib.import_module(module)
+        assert not [name for name in names if (module, name) not in STATUS], module
 
 
 def test_every_name_of_xm_is_listed():
     listed = {
-        name for module, name, status in NAMES if module == xm.__name__ and status != "absent"
+        name for (module, name), it in STATUS.items() if module == xm.__name__ and it != "absent"
     }
     assert listed == set(xm.__all__)
 
 
 def test_the_versions_are_those_tested():
     listed = re.findall(r"^\| `([\w-]+)` \| ([\d.]+) \|", PAGE, re.MULTILINE)
-    assert len(listed) == 4
-    assert listed == [(name, importlib.metadata.version(name)) for name, _ in listed]
+    pins = (Path(__file__).parents[2] / "constraints.txt").read_text().split()
+    assert len(listed) == 10
+    assert all(f"{name}=={version}" in pins for name, version in listed)
 
 
 def scaled_ordinal(factor):

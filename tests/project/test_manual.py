@@ -19,9 +19,9 @@ def sources(folder, *suffixes):
 
 
 def test_every_variable_is_on_one_page():
-    text = "".join(
-        path.read_text() for path in sources("csrc", ".cpp") + sources("torch_xla", ".py")
-    )
+    paths = sources("csrc", ".cpp") + sources("torch_xla", ".py")
+    # That module only offers upstream's names.
+    text = "".join(path.read_text() for path in paths if path.name != "xla_env_vars.py")
     families = "LOCKSTEP|PJRT|XLA|TPU|CLOUD|LIBTPU|CPU|CUDA|GCE|"
     families += "MASTER|LOCAL|GROUP|GLOO|OMP|TF|TORCHELASTIC"
     used = set(re.findall(f'"((?:{families})_[A-Z_]+)"', text))

@@ -1,6 +1,7 @@
 """Watches the ranks that `launch` started. When one fails, it ends the rest and says why.
 
-A rank may have work to save: after a signal for the job, or once a collective of its own has failed.
+A rank may have work to save: after a signal for the job, or once a collective of its own has
+failed.
 """
 
 import contextlib

@@ -6,8 +6,14 @@ import torch
 from torch import Tensor
 
 from torch_xla import runtime
+from torch_xla._compatibility import absent
 from torch_xla._training import batch_norm, collectives
 from torch_xla._training.collectives import Groups
+
+__getattr__ = absent.refusing(
+    __name__,
+    {"AllGather AllReduce AllReduceSumLayer distributed_mm": "Use all_reduce and all_gather."},
+)
 
 
 class _AllReduce(torch.autograd.Function):

@@ -1,15 +1,26 @@
-"""Named spans, which appear in `torch.profiler`'s traces."""
+"""Named spans, which appear in `torch.profiler`'s traces, and upstream's ways to take one."""
 
+import functools
 import json
 import os
-import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 from torch.profiler import record_function
 
+from torch_xla._compatibility import absent
+from torch_xla._diagnosis import traces
+from torch_xla._diagnosis.traces import start_trace, stop_trace, trace, trace_detached
 from torch_xla._execution import steps
+
+__all__ = [
+    "StepTrace", "Trace", "merge_traces", "start_server", "start_trace", "stop_trace", "trace",
+    "trace_detached", "trace_me",
+]  # fmt: skip
+__getattr__ = absent.refusing(
+    __name__, {"get_tracer_marked_step set_tracer_marked_step": "Leave it out: a sync is harmless."}
+)
 
 
 class Trace(record_function):
@@ -26,6 +37,18 @@ class StepTrace(Trace):
                 steps.sync()
         finally:
             super().__exit__(kind, error, traceback)
+
+
+def trace_me(scope: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def in_span(*args: Any, **kwargs: Any) -> Any:
+            with Trace(scope):
+                return function(*args, **kwargs)
+
+        return in_span
+
+    return decorate
 
 
 def merge_traces(paths: Iterable[str | os.PathLike[str]], merged: str | os.PathLike[str]) -> None:
@@ -51,5 +74,7 @@ def merge_traces(paths: Iterable[str | os.PathLike[str]], merged: str | os.PathL
     Path(merged).write_text(json.dumps({"traceEvents": events}))
 
 
-def start_server(port: int, only_on_master: bool = True) -> None:
-    warnings.warn(f"no profiler listens on port {port}; use torch.profiler", stacklevel=2)
+def start_server(port: int, only_on_master: bool = True) -> int:
+    """Nothing listens. The port names this process for its own `trace` and `trace_detached`."""
+    traces.own_ports.add(port)
+    return port

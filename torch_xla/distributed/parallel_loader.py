@@ -8,11 +8,14 @@ from typing import Any
 
 import torch
 
+from torch_xla._compatibility import absent
 from torch_xla._device import devices as _devices
 from torch_xla._execution import steps
 from torch_xla._training import transfers
 from torch_xla._training.buckets import Buckets as Buckets
 from torch_xla._training.prefetch import Prefetcher
+
+__getattr__ = absent.refusing(__name__, {"PerDeviceQueue": "Use ParallelLoader.per_device_loader."})
 
 
 def _tells_its_position(loader: object) -> bool:

@@ -8,9 +8,14 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import Backend, Store, _DistributedBackendOptions
 from torch.distributed.rendezvous import register_rendezvous_handler
 
+from torch_xla._compatibility import absent
 from torch_xla._extension import _C
 from torch_xla._job import membership, stores
 from torch_xla._settings.environment import bounded
+
+__getattr__ = absent.refusing(
+    __name__, {"new_xla_process_group": "Use torch.distributed.new_group."}
+)
 
 # transformers only imports this name.
 ProcessGroupXla = Backend

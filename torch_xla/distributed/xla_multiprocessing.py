@@ -5,8 +5,13 @@ from typing import Any, TypeVar
 
 import torch
 
+from torch_xla._compatibility import absent
 from torch_xla._job import host_lock, launch, membership
 from torch_xla._settings import places
+
+__getattr__ = absent.refusing(
+    __name__, {"create_optimized_replica_groups": "List the groups' ranks yourself."}
+)
 
 _Result = TypeVar("_Result")
 

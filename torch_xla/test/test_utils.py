@@ -5,7 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch_xla import runtime
+from torch_xla._compatibility import absent
 from torch_xla.debug import metrics
+
+__getattr__ = absent.refusing(__name__, {"mp_test": "Use torch_xla.launch."})
 
 
 def now(format: str = "%H:%M:%S") -> str:
@@ -45,6 +48,29 @@ def close_summary_writer(summary_writer: Any) -> None:
         summary_writer.close()
 
 
+def _print_update(
+    phase: str, device: object, epoch: int | None, step: int | None, figures: str | None
+) -> None:
+    fields = [
+        f"| {phase} Device={device}/{runtime.global_ordinal()}",
+        *(
+            f"{name}={value}"
+            for name, value in (("Epoch", epoch), ("Step", step))
+            if value is not None
+        ),
+        figures,
+        f"Time={now()}",
+    ]
+    print(*filter(None, fields), flush=True)
+
+
+def print_test_update(
+    device: object, accuracy: Any, epoch: int | None = None, step: int | None = None
+) -> None:
+    figures = None if accuracy is None else f"Accuracy={float(accuracy):.2f}"
+    _print_update("Test", device, epoch, step, figures)
+
+
 def print_training_update(
     device: object,
     step: int,
@@ -54,11 +80,7 @@ def print_training_update(
     epoch: int | None = None,
     summary_writer: Any = None,
 ) -> None:
-    fields = [
-        f"Device={device}/{runtime.global_ordinal()}",
-        *([] if epoch is None else [f"Epoch={epoch}"]),
-        f"Step={step} Loss={float(loss):.5f} Rate={rate:.2f} GlobalRate={global_rate:.2f}",
-    ]
-    print("| Training", *fields, f"Time={now()}", flush=True)
+    figures = f"Loss={float(loss):.5f} Rate={rate:.2f} GlobalRate={global_rate:.2f}"
+    _print_update("Training", device, epoch, step, figures)
     rates = {"examples/sec": rate, "average_examples/sec": global_rate}
     write_to_summary(summary_writer, step, rates)

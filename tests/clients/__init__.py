@@ -1,0 +1,1 @@
+"""Tiny models of other libraries, with default settings."""

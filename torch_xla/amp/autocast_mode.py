@@ -1,0 +1,5 @@
+"""Where upstream defines `autocast`."""
+
+from torch_xla.amp import autocast
+
+__all__ = ["autocast"]

@@ -1,0 +1,5 @@
+"""Where upstream defines it, and so what its pickles name."""
+
+from torch_xla.amp.syncfree import Adam
+
+__all__ = ["Adam"]

@@ -1,0 +1,5 @@
+"""PyTorch's own GRU serves."""
+
+from torch.nn import GRU
+
+__all__ = ["GRU"]

@@ -1,0 +1,1 @@
+"""Upstream's import for the `xla://` init method, which importing torch_xla registers here."""
