@@ -19,13 +19,23 @@ Value product(const Value& a, const Value& b) {
   require(a.dtype() != DType::kBool, kDType);
   const int64_t batch_rank = a.rank() == 3 ? 1 : 0;
   const int64_t depth = a.dims().back();
-  // A compiler adds up the terms of a lone number one by one, which is 3% off for a long vector.
+  // A compiler adds up the terms of a product with a vector one by one, which is 3% off for a long
+  // one.
+  constexpr int64_t kLong = 1 << 16;
   const auto is_vector = [&](const Value& x) {
     return x.size() == depth * (batch_rank == 1 ? x.dim(0) : 1);
   };
-  if (depth > 0 && is_vector(a) && is_vector(b)) {
-    const Value totals = sum(to_math(a) * to_math(reshape(b, a.dims())), Ints{a.rank() - 1});
-    return b.rank() == 1 ? totals : reshape(totals, graph::joined(totals.dims(), Ints{1}));
+  if (depth > 0 && is_vector(a) + is_vector(b) >= (depth < kLong ? 2 : 1)) {
+    const int64_t summed = a.rank() - 1;
+    Ints dims = a.dims();
+    Ints of_b = graph::joined(graph::range(0, batch_rank), Ints{summed});
+    if (b.rank() > 1) {
+      dims.push_back(b.dims().back());
+      of_b.push_back(a.rank());
+    }
+    return sum(broadcast_in_dims(to_math(a), dims, graph::range(0, a.rank())) *
+                   broadcast_in_dims(to_math(b), dims, of_b),
+               Ints{summed});
   }
   return dot(to_math(a), to_math(b), batch_rank, a.rank() - 1, batch_rank);
 }

@@ -58,6 +58,7 @@ def test_sums_by_index_do_not_stall(dtype):
         lambda a, b: a[None] @ b,
         lambda a, b: a[None, None] @ b[None, :, None],
         lambda a, b: a.expand(2, -1) @ b,
+        lambda a, b: a @ b.expand(2, -1).T,
     ],
 )
 def test_a_long_product_of_vectors(product):

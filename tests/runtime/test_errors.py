@@ -74,22 +74,22 @@ def test_a_bad_index_is_raised_by_the_next_read(look_up, index):
 
 def test_a_fallback_is_counted_warns_once_and_can_be_an_error(monkeypatch):
     monkeypatch.setattr("torch_xla._diagnosis.listener._warned", set())
-    x = torch.eye(3)
+    x = torch.tensor([0, 2, 2])
     metrics.clear_counters()
-    with pytest.warns(UserWarning, match="aten::geqrf has no XLA lowering") as warned:
-        results = [torch.geqrf(x.to("xla")).a.cpu() for _ in range(2)]
-    torch.testing.assert_close(results[1], torch.geqrf(x).a)
+    with pytest.warns(UserWarning, match="aten::bincount has no XLA lowering") as warned:
+        results = [torch.bincount(x.to("xla")).tolist() for _ in range(2)]
+    assert results[1] == [1, 0, 2]
     assert len(warned) == 1
-    assert metrics.executed_fallback_ops() == ["aten::geqrf"]
-    assert metrics.counter_value("aten::geqrf") == 2
+    assert metrics.executed_fallback_ops() == ["aten::bincount"]
+    assert metrics.counter_value("aten::bincount") == 2
     monkeypatch.setenv("LOCKSTEP_FALLBACK", "error")
-    with pytest.raises(NotImplementedError, match="aten::geqrf"):
-        torch.geqrf(x.to("xla"))
+    with pytest.raises(NotImplementedError, match="aten::bincount"):
+        torch.bincount(x.to("xla"))
 
 
 def test_a_lowering_that_declines_says_why(no_fallback):
-    with pytest.raises(NotImplementedError, match=r"aten::div .*an integer divisor that may be"):
-        ones(2, dtype=torch.int64).div(ones(2, dtype=torch.int64), rounding_mode="floor")
+    with pytest.raises(NotImplementedError, match=r"aten::sign .*the dtype"):
+        ones(2, dtype=torch.bool).sign()
 
 
 def test_bad_settings_are_named_and_can_be_corrected(tmp_path):

@@ -46,9 +46,9 @@ def test_the_fallback_policy_follows_the_variable(monkeypatch):
     x = randn(2, 2).to("xla")
     monkeypatch.setenv("LOCKSTEP_FALLBACK", " Error")
     with pytest.raises(NotImplementedError):
-        torch.linalg.slogdet(x)
+        x.histogram(3)
     monkeypatch.setenv("LOCKSTEP_FALLBACK", "ALLOW ")
-    torch.testing.assert_close(torch.linalg.slogdet(x)[1].cpu(), randn(2, 2).slogdet()[1])
+    torch.testing.assert_close(x.histogram(3)[0].cpu(), randn(2, 2).histogram(3)[0])
 
 
 @pytest.mark.parametrize(
