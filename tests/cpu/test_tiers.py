@@ -91,6 +91,7 @@ def heavy_step(x):
 
 def run_until_compiled(is_deterministic, most_steps):
     """Returns the last value, and how many steps were evaluated."""
+    os.environ["XLA_PERSISTENT_CACHE_PATH"] = ""
     torch.use_deterministic_algorithms(is_deterministic)
     x = randn(1024, 2048).to("xla")
     for step in range(most_steps):

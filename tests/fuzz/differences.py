@@ -23,11 +23,13 @@ def _largest(x):
     return x.double().nan_to_num(0, 0, 0).abs().max() if x.numel() else 0
 
 
-def size_of_terms(op, arguments, truth):
+def size_of_terms(op, arguments, index, truth):
     """Where a rounding is of something larger than the result."""
     args = arguments[0]
     if is_one_of(op, _VIA_ONE):
         return args[0].abs() if is_one_of(op, ["gelu_backward"]) else 1
+    if (op.name(), index) == ("aten::native_layer_norm", 1):  # The mean.
+        return _largest(args[0])
     if is_one_of(op, ["norm_backward"]):
         named = zip(op._schema.arguments, args, strict=False)
         factors = [

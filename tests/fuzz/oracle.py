@@ -78,7 +78,9 @@ def complaint(op, arguments, results):
                 errors = errors.fmax((each[index].reshape(truth.shape) - truth).abs())
             allowed = SLACK * (spread + errors + _precision(ours.dtype) * truth.abs() + limits.tiny)
             allowed += (
-                SLACK * _precision(ours.dtype) * differences.size_of_terms(op, arguments, truth)
+                SLACK
+                * _precision(ours.dtype)
+                * differences.size_of_terms(op, arguments, index, truth)
             )
             is_right |= (ours - truth).abs() <= allowed + limits.eps * truth.abs()
             is_right |= same(ours, truth.to(ours.dtype))

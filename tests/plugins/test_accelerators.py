@@ -132,7 +132,7 @@ def test_any_plugin_runs_with_given_options_and_survives_its_failures(tmp_path, 
     assert status == 0
     assert "client: a=true b=2 c=0.5 d=e f=[3][4]\n" in output
     assert re.search("RuntimeError program_1 .* the compiler is out of order", output)
-    assert re.search("OutOfMemoryError program_2 .* no memory is left", output)
+    assert re.search("OutOfMemoryError .* program_2 .* no memory is left", output)
     assert f"[[1.0, 4.0], [2.0, 5.0], [3.0, 6.0]] OTHER {1 << 30}\n" in output
     assert "beyond the limit 15.0" in output
 

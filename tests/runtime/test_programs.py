@@ -177,13 +177,17 @@ def test_accumulating_gradients_needs_no_more_memory_or_programs_for_more_passes
 
 
 EVALUATION = """
+def peak():
+    # A compiler that runs beside the programs splinters the heap, by a varying amount.
+    is_compiled = os.environ.get("LOCKSTEP_COMPILE") == "always"
+    return (torch.xla.max_memory_allocated if is_compiled else torch.xla.max_memory_reserved)()
 x, weight = torch.ones(1024, 8).to("xla"), torch.ones(8, 4096).to("xla")
 for passes in (4, 100):
     total = 0
     for index in range(passes):
         scores = (x + index) @ weight
         total = total + ((scores.relu() @ weight.T).amax() if sys.argv[1] == "number" else scores)
-    print(total.amax().item(), xm.get_memory_info()["peak_bytes_used"] >> 20)
+    print(total.amax().item(), peak() >> 20)
 """
 
 

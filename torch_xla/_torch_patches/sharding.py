@@ -28,7 +28,7 @@ def forget_special_case(function: Callable[..., Any]) -> None:
 @functools.cache
 def _patch_dtensor() -> None:
     """Only once there is a mesh, because DTensor is slow to import."""
-    from torch.distributed.tensor import _api, _random
+    from torch.distributed.tensor import _api, _dispatch, _random
 
     forget_special_case(_api.distribute_tensor)
     forget_special_case(_api.distribute_module)
@@ -49,6 +49,24 @@ def _patch_dtensor() -> None:
         return contextlib.nullcontext()
 
     tracker._get_device_state, tracker._distribute_region = state_on_host, any_region
+    if hasattr(_dispatch, "run_dtensor_rng_op"):
+        _draw_without_offsets(tracker, _dispatch)
+
+
+def _draw_without_offsets(tracker: Any, dispatch: Any) -> None:
+    """On the accelerator, newer versions pass two offsets to an op, and use no region."""
+    offsets_of, draw = tracker._compute_rng_offsets, dispatch.run_dtensor_rng_op
+
+    def offsets_or_spec(self: Any, spec: Any) -> Any:
+        return (spec, None) if self._device.type == "xla" else offsets_of(self, spec)
+
+    def draw_anywhere(first: Any, second: Any, op: Any, *args: Any, **kwargs: Any) -> Any:
+        if second is not None:
+            return draw(first, second, op, *args, **kwargs)
+        with shard_streams.drawing_for(first, None):
+            return op(*args, **kwargs)
+
+    tracker._compute_rng_offsets, dispatch.run_dtensor_rng_op = offsets_or_spec, draw_anywhere
 
 
 def _move_inputs(module: Any) -> None:
