@@ -139,18 +139,18 @@ def start_up(quick: bool) -> Runs:
 def main() -> None:
     others = {"library": library, "bf16": bf16, "collectives": collectives, "start-up": start_up}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="*", choices=[*STEPS, *others], default=[*STEPS, *others])
+    parser.add_argument("--only", nargs="*", choices=[*STEPS, *others])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--keep", type=Path, help="a JSON file whose other groups are reused")
     parser.add_argument("--chart", type=Path, help="an SVG file to write")
     parser.add_argument(
         "--quick",
         action="store_true",
-        help="one round of mlp and of each other group, against PyTorch alone",
+        help="one round against PyTorch alone, by default with mlp for all the workloads",
     )
     args = parser.parse_args()
-    if args.quick:
-        args.only, args.rounds = ["mlp", *others], 1
+    args.only = args.only or [*(["mlp"] if args.quick else STEPS), *others]
+    args.rounds = 1 if args.quick else args.rounds
 
     groups = json.loads(args.keep.read_text()) if args.keep and args.keep.exists() else {}
     for name in args.only:

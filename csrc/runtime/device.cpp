@@ -322,7 +322,7 @@ int64_t Device::cut(Lock lock, const char* cause, graph::Values roots) {
 
 // False if it has given up.
 bool Device::await_compile(const Program& program) const {
-  struct GivenUp {};
+  struct GivenUp : std::exception {};
   try {
     compiler_.wait(program, [&] {
       if (cancelled_ || (is_hurried_ && program.evaluator() != nullptr)) throw GivenUp();

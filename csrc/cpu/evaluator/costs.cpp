@@ -64,7 +64,7 @@ runtime::Evaluator::Estimate estimate(const Plan& plan) {
       largest = std::max(largest, plan.fates[input.id].shape.size());
     }
     const bool is_kernel = record.op() == Op::kCustomCall;
-    work += static_cast<double>(elements + (largest * step.instruction_count / 2)) *
+    work += static_cast<double>((2 * elements) + (largest * step.instruction_count)) / 2 *
             (is_kernel ? kElementOfAKernel : kElementOfAPass);
     if (record.op() == Op::kDot) {
       const graph::Shape left = plan.fates[record.operands().front()].shape;

@@ -44,14 +44,15 @@ TileComputer::TileComputer(const kernels::Loops& loops, const Formula& formula,
 
 const std::byte* TileComputer::compute(IntSpan offsets, int64_t height, int64_t width,
                                        std::byte* out) {
-  for (size_t i = 0; i < leaves_.size(); ++i) registers_[i] = load(i, offsets[i], height, width);
-  const std::byte* last = registers_.front();
+  for (size_t i = 0; i < leaves_.size(); ++i)
+    registers_[i].tile = load(i, offsets[i], height, width);
+  const std::byte* last = registers_.front().tile;
   for (const Instruction& each : formula_.instructions) {
     std::byte* const result =
         out != nullptr && &each == &formula_.instructions.back() ? out : memory_of(each.result);
     const auto [a, b, c] = each.operands;
-    each.loop(result, registers_[a], registers_[b], registers_[c], height * width);
-    last = registers_[each.result] = result;
+    each.loop(result, registers_[a].tile, registers_[b].tile, registers_[c].tile, height * width);
+    last = registers_[each.result].tile = result;
   }
   return last;
 }

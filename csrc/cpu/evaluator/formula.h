@@ -65,7 +65,10 @@ class TileComputer {
   const kernels::Loops& loops_;
   const Formula& formula_;
   std::vector<Leaf, graph::Recycler<Leaf>> leaves_;
-  std::vector<const std::byte*, graph::Recycler<const std::byte*>> registers_;
+  struct Register {
+    const std::byte* tile;
+  };
+  std::vector<Register, graph::Recycler<Register>> registers_;
   size_t register_bytes_;
   std::byte* memory_;
 };

@@ -82,7 +82,8 @@ class Reduction {
         (is_across_ ? folds_.across : folds_.along)(lanes.data(), tile, count, length,
                                                     term % kFoldLanes);
         term += length;
-        if ((column += length) < terms_.size) continue;
+        column += length;
+        if (column < terms_.size) continue;
         column = 0;
         row.advance();
       }

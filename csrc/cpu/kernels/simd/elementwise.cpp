@@ -53,7 +53,7 @@ struct Cast {
       constexpr To kMost = std::numeric_limits<To>::max();
       const bool is_high = x >= static_cast<From>(kMost);
       const bool is_low = x <= static_cast<From>(kLeast);
-      const To within = static_cast<To>(is_high | is_low | (x != x) ? 0 : x);
+      const To within = static_cast<To>((is_high | is_low | (x != x)) ? 0 : x);
       return is_high ? kMost : is_low ? kLeast : within;
     } else {
       return static_cast<To>(x);

@@ -16,6 +16,8 @@ enum class BFloat16 : uint16_t {};
 template <class T>
 concept Complex = std::is_same_v<T, std::complex<float>> || std::is_same_v<T, std::complex<double>>;
 
+// NOLINTBEGIN(bugprone-branch-clone): the branches differ in their types.
+
 // Calls `visit` with a value of the dtype's type. A boolean is a byte that holds 0 or 1.
 template <class Visit>
 auto with_type(graph::DType dtype, const Visit& visit) {
@@ -49,6 +51,8 @@ auto with_size(int64_t bytes, const Visit& visit) {
     default: return visit(std::complex<double>());
   }
 }
+
+// NOLINTEND(bugprone-branch-clone)
 
 // The 16-bit floats become floats, and back by `narrowed`. Neither branches, so both vectorise.
 template <class T>
@@ -119,14 +123,14 @@ struct Multiply {
 struct Max {
   template <class T>
   T operator()(T a, T b) const {
-    return (a < b) | (b != b) ? b : a;
+    return ((a < b) | (b != b)) ? b : a;
   }
 };
 
 struct Min {
   template <class T>
   T operator()(T a, T b) const {
-    return (b < a) | (b != b) ? b : a;
+    return ((b < a) | (b != b)) ? b : a;
   }
 };
 
