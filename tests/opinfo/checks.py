@@ -107,7 +107,7 @@ def compare(op, samples, run, same_strides=False):
             continue
         xm.set_rng_state(SEED)
         # OpInfo would put an accelerator's generator back after the call, and so hide a draw.
-        with mock.patch.object(accelerator, "is_chosen", lambda: False):
+        with mock.patch.object(accelerator, "is_chosen", return_value=False):
             got = run(*arguments_of(op, sample, "xla"))
         if xm.get_rng_state() == SEED:  # A sample with dropout, say, cannot be compared.
             cases.append((sample, want, got))
