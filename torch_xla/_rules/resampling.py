@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torch_xla._rules.registry import RULES
+from torch_xla._rules.registry import RULES, widened
 
 aten = torch.ops.aten
 
@@ -68,7 +68,7 @@ def _resample(x: Tensor, lines: Sequence[Line]) -> Tensor:
 
 
 def _gradient(grad: Tensor, lines: Sequence[Line]) -> Tensor:
-    result = grad.to(torch.promote_types(grad.dtype, torch.float32))
+    result = widened(grad)
     for dim, line in zip(range(-len(lines), 0), lines, strict=True):
         positions, weights = _taps_for(grad, line, dim)
         shape = list(result.shape)
