@@ -127,6 +127,12 @@ def test_grouped_products_need_one_program_for_every_routing(depth, width):
     assert counts[1] == counts[2]
 
 
+def test_a_grouped_product_in_a_dtype_that_the_library_lacks():
+    x, w = randn(5, 4).double(), randn(2, 4, 4).double()
+    found = torch._grouped_mm(x.to("xla"), w.to("xla"), torch.tensor([2, 5]).int().to("xla"))
+    assert_close(found, torch.cat([x[:2] @ w[0], x[2:] @ w[1]]))
+
+
 def test_a_histogram_of_integers():
     x = torch.tensor([0, 3, 3, 7, 2, -1, 8])
     assert_close(torch.histc(x.to("xla"), 8, 0, 7), torch.histc(x.double(), 8, 0, 7).long())

@@ -80,9 +80,9 @@ def grouped_mm(
     batch = [len(ends)] if a.dim() == b.dim() else []
     result = a.new_empty(*batch, a.size(-2), b.size(-1))
     is_aligned = all(size * a.element_size() % 16 == 0 for size in (a.size(-1), b.size(-1)))
-    if not (library.exists() and is_aligned):
+    if not (library.exists() and is_aligned) or a.dtype == torch.float64:
         return result.copy_(_in_tiles(a, b, ends))
-    library.attempt("_grouped_mm", [result], a, b, ends)
+    (result,) = library.call("_grouped_mm", [result], a, b, ends)
     if batch:
         return result
     # The library leaves what lies past the last group undefined.

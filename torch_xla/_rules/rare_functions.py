@@ -39,8 +39,7 @@ def _lowered(name: str, *given: Tensor | float) -> Tensor | None:
     operands = _operands(name, given)
     result = torch.empty_like(functools.reduce(torch.add, operands))
     if library.exists():
-        library.attempt(name, [result], *operands)
-        return result
+        return library.call(name, [result], *operands)[0]
     portable = special_functions.PORTABLE.get(name)
     return result.copy_(portable(*(each.double() for each in operands))) if portable else None
 
