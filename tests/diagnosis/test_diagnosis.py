@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import os
 import re
 import time
 import warnings
@@ -138,6 +139,7 @@ def test_explain(tmp_path, capsys):
 
 
 def _profile(rank, folder):
+    os.environ["LOCKSTEP_COMPILE"] = "always"
     xm.rendezvous("start")
     with torch.profiler.profile() as profile:
         with profiler.StepTrace("step"):
