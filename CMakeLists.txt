@@ -104,7 +104,7 @@ endif()
 
 # The folders that use libtorch register their ops as they load, so all of their objects are linked.
 Python_add_library(_C MODULE WITH_SOABI)
-foreach(folder tensor ops collectives cpu/ops python)
+foreach(folder tensor ops collectives cpu/ops cuda tpu python)
   list_sources(sources ${folder} RECURSE)
   target_sources(_C PRIVATE ${sources})
 endforeach()
@@ -118,6 +118,13 @@ target_include_directories(_C SYSTEM PRIVATE ${TORCH_DIR}/include/torch/csrc/api
 target_link_directories(_C PRIVATE ${TORCH_DIR}/lib)
 target_link_libraries(_C PRIVATE transport cpu c10 torch_cpu torch_python)
 set_target_properties(_C PROPERTIES SKIP_BUILD_RPATH ON)
+
+# What torch_xla.preflight runs.
+add_executable(compile_offline csrc/preflight/compile_offline.cpp)
+target_link_libraries(compile_offline PRIVATE pjrt)
+add_library(no_driver MODULE csrc/preflight/no_driver.cpp)
+set_target_properties(no_driver PROPERTIES OUTPUT_NAME cuda SUFFIX .so.1)
+install(TARGETS compile_offline no_driver DESTINATION torch_xla/_extension/offline)
 
 # torch_xla reads this before it loads a binary that may not link against another torch.
 set(torch_version_header ${TORCH_DIR}/include/torch/headeronly/version.h)

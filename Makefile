@@ -28,7 +28,7 @@ CPP_FILES = $(shell find csrc tests/cpp -name '*.cpp' -o -name '*.h')
 STAGE := @.ci/stage
 
 .PHONY: demo test setup build build-tests test-cpp test-python test-op test-clients opinfo fuzz \
-	models bench bench-quick wheel test-gpu test-install lint lint-style lint-types lint-cpp format \
+	models bench bench-quick wheel check-gpu-programs test-gpu test-install lint lint-style lint-types lint-cpp format \
 	clean clean-caches
 # Each stage fills the cores by itself.
 .NOTPARALLEL:
@@ -118,9 +118,17 @@ wheel: .venv/requirements
 test-install: wheel
 	python tests/installs.py $(INSTALL_OPTIONS)
 
-# This installs nothing. $(PYTHON) needs torch, expecttest, torchvision and CUDA's plugin.
+# This needs no GPU. It puts the GPU's compiler, of about 3 GB, in the cache.
+check-gpu-programs: build
+	python -m torch_xla.preflight --install
+	$(INSTALL) --requirement tests/clients/requirements.txt
+	python -m pytest -rP --numprocesses $(JOBS) tests/gpu_programs/checks.py $(CHECK_OPTIONS)
+
+# This installs nothing. $(PYTHON) needs torch, expecttest, torchvision and CUDA's plugin. The parts
+# go from most to least valuable, each stops at its limit, and one that fails does not stop the rest.
 REFERENCE ?= cuda
-OPINFO_OPTIONS ?= --samples 4
+GPU_PARTS ?= checks jobs ops
+GPU_MINUTES ?= 8
 test-gpu: export PJRT_DEVICE = CUDA
 test-gpu: export PYTHONPATH := $(CURDIR):$(PYTHONPATH)
 test-gpu:
@@ -128,8 +136,7 @@ test-gpu:
 		-DPython_EXECUTABLE=$$(command -v $(PYTHON))
 	cmake --build build/gpu --parallel $(JOBS)
 	cmake --install build/gpu --prefix .
-	$(PYTHON) benchmarks/on_gpu.py --reference $(REFERENCE) $(BENCH_OPTIONS)
-	cd tests && $(PYTHON) -m opinfo --reference $(REFERENCE) $(OPINFO_OPTIONS)
+	$(PYTHON) benchmarks/on_gpu.py --reference $(REFERENCE) --minutes $(GPU_MINUTES) $(GPU_PARTS)
 
 lint: lint-style lint-types lint-cpp
 
@@ -152,7 +159,7 @@ format: .venv/requirements
 	@clang-format -i $(CPP_FILES)
 
 clean:
-	rm -rf build dist torch_xla/_extension/*.so torch_xla/_extension/_built_for.py
+	rm -rf build dist $(addprefix torch_xla/_extension/,*.so _built_for.py offline)
 
 clean-caches:
 	rm -rf $(CACHE)

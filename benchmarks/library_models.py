@@ -19,7 +19,8 @@ from dataclasses import dataclass
 import harness
 
 harness.limit_threads()
-os.environ.update(PJRT_DEVICE="CPU", USE_HUB_KERNELS="NO", HF_HUB_OFFLINE="1")
+os.environ.setdefault("PJRT_DEVICE", "CPU")
+os.environ.update(USE_HUB_KERNELS="NO", HF_HUB_OFFLINE="1")
 
 import torch  # noqa: E402
 import torch.nn.functional as F  # noqa: E402
@@ -125,10 +126,10 @@ def stepper(job: Job, model: nn.Module, device: str) -> Callable[[Batch], float]
     return generate if job.new_tokens else train
 
 
-def measure(job: Job) -> harness.Result:
+def measure(job: Job, reference: str) -> harness.Result:
     torch.manual_seed(0)
     model, rng = job.model(), torch.Generator().manual_seed(1)
-    steppers = {device: stepper(job, model, device) for device in ("cpu", "xla")}
+    steppers = {device: stepper(job, model, device) for device in (reference, "xla")}
     seconds: dict[str, list[float]] = {device: [] for device in steppers}
     values: dict[str, list[float]] = {device: [] for device in steppers}
     metrics.clear_all()
@@ -138,14 +139,14 @@ def measure(job: Job) -> harness.Result:
             start = time.perf_counter()
             values[device].append(step(batch))
             seconds[device].append(time.perf_counter() - start)
-    eager, xla = seconds["cpu"], seconds["xla"]
+    eager, xla = seconds[reference], seconds["xla"]
     later = range(job.steps // 3, job.steps)
     tolerance = 0 if job.new_tokens else 0.3 if job.is_random else 3e-2 if job.bf16 else 5e-3
-    first = zip(values["cpu"][:3], values["xla"][:3], strict=True)
+    first = zip(values[reference][:3], values["xla"][:3], strict=True)
     return {
         "steady": round(statistics.median(xla[i] / eager[i] for i in later), 2),
         "whole": round(sum(xla) / sum(eager), 2),
-        "eager_ms": round(1e3 * statistics.median(eager[i] for i in later)),
+        "eager_ms": round(1e3 * statistics.median(eager[i] for i in later), 1),
         "first_step_s": round(xla[0], 1),
         "first_step_ratio": round(xla[0] / eager[0], 2),
         "compiles": (metrics.metric_data("CompileTime") or (0,))[0],
@@ -157,12 +158,13 @@ def measure(job: Job) -> harness.Result:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", nargs="*", help=f"default: {' '.join(JOBS)}")
-    names = parser.parse_args().jobs or JOBS
+    parser.add_argument("--device", default="cpu", help="eager's")
+    args = parser.parse_args()
     warnings.simplefilter("ignore")
     hf.logging.set_verbosity_error()
     harness.pin(harness.allowed_cores(1)[0])
-    for name in names:
-        print(json.dumps({"job": name, **measure(JOBS[name])}), flush=True)
+    for name in args.jobs or JOBS:
+        print(json.dumps({"job": name, **measure(JOBS[name], args.device)}), flush=True)
 
 
 if __name__ == "__main__":

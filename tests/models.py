@@ -4,6 +4,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
+import torch_xla
 from torch_xla.debug import metrics
 
 
@@ -41,6 +42,22 @@ def assert_close(got, want, tolerance=1e-5):
 def assert_as_eager(program, tolerance=1e-5):
     """`program(device)` must return on the device what it returns on the CPU."""
     assert_close(program("xla"), program("cpu"), tolerance)
+
+
+def assert_differentiates(cases, tolerance=2e-4):
+    """Each case is a function and its inputs."""
+
+    def program(device):
+        results = []
+        for function, *inputs in cases:
+            leaves = [x.to(device, copy=True).requires_grad_() for x in inputs]
+            output = function(*leaves)
+            slope = randn(*output.shape, seed=9).to(output)
+            results.append([output, *torch.autograd.grad(output, leaves, slope)])
+        torch_xla.sync()
+        return results
+
+    assert_as_eager(program, tolerance)
 
 
 def compiles():

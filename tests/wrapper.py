@@ -6,6 +6,19 @@ from pathlib import Path
 import torch_xla._plugins
 
 
+def posing_as(name, built, devices=2):
+    """Variables for `ranks.in_process`, under which the core takes it for that platform."""
+    return {
+        "PJRT_DEVICE": "OTHER",
+        "PJRT_LIBRARY_PATH": built["WRAPPER_PATH"],
+        "PJRT_NUM_DEVICES": devices,
+        "WRAPPED_PLUGIN": built["WRAPPED_PLUGIN"],
+        "WRAPPER_DEVICES": devices,
+        "WRAPPER_NAME": name,
+        "XLA_PERSISTENT_CACHE_PATH": "",
+    }
+
+
 def build(folder):
     """Returns the variables under which a process takes it for CUDA's plugin and driver."""
     inner = torch_xla._plugins.current().find_plugin()

@@ -5,6 +5,7 @@
 #include "collectives/journal.h"
 #include "collectives/native/device_peers.h"
 #include "collectives/native/thread_peers.h"
+#include "runtime/pretence.h"
 #include "runtime/process.h"
 
 namespace lockstep::collectives {
@@ -27,6 +28,10 @@ std::shared_ptr<runtime::Peers> native_peers() {
 }  // namespace
 
 void join_devices(const std::optional<pjrt::KeyValueStore>& store) {
+  if (runtime::platform().settings().pretence) {
+    runtime::device().set_peers(runtime::pretence::make_peers());
+    return;
+  }
   const int count = runtime::device_count();
   const auto threads = make_thread_peers(store ? 0 : count);
   for (int index = 0; index < count; ++index) {

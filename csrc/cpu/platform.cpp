@@ -13,10 +13,6 @@
 
 namespace lockstep::cpu {
 
-graph::Function PlainPlatform::lower(const graph::Function& function) const {
-  return reduce_in_lanes(Platform::lower(function));
-}
-
 pjrt::Options PlainPlatform::compiler_options() const {
   pjrt::Options options = Platform::compiler_options();
   // With fast min/max, a max-reduce drops NaN.
@@ -28,13 +24,13 @@ pjrt::Options PlainPlatform::compiler_options() const {
 // loop side by side, and holds the values of all. So a program that needs much memory is compiled a
 // second time, in case ordering it for memory halves that.
 pjrt::Executable PlainPlatform::compile(const std::string& stablehlo,
-                                        std::span<const int> replicas) const {
+                                        const pjrt::Launching& launching) const {
   constexpr int64_t kMuch = int64_t{256} << 20;
-  pjrt::Executable usual = Platform::compile(stablehlo, replicas);
+  pjrt::Executable usual = Platform::compile(stablehlo, launching);
   if (usual.needed_bytes() < kMuch) return usual;
   pjrt::Options options = compiler_options();
   options.emplace("xla_cpu_enable_concurrency_optimized_scheduler", false);
-  pjrt::Executable lean = client().compile(stablehlo, replicas, options);
+  pjrt::Executable lean = client().compile(stablehlo, launching, options);
   return std::move(2 * lean.needed_bytes() < usual.needed_bytes() ? lean : usual);
 }
 

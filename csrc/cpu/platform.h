@@ -7,15 +7,14 @@
 
 namespace lockstep::cpu {
 
-// Its programs are plain StableHLO, as an accelerator's are.
+// Its programs are the very ones that any plugin gets, and are launched in the same way.
 class PlainPlatform : public runtime::Platform {
  public:
   using Platform::Platform;
 
-  graph::Function lower(const graph::Function& function) const override;
   pjrt::Options compiler_options() const override;
   pjrt::Executable compile(const std::string& stablehlo,
-                           std::span<const int> replicas) const override;
+                           const pjrt::Launching& launching) const override;
 
   uint64_t most_bytes() const override;
   bool has_room(PJRT_Device* device, int64_t bytes) const override;
@@ -43,6 +42,9 @@ class KernelPlatform final : public PlainPlatform {
   std::unique_ptr<runtime::Executable> prepare(graph::Function function,
                                                const char* metric) const override;
   graph::Function lower(const graph::Function& function) const override;
+  bool queues_launches() const override { return false; }
+  bool cuts_to_free_memory() const override { return true; }
+  bool suits_loops() const override { return false; }
 
  private:
   mutable Guards guards_;

@@ -17,7 +17,10 @@ namespace lockstep::encoding {
 template <class Struct>
 auto fields_of(Struct& whole) {
   using Plain = std::remove_const_t<Struct>;
-  if constexpr (requires { Plain{{}, {}, {}, {}, {}, {}}; }) {
+  if constexpr (requires { Plain{{}, {}, {}, {}, {}, {}, {}}; }) {
+    auto& [a, b, c, d, e, f, g] = whole;
+    return std::tie(a, b, c, d, e, f, g);
+  } else if constexpr (requires { Plain{{}, {}, {}, {}, {}, {}}; }) {
     auto& [a, b, c, d, e, f] = whole;
     return std::tie(a, b, c, d, e, f);
   } else if constexpr (requires { Plain{{}, {}, {}, {}, {}}; }) {

@@ -205,7 +205,7 @@ Value unreduce(const Value& reduced, const Value& like, IntSpan dims) {
 }
 
 Value dot(const Value& left, const Value& right, int64_t batch_rank, int64_t left_dim,
-          int64_t right_dim) {
+          int64_t right_dim, Precision precision) {
   const Ints batch = range(0, batch_rank);
   expect(left.dtype() == right.dtype() && left.dim(left_dim) == right.dim(right_dim) &&
              pick(left.dims(), batch) == pick(right.dims(), batch),
@@ -213,7 +213,8 @@ Value dot(const Value& left, const Value& right, int64_t batch_rank, int64_t lef
   const Ints dims =
       joined(pick(left.dims(), other_dims(left.rank(), Ints{left_dim})),
              pick(right.dims(), other_dims(right.rank(), joined(batch, Ints{right_dim}))));
-  return Node::make(op::Dot{batch_rank, left_dim, right_dim}, {left.dtype(), dims}, {left, right});
+  return Node::make(op::Dot{batch_rank, left_dim, right_dim, precision}, {left.dtype(), dims},
+                    {left, right});
 }
 
 Value gather(const Value& x, const Values& indices, IntSpan dims) {

@@ -55,7 +55,7 @@ Value unreduce(const Value& reduced, const Value& like, IntSpan dims);
 // The leading `batch_rank` dims are shared. The result has them, then the left's free dims, then
 // the right's.
 Value dot(const Value& left, const Value& right, int64_t batch_rank, int64_t left_dim,
-          int64_t right_dim);
+          int64_t right_dim, Precision precision = Precision::kFull);
 
 // `indices[i]` selects along `dims[i]`, and all indices have one shape. The result has that shape,
 // then the other dims of `x`. XLA clamps a bad index silently: pass users' through check_index.

@@ -15,6 +15,6 @@ struct Window {
 
 // The operands are (input, weight), (output, weight) or (output, input). `dims` are the result's.
 Value convolve(Unknown unknown, const Value& first, const Value& second, const Window& window,
-               IntSpan dims);
+               IntSpan dims, Precision precision = Precision::kFull);
 
 }  // namespace lockstep::graph

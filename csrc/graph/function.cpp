@@ -28,8 +28,8 @@ Function rewrite(const Function& function, const Rewriter& rewriter) {
     const Values results = rewriter(*node, replaced(node->operands));
     for (size_t i = 0; i < results.size(); ++i) replacements[&node->results()[i]] = results[i];
   }
-  return {function.parameters, function.donated, replaced(function.scalars),
-          replaced(function.outputs), replaced(function.effects)};
+  return {function.parameters,        function.donated,           replaced(function.scalars),
+          replaced(function.outputs), replaced(function.effects), function.scalar_bits};
 }
 
 Ints find_dependents(const Function& function, std::span<const Node* const> sources) {

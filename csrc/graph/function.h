@@ -13,6 +13,8 @@ struct Function {
   Values scalars;             // kScalar leaves, which a pass must replace before printing.
   Values outputs;
   Values effects;  // The end of the effect chain, if there is one.
+  // Once the scalars are a parameter, the bits that each had. A run passes its own for the key's.
+  std::vector<uint64_t> scalar_bits;
 
   // Those that the outputs and effects need, each after its operands.
   std::vector<Node*> nodes() const;

@@ -41,7 +41,10 @@ enum class Op : uint8_t {
   kSolveTriangular,
   kBarrier,
   kCheck,
+  kLoopStart,
+  kLoopEnd,
   kCustomCall,
+  kPluginCall,
   kCollective,
 };
 
@@ -57,6 +60,14 @@ enum class Direction : uint8_t {
 };
 // Which of a convolution's three arrays is computed from the other two.
 enum class Unknown : uint8_t { kOutput, kInput, kWeight };
+// How much of a float32 factor a product must use. A processor uses all, whatever this says.
+enum class Precision : uint8_t {
+  kFull,
+  // At least TensorFloat-32's 11 bits.
+  kHigh,
+  // Whatever is fastest: TensorFloat-32 on a GPU, and bfloat16 on a TPU.
+  kFastest,
+};
 
 namespace op {
 
@@ -81,6 +92,9 @@ using Fft = WithoutAttributes<Op::kFft>;
 using Cholesky = WithoutAttributes<Op::kCholesky>;
 // An identity that XLA does not fuse across.
 using Barrier = WithoutAttributes<Op::kBarrier>;
+// Its operands are an index and the values that a loop carries, and its results stand for them in
+// every pass. The nodes that depend on it are the loop's body, and only that loop's end uses them.
+using LoopStart = WithoutAttributes<Op::kLoopStart>;
 
 // Passed to the program as an argument, so no part of its structure.
 struct Scalar {
@@ -157,6 +171,7 @@ struct Dot {
   // The dims that are contracted.
   int64_t left_dim;
   int64_t right_dim;
+  Precision precision = Precision::kFull;
 };
 
 // The second operand slides over the first. The lists have an entry for each spatial dim.
@@ -168,6 +183,7 @@ struct Convolution {
   IntSpan low_padding;
   IntSpan first_dilation;
   IntSpan second_dilation;
+  Precision precision = Precision::kFull;
 };
 
 // In these two, the second operand's last dim runs over `dims`.
@@ -206,6 +222,15 @@ struct Check {
   int64_t highest;
 };
 
+// Its operands are the index of its start, and then the start's operands for the next pass. Its
+// results are what those are after the last pass.
+struct LoopEnd {
+  static constexpr Op kOp = Op::kLoopEnd;
+  int64_t most_passes;
+  // If so, a pass is made only while the first value after the index is true.
+  bool has_condition;
+};
+
 // Calls a kernel of the platform's. One with an effect has a token as its last operand and result.
 struct CustomCall {
   static constexpr Op kOp = Op::kCustomCall;
@@ -214,6 +239,13 @@ struct CustomCall {
   // That many results reuse the memory of the first operands.
   int64_t in_place;
   IntSpan parameters;
+};
+
+// Calls a kernel that the plugin's compiler knows, on row-major arrays.
+struct PluginCall {
+  static constexpr Op kOp = Op::kPluginCall;
+  std::string target;
+  std::string configuration;
 };
 
 // One of StableHLO's own. All those of a program have the same members, which are its replicas.
@@ -232,6 +264,8 @@ struct Collective {
   // As the user would know the call.
   std::string description;
   std::chrono::milliseconds timeout{0};
+  // Set only by a pass, for a program whose replicas are all ranks: these, group by group.
+  Ints groups;
 };
 
 }  // namespace op

@@ -56,7 +56,9 @@ Value lerp(const Value& start, const Value& end, const Value& weight) {
 
 Value trunc(const Value& x) { return select(x < 0, ceil(x), floor(x)); }
 
-Value sign(const Value& x) { return convert(x > 0, x.dtype()) - convert(x < 0, x.dtype()); }
+Value sign(const Value& x) {
+  return x.dtype() == DType::kBool ? x : convert(x > 0, x.dtype()) - convert(x < 0, x.dtype());
+}
 
 Value direction(const Value& x) {
   if (!is_complex(x.dtype())) return sign(x);
@@ -244,18 +246,17 @@ TORCH_LIBRARY_IMPL(aten, XLA, m) {
   pointwise<structured_minimum>(m, "minimum", kReals, smaller);
   pointwise<structured_clamp>(m, "clamp", kNumbers, clamp_by_numbers);
   pointwise<structured_clamp_Tensor>(m, "clamp.Tensor", kNumbers, clamp);
-  pointwise<structured_clamp_min>(m, "clamp_min", kNumbers, [](V x, const Scalar& low) {
-    return clamp_by_numbers(x, low, {});
-  });
-  pointwise<structured_clamp_min_Tensor>(m, "clamp_min.Tensor", kNumbers, larger);
-  pointwise<structured_clamp_max>(m, "clamp_max", kNumbers, [](V x, const Scalar& high) {
+  pointwise<structured_clamp_min>(
+      m, "clamp_min", kReals, [](V x, const Scalar& low) { return clamp_by_numbers(x, low, {}); });
+  pointwise<structured_clamp_min_Tensor>(m, "clamp_min.Tensor", kReals, larger);
+  pointwise<structured_clamp_max>(m, "clamp_max", kReals, [](V x, const Scalar& high) {
     return clamp_by_numbers(x, {}, high);
   });
-  pointwise<structured_clamp_max_Tensor>(m, "clamp_max.Tensor", kNumbers, smaller);
+  pointwise<structured_clamp_max_Tensor>(m, "clamp_max.Tensor", kReals, smaller);
 
   pointwise<structured_neg>(m, "neg", kComplex | kNumbers, [](V x) { return -x; });
-  pointwise<structured_sign>(m, "sign", kNumbers, sign);
-  pointwise<structured_sgn>(m, "sgn", kComplex | kNumbers, direction);
+  pointwise<structured_sign>(m, "sign", kReals, sign);
+  pointwise<structured_sgn>(m, "sgn", kComplex | kReals, direction);
   pointwise<structured_floor>(m, "floor", kNumbers, unless_whole(graph::floor));
   pointwise<structured_ceil>(m, "ceil", kNumbers, unless_whole(graph::ceil));
   pointwise<structured_round>(m, "round", kNumbers, unless_whole(graph::round));
@@ -272,9 +273,9 @@ TORCH_LIBRARY_IMPL(aten, XLA, m) {
   pointwise<structured_fmin>(m, "fmin", kReals,
                              [](V a, V b) { return select(is_nan(a) | (b < a), b, a); });
   pointwise<structured_copysign_Tensor>(m, "copysign.Tensor", kFloats, copysign);
-  pointwise<structured_signbit>(m, "signbit", kNumbers,
+  pointwise<structured_signbit>(m, "signbit", kReals,
                                 [](V x) { return is_float(x.dtype()) ? is_negative(x) : x < 0; });
-  pointwise<structured_heaviside>(m, "heaviside", kNumbers, [](V x, V at_zero) {
+  pointwise<structured_heaviside>(m, "heaviside", kReals, [](V x, V at_zero) {
     return select(x == 0, at_zero, convert(x > 0, x.dtype()));
   });
 }

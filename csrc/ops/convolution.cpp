@@ -5,6 +5,7 @@
 #include <ATen/native/ConvUtils.h>
 
 #include "ops/hooks.h"
+#include "ops/precision.h"
 
 namespace lockstep::ops {
 namespace {
@@ -33,7 +34,8 @@ Value solve(Unknown unknown, const Tensor& first, const Tensor& second, const gr
   const Value a = to_math(tensor::read(first));
   const Value b = to_math(tensor::read(second));
   if (Value special = hooks::convolve(unknown, a, b, window, result.sizes())) return special;
-  return convolve(unknown, a, b, window, result.sizes());
+  return convolve(unknown, a, b, window, result.sizes(),
+                  precision_of(Product::kConvolution, tensor::dtype_of(first)));
 }
 
 void convolution(Arguments arguments, Outputs& out) {

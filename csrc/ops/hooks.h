@@ -9,22 +9,13 @@
 
 namespace lockstep::ops {
 
+struct AttentionGradient;
 struct Heads;
+struct Sweep;
 class OptimizerStep;
 
 // kSafe gives zeros for a row that is -infinity throughout.
 enum class Softmax : uint8_t { kPlain, kSafe, kLog };
-
-// The arguments of `lstm` or `gru`. An LSTM has two states, and a GRU one.
-struct RecurrentStack {
-  const Tensor& input;
-  at::TensorList states;
-  at::TensorList parameters;
-  bool has_biases;
-  int64_t layers;
-  double dropout;
-  bool train, bidirectional, batch_first;
-};
 
 namespace hooks {
 
@@ -44,7 +35,7 @@ inline constexpr Hook<Values(V grad, V input, graph::IntSpan row, V mean, V inve
 // Returns the output, and the log of each row's total weight.
 inline constexpr Hook<Values(const Heads&)> attention;
 // Returns the gradients of the query, the key and the value.
-inline constexpr Hook<Values(const Heads&, V grad, V output, V log_total)> attention_backward;
+inline constexpr Hook<Values(const Heads&, const AttentionGradient&)> attention_backward;
 
 // As graph::dot of two matrices of `linear`, plus a bias for each column if there is one.
 inline constexpr Hook<Value(V left, V right, int64_t left_dim, int64_t right_dim, V bias)>
@@ -61,15 +52,12 @@ inline constexpr Hook<Value(graph::Unknown, V first, V second, const graph::Wind
 // These take a whole op, whose outputs have been declared.
 inline constexpr Hook<bool(Arguments, Outputs&, const graph::Window&)> convolution;
 inline constexpr Hook<bool(Arguments, Outputs&, const graph::Window&)> convolution_backward;
-// Also grid sampling. `rank` counts the spatial dims, or is 0 if the op has no portable code.
+// `rank` counts the spatial dims.
 inline constexpr Hook<bool(const c10::OperatorName&, Arguments, Outputs&, int64_t rank)> pooling;
 
-// These two have no portable code, and must both decline or neither.
-inline constexpr Hook<bool(Arguments, Outputs&)> ctc_loss;
-inline constexpr Hook<bool(Arguments, Outputs&)> ctc_loss_backward;
-
-// Above autograd, and with only the input checked. Returns the output, and then the last states.
-inline constexpr Hook<std::vector<Tensor>(const RecurrentStack&)> recurrence;
+// As the functions of sweep.h.
+inline constexpr Hook<Values(const Sweep&, V gates, V hidden_bias)> sweep;
+inline constexpr Hook<Values(const Sweep&, const Values& traces, const Values& grads)> sweep_back;
 
 // For the rules: any functional op by a library's kernel, such as LAPACK's, into `outputs`. Returns
 // whether the kernel accepted its arguments, and the outputs are zeros if not.

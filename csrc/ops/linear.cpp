@@ -5,6 +5,7 @@
 
 #include "ops/call_checks.h"
 #include "ops/hooks.h"
+#include "ops/precision.h"
 #include "runtime/process.h"
 
 namespace lockstep::ops {
@@ -31,7 +32,7 @@ Value as_rows(const Tensor& x) {
 Value product(const Value& left, const Value& right, int64_t left_dim, int64_t right_dim,
               const Value& bias = {}) {
   if (Value special = hooks::linear_product(left, right, left_dim, right_dim, bias)) return special;
-  const Value sums = dot(to_math(left), to_math(right), 0, left_dim, right_dim);
+  const Value sums = wide_dot(left, right, 0, left_dim, right_dim);
   return bias ? sums + broadcast(to_math(bias), sums.dims()) : sums;
 }
 

@@ -36,6 +36,10 @@ struct LogicalMeta : at::TensorIteratorBase {
   }
 };
 
+struct NegationMeta : LogicalMeta {
+  void meta(const Tensor& self) { LogicalMeta::meta(self, self); }
+};
+
 // For ops whose mask must stay out of promotion.
 struct MaskedMeta : at::TensorIteratorBase {
   at::ScalarType common_dtype() const { return output_base().scalar_type(); }
@@ -85,8 +89,10 @@ void comparison(torch::Library& library, const std::string& name, Direction dire
   const auto function = [direction](const Value& a, const Value& b) {
     return compare(direction, a, b);
   };
-  pointwise<TensorMeta>(library, (name + ".Tensor").c_str(), kReals | kRoundScalars, function);
-  pointwise<ScalarMeta>(library, (name + ".Scalar").c_str(), kReals | kRoundScalars | kCastScalars,
+  const bool is_ordering = direction != Direction::kEqual && direction != Direction::kNotEqual;
+  const int domain = is_ordering ? kReals : kReals | kComplex;
+  pointwise<TensorMeta>(library, (name + ".Tensor").c_str(), domain | kRoundScalars, function);
+  pointwise<ScalarMeta>(library, (name + ".Scalar").c_str(), domain | kRoundScalars | kCastScalars,
                         function);
 }
 
@@ -118,15 +124,15 @@ TORCH_LIBRARY_IMPL(aten, XLA, m) {
   pointwise<structured_bitwise_xor_Tensor>(m, "bitwise_xor.Tensor", kBits,
                                            [](V a, V b) { return a ^ b; });
 
-  pointwise<PredicateMeta>(m, "logical_not", kReals, [](V x) { return ~truth(x); });
+  pointwise<NegationMeta>(m, "logical_not", kReals, [](V x) { return ~truth(x); });
   pointwise<LogicalMeta>(m, "logical_and", kReals, [](V a, V b) { return truth(a) & truth(b); });
   pointwise<LogicalMeta>(m, "logical_or", kReals, [](V a, V b) { return truth(a) | truth(b); });
   pointwise<LogicalMeta>(m, "logical_xor", kReals, [](V a, V b) { return truth(a) ^ truth(b); });
 
   const auto fill = [](V x, const Mask& mask, V value) { return select(mask.value, value, x); };
-  pointwise<MaskedFillMeta<Scalar>>(m, "masked_fill_.Scalar", kReals, fill);
-  pointwise<MaskedFillMeta<Tensor>>(m, "masked_fill_.Tensor", kReals, fill);
-  pointwise<WhereMeta>(m, "where.self", kReals,
+  pointwise<MaskedFillMeta<Scalar>>(m, "masked_fill_.Scalar", kReals | kComplex, fill);
+  pointwise<MaskedFillMeta<Tensor>>(m, "masked_fill_.Tensor", kReals | kComplex, fill);
+  pointwise<WhereMeta>(m, "where.self", kReals | kComplex,
                        [](const Mask& mask, V a, V b) { return select(mask.value, a, b); });
 }
 

@@ -6,7 +6,7 @@
 #include <ATen/ops/nll_loss_backward_meta.h>
 #include <ATen/ops/nll_loss_forward_meta.h>
 
-#include "ops/hooks.h"
+#include "ops/lowering.h"
 
 namespace lockstep::ops {
 namespace {
@@ -98,12 +98,6 @@ TORCH_LIBRARY_IMPL(aten, XLA, m) {
   lower<structured_nll_loss_backward>(m, "nll_loss_backward", nll_loss_backward);
   lower<structured_mse_loss>(m, "mse_loss", mse_loss);
   lower(m, "mse_loss_backward", mse_loss_backward);
-  register_forms(m, "_ctc_loss.Tensor", [](Arguments arguments, Outputs& out) {
-    require(hooks::ctc_loss(arguments, out), "this kind of device");
-  });
-  register_forms(m, "_ctc_loss_backward.Tensor", [](Arguments arguments, Outputs& out) {
-    require(hooks::ctc_loss_backward(arguments, out), "this kind of device");
-  });
 }
 
 }  // namespace lockstep::ops

@@ -8,6 +8,7 @@
 #include <ATen/ops/mm_meta.h>
 
 #include "ops/lowering.h"
+#include "ops/precision.h"
 
 namespace lockstep::ops {
 namespace {
@@ -37,7 +38,7 @@ Value product(const Value& a, const Value& b) {
                    broadcast_in_dims(to_math(b), dims, of_b),
                Ints{summed});
   }
-  return dot(to_math(a), to_math(b), batch_rank, a.rank() - 1, batch_rank);
+  return wide_dot(a, b, batch_rank, a.rank() - 1, batch_rank);
 }
 
 Value scaled(const Value& x, const Scalar& factor) {

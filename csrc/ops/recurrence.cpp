@@ -1,30 +1,111 @@
-// `nn.LSTM` and `nn.GRU`. Unless the platform has a kernel, PyTorch's decomposition unrolls the
-// sequence, and the program grows with its length.
+// `nn.LSTM` and `nn.GRU`, as a loop or a kernel for each layer and direction. What those do not
+// take is left to PyTorch's decomposition, whose program grows with the sequence.
 
+#include <ATen/autocast_mode.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/dropout.h>
 #include <ATen/ops/gru_native.h>
 #include <ATen/ops/lstm_native.h>
+#include <ATen/ops/stack.h>
 
 #include "ops/call_checks.h"
-#include "ops/hooks.h"
+#include "ops/lowering.h"
+#include "ops/recurrent_layer.h"
+#include "runtime/hook.h"
 
 namespace lockstep::ops {
 namespace {
 
 using at::TensorList;
+using Tensors = std::vector<Tensor>;
 
-// A fake tensor must not start the runtime.
-std::vector<Tensor> by_platform(const RecurrentStack& stack) {
-  return is_plain(stack.input) ? hooks::recurrence(stack) : std::vector<Tensor>();
-}
+// The arguments of `lstm` or `gru`. An LSTM has two states, and a GRU one.
+struct Stack {
+  int64_t directions() const { return bidirectional ? 2 : 1; }
+  size_t parameters_each() const { return has_biases ? 4 : 2; }
+
+  at::ScalarType factor_type() const {
+    const bool is_cast =
+        at::autocast::is_autocast_enabled(at::kXLA) && at::autocast::is_eligible(input, at::kXLA);
+    return is_cast ? at::autocast::get_autocast_dtype(at::kXLA) : input.scalar_type();
+  }
+
+  bool fits() const {
+    // A fake tensor must not start the runtime.
+    if (!is_plain(input) || !input.is_floating_point()) return false;
+    const at::ScalarType factors = factor_type();
+    const bool is_cast = at::autocast::is_autocast_enabled(at::kXLA) && factors != at::kDouble;
+    const auto is_suited = [&](const Tensor& x) {
+      return is_plain(x) && x.device() == input.device() &&
+             (x.dtype() == factors || (is_cast && x.dtype() == at::kFloat));
+    };
+    if (!is_suited(input) || !std::ranges::all_of(states, is_suited) ||
+        !std::ranges::all_of(parameters, is_suited) || input.dim() != 3 || states[0].dim() != 3 ||
+        parameters.size() != layers * directions() * parameters_each() ||
+        states[0].dtype() != states.back().dtype() || !tensor::find_dtype(factors) ||
+        (factors != at::kFloat && runtime::avoids_loops())) {
+      return false;
+    }
+    const int64_t width = states[0].size(2);
+    const int64_t gates = (states.size() == 2 ? 4 : 3) * width;
+    for (size_t i = 0; i < parameters.size(); ++i) {
+      const bool is_first = i < directions() * parameters_each();
+      const std::array<Ints, 4> expected{
+          Ints{gates, is_first ? input.size(2) : directions() * width},
+          {gates, width},
+          {gates},
+          {gates}};
+      if (parameters[i].sizes() != expected.at(i % parameters_each())) return false;
+    }
+    return std::ranges::all_of(states, [&](const Tensor& state) {
+      return state.sizes() == Ints{layers * directions(), input.size(batch_first ? 0 : 1), width};
+    });
+  }
+
+  // Returns the output, and then the last states.
+  Tensors run() const {
+    const runtime::DeviceScope scope(input.get_device());
+    Tensor sequence = batch_first ? input.transpose(0, 1) : input;
+    std::vector<Tensors> last_states(states.size());
+    for (int64_t layer = 0; layer < layers; ++layer) {
+      if (layer > 0 && train && dropout != 0) sequence = at::dropout(sequence, dropout, true);
+      Tensors sides;
+      for (int64_t direction = 0; direction < directions(); ++direction) {
+        const int64_t index = (layer * directions()) + direction;
+        Tensors tensors{direction == 0 ? sequence : sequence.flip(0)};
+        for (const Tensor& state : states) tensors.push_back(state[index]);
+        for (const Tensor& each : parameters.slice(index * parameters_each(), parameters_each()))
+          tensors.push_back(each);
+        const Tensors outputs = recurrent_layer(tensors, states.size() == 2, factor_type());
+        sides.push_back(direction == 0 ? outputs[0] : outputs[0].flip(0));
+        for (size_t i = 0; i < outputs.size(); ++i)
+          last_states[i].push_back(i == 0 ? outputs[0][-1] : outputs[i]);
+      }
+      sequence = bidirectional ? at::cat(sides, 2) : sides[0];
+    }
+    Tensors results{batch_first ? sequence.transpose(0, 1) : sequence};
+    for (const Tensors& each : last_states) results.push_back(at::stack(each));
+    return results;
+  }
+
+  const Tensor& input;
+  TensorList states;
+  TensorList parameters;
+  bool has_biases;
+  int64_t layers;
+  double dropout;
+  bool train, bidirectional, batch_first;
+};
 
 std::tuple<Tensor, Tensor, Tensor> lstm(const Tensor& input, TensorList states,
                                         TensorList parameters, bool has_biases, int64_t layers,
                                         double dropout, bool train, bool bidirectional,
                                         bool batch_first) {
-  if (states.size() == 2) {
-    const auto results = by_platform({input, states, parameters, has_biases, layers, dropout, train,
-                                      bidirectional, batch_first});
-    if (!results.empty()) return {results[0], results[1], results[2]};
+  const Stack stack{input,   states, parameters,    has_biases, layers,
+                    dropout, train,  bidirectional, batch_first};
+  if (states.size() == 2 && stack.fits()) {
+    const Tensors results = stack.run();
+    return {results[0], results[1], results[2]};
   }
   return at::native::lstm(input, states, parameters, has_biases, layers, dropout, train,
                           bidirectional, batch_first);
@@ -33,9 +114,12 @@ std::tuple<Tensor, Tensor, Tensor> lstm(const Tensor& input, TensorList states,
 std::tuple<Tensor, Tensor> gru(const Tensor& input, const Tensor& state, TensorList parameters,
                                bool has_biases, int64_t layers, double dropout, bool train,
                                bool bidirectional, bool batch_first) {
-  const auto results = by_platform(
-      {input, state, parameters, has_biases, layers, dropout, train, bidirectional, batch_first});
-  if (!results.empty()) return {results[0], results[1]};
+  const Stack stack{input,   state, parameters,    has_biases, layers,
+                    dropout, train, bidirectional, batch_first};
+  if (stack.fits()) {
+    const Tensors results = stack.run();
+    return {results[0], results[1]};
+  }
   return at::native::gru(input, state, parameters, has_biases, layers, dropout, train,
                          bidirectional, batch_first);
 }

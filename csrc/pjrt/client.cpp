@@ -41,7 +41,26 @@ PJRT_NamedValue named_value(const Options::value_type& option) {
   return named;
 }
 
+PJRT_DeviceDescription* description_of(const Plugin& plugin, PJRT_Device* device) {
+  return plugin.call(&PJRT_Api::PJRT_Device_GetDescription, {.device = device}).device_description;
+}
+
 }  // namespace
+
+std::vector<PJRT_NamedValue> named_values(const Options& options) {
+  std::vector<PJRT_NamedValue> named;
+  for (const auto& option : options) named.push_back(named_value(option));
+  return named;
+}
+
+PJRT_Program program_of(std::string& stablehlo) {
+  constexpr std::string_view kFormat = "mlir";
+  return {.struct_size = sizeof(PJRT_Program),
+          .code = stablehlo.data(),
+          .code_size = stablehlo.size(),
+          .format = kFormat.data(),
+          .format_size = kFormat.size()};
+}
 
 std::shared_ptr<const Client> Client::create(Plugin plugin, const Options& options,
                                              KeyValueStore store) {
@@ -50,8 +69,7 @@ std::shared_ptr<const Client> Client::create(Plugin plugin, const Options& optio
 
 Client::Client(Plugin plugin, const Options& options, KeyValueStore store)
     : plugin_(plugin), store_(std::move(store)) {
-  std::vector<PJRT_NamedValue> named;
-  for (const auto& option : options) named.push_back(named_value(option));
+  const std::vector<PJRT_NamedValue> named = named_values(options);
   PJRT_Client_Create_Args args{.create_options = named.data(), .num_options = named.size()};
   if (store_.put) store_.serve(args);
   client_ = plugin.call(&PJRT_Api::PJRT_Client_Create, args).client;
@@ -75,17 +93,26 @@ std::span<PJRT_Device* const> Client::addressable_devices() const {
 }
 
 std::string Client::kind_of(PJRT_Device* device) const {
-  PJRT_DeviceDescription* description =
-      plugin_.call(&PJRT_Api::PJRT_Device_GetDescription, {.device = device}).device_description;
-  const auto args =
-      plugin_.call(&PJRT_Api::PJRT_DeviceDescription_Kind, {.device_description = description});
+  const auto args = plugin_.call(&PJRT_Api::PJRT_DeviceDescription_Kind,
+                                 {.device_description = description_of(plugin_, device)});
   return {args.device_kind, args.device_kind_size};
 }
 
+std::string Client::attribute_of(PJRT_Device* device, std::string_view name) const {
+  const auto found = plugin_.call(&PJRT_Api::PJRT_DeviceDescription_Attributes,
+                                  {.device_description = description_of(plugin_, device)});
+  for (const PJRT_NamedValue& each : std::span(found.attributes, found.num_attributes)) {
+    if (each.type == PJRT_NamedValue_kString && std::string_view(each.name, each.name_size) == name)
+      return {each.string_value, each.value_size};
+  }
+  return {};
+}
+
 int Client::id_of(PJRT_Device* device) const {
-  auto* description =
-      plugin_.call(&PJRT_Api::PJRT_Device_GetDescription, {.device = device}).device_description;
-  return plugin_.call(&PJRT_Api::PJRT_DeviceDescription_Id, {.device_description = description}).id;
+  return plugin_
+      .call(&PJRT_Api::PJRT_DeviceDescription_Id,
+            {.device_description = description_of(plugin_, device)})
+      .id;
 }
 
 std::optional<MemoryStats> Client::memory_stats(PJRT_Device* device) const {
@@ -140,15 +167,10 @@ Buffer Client::adopt(PJRT_Device* device, void* data, void* allocation, PJRT_Buf
   return buffer;
 }
 
-Executable Client::compile(std::string stablehlo, std::span<const int> replicas,
+Executable Client::compile(std::string stablehlo, const Launching& launching,
                            const Options& overrides) const {
-  const std::string options = serialize_compile_options(replicas, overrides);
-  constexpr std::string_view kFormat = "mlir";
-  const PJRT_Program program{.struct_size = sizeof(program),
-                             .code = stablehlo.data(),
-                             .code_size = stablehlo.size(),
-                             .format = kFormat.data(),
-                             .format_size = kFormat.size()};
+  const std::string options = serialize_compile_options(launching, overrides);
+  const PJRT_Program program = program_of(stablehlo);
   const auto compiled =
       plugin_.call(&PJRT_Api::PJRT_Client_Compile, {.client = client_,
                                                     .program = &program,
@@ -211,6 +233,16 @@ void Buffer::download(std::span<std::byte> row_major) const {
   await(release, transfer.event);
 }
 
+Buffer Buffer::copy_to(PJRT_Device* device) const {
+  const Release& release = handle_.get_deleter();
+  const Plugin& plugin = release.client->plugin();
+  PJRT_Memory* memory =
+      plugin.call(&PJRT_Api::PJRT_Device_DefaultMemory, {.device = device}).memory;
+  const auto copied =
+      plugin.call(&PJRT_Api::PJRT_Buffer_CopyToMemory, {.buffer = get(), .dst_memory = memory});
+  return Buffer({copied.dst_buffer, release});
+}
+
 Executable::Executable(Owned<PJRT_LoadedExecutable> handle) : handle_(std::move(handle)) {
   const Plugin& plugin = handle_.get_deleter().client->plugin();
   output_count_ =
@@ -242,13 +274,17 @@ int64_t Executable::needed_bytes() const {
              : 0;
 }
 
-std::vector<Buffer> Executable::run(PJRT_Device* device,
-                                    std::span<PJRT_Buffer* const> arguments) const {
+void Executable::Run::wait() const {
+  end.get_deleter().client->plugin().call(&PJRT_Api::PJRT_Event_Await, {.event = end.get()});
+}
+
+Executable::Run Executable::start(PJRT_Device* device, std::span<PJRT_Buffer* const> arguments,
+                                  int launch_id) const {
   const Release& release = handle_.get_deleter();
   std::vector<PJRT_Buffer*> handles(output_count_);
   PJRT_Buffer* const* const argument_list = arguments.data();
   PJRT_Buffer** const output_list = handles.data();
-  PJRT_ExecuteOptions options{.struct_size = sizeof(options)};
+  PJRT_ExecuteOptions options{.struct_size = sizeof(options), .launch_id = launch_id};
   PJRT_Event* finished = nullptr;
   release.client->plugin().call(&PJRT_Api::PJRT_LoadedExecutable_Execute,
                                 {.executable = handle_.get(),
@@ -262,8 +298,7 @@ std::vector<Buffer> Executable::run(PJRT_Device* device,
   std::vector<Buffer> outputs;
   outputs.reserve(handles.size());
   for (PJRT_Buffer* handle : handles) outputs.emplace_back(Owned<PJRT_Buffer>(handle, release));
-  await(release, finished);
-  return outputs;
+  return {std::move(outputs), {finished, release}};
 }
 
 }  // namespace lockstep::pjrt

@@ -24,6 +24,18 @@ struct MemoryStats {
   int64_t limit;
 };
 
+// How an executable is to be launched.
+struct Launching {
+  // Device ids. With none, it runs on any one device.
+  std::vector<int> replicas;
+  // Whether the device gets all arguments as one. Callers pass them as ever.
+  bool tuples_arguments = false;
+};
+
+// The results of these two point into their arguments.
+std::vector<PJRT_NamedValue> named_values(const Options& options);
+PJRT_Program program_of(std::string& stablehlo);
+
 class Buffer;
 class Executable;
 
@@ -45,6 +57,8 @@ class Client : public std::enable_shared_from_this<Client> {
   int id_of(PJRT_Device* device) const;
   // The model, such as "NVIDIA H100".
   std::string kind_of(PJRT_Device* device) const;
+  // Empty unless the device has a text of that name.
+  std::string attribute_of(PJRT_Device* device, std::string_view name) const;
   std::optional<MemoryStats> memory_stats(PJRT_Device* device) const;
 
   // Copies row-major `data`, which the caller may reuse as soon as this returns.
@@ -56,9 +70,8 @@ class Client : public std::enable_shared_from_this<Client> {
   Buffer adopt(PJRT_Device* device, void* data, void* allocation, PJRT_Buffer_Type type,
                std::span<const int64_t> dims) const;
 
-  // `replicas` are device ids; with none, the result runs on any one device. `overrides` are fields
-  // of XLA's DebugOptions.
-  Executable compile(std::string stablehlo, std::span<const int> replicas,
+  // `overrides` are fields of XLA's DebugOptions.
+  Executable compile(std::string stablehlo, const Launching& launching,
                      const Options& overrides) const;
 
   // Takes what Executable::serialize returned, with this plugin on this kind of machine.
@@ -97,6 +110,8 @@ class Buffer {
   // `download`, this does not wait for unrelated programs.
   const void* host_view() const;
   void download(std::span<std::byte> row_major) const;
+  // To another device of the same client. It returns once the copy is queued.
+  Buffer copy_to(PJRT_Device* device) const;
 
   // Drops the handle without calling the plugin, whose threads a forked child lacks.
   void abandon() { [[maybe_unused]] const PJRT_Buffer* leaked = handle_.release(); }
@@ -109,8 +124,17 @@ class Executable {
  public:
   explicit Executable(Owned<PJRT_LoadedExecutable> handle);
 
-  // Returns when the program has finished. Donated arguments are unusable afterwards.
-  std::vector<Buffer> run(PJRT_Device* device, std::span<PJRT_Buffer* const> arguments) const;
+  struct Run {
+    // Throws if the program has failed.
+    void wait() const;
+
+    // Later programs may take them at once.
+    std::vector<Buffer> outputs;
+    Owned<PJRT_Event> end;
+  };
+  // Queues the program. Donated arguments are unusable afterwards. The replicas of one run pass the
+  // same `launch_id`, which is not 0.
+  Run start(PJRT_Device* device, std::span<PJRT_Buffer* const> arguments, int launch_id = 0) const;
 
   // What a run allocates, or 0 if the plugin does not say.
   int64_t needed_bytes() const;

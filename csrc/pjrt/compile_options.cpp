@@ -35,7 +35,8 @@ std::string override_value(const Options::mapped_type& value) {
 
 }  // namespace
 
-std::string serialize_compile_options(std::span<const int> replicas, const Options& overrides) {
+std::string serialize_compile_options(const Launching& launching, const Options& overrides) {
+  const std::vector<int>& replicas = launching.replicas;
   const int64_t count = replicas.empty() ? 1 : std::ssize(replicas);
   // ExecutableBuildOptionsProto: device_ordinal, num_replicas, num_partitions, device_assignment.
   // An omitted number would count as 0, and debug_options would replace all of XLA's defaults.
@@ -46,8 +47,10 @@ std::string serialize_compile_options(std::span<const int> replicas, const Optio
     // DeviceAssignmentProto: replica_count, computation_count, computation_devices.
     build += field(9, field(1, count) + field(2, 1) + field(3, ids));
   }
-  // CompileOptionsProto: executable_build_options, compile_portable_executable.
-  std::string options = field(3, build) + field(4, replicas.empty() ? 1 : 0);
+  // CompileOptionsProto: parameter_is_tupled_arguments, executable_build_options,
+  // compile_portable_executable.
+  std::string options = field(2, launching.tuples_arguments ? 1 : 0) + field(3, build) +
+                        field(4, replicas.empty() ? 1 : 0);
   for (const auto& [name, value] : overrides) {
     options += field(7, field(1, name) + field(2, override_value(value)));
   }

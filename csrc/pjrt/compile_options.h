@@ -8,6 +8,6 @@
 namespace lockstep::pjrt {
 
 // See Client::compile.
-std::string serialize_compile_options(std::span<const int> replicas, const Options& overrides);
+std::string serialize_compile_options(const Launching& launching, const Options& overrides);
 
 }  // namespace lockstep::pjrt

@@ -2,7 +2,9 @@
 
 #include "cpu/memory.h"
 #include "cpu/ops/registry.h"
+#include "cuda/platform.h"
 #include "python/bindings.h"
+#include "tpu/platform.h"
 
 PYBIND11_MODULE(_C, module) {
   using namespace lockstep;
@@ -14,5 +16,7 @@ PYBIND11_MODULE(_C, module) {
   python::bind_distributed(module);
 
   runtime::register_platform("cpu", cpu::make_platform);
+  runtime::register_platform("cuda", cuda::make_platform);
+  runtime::register_platform("tpu", tpu::make_platform);
   module.def("keep_freed_memory", cpu::keep_freed_memory);
 }

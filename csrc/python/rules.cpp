@@ -1,11 +1,15 @@
 // Lets a Python function on tensors lower an op, with the forms and checks of one in C++.
 
+#include <ATen/Context.h>
 #include <ATen/MemoryOverlap.h>
+#include <pybind11/functional.h>
 #include <torch/csrc/jit/python/pybind_utils.h>
 
 #include "ops/autocast.h"
 #include "ops/hooks.h"
+#include "ops/precision.h"
 #include "python/bindings.h"
+#include "tensor/loops.h"
 
 namespace lockstep::python {
 namespace {
@@ -21,6 +25,8 @@ py::object to_python(const c10::Argument& parameter, const c10::IValue& argument
 // The CPU fallback computes what a rule declines or fails at, or raises eager's own error.
 std::vector<std::optional<at::Tensor>> call_rule(py::handle rule, const c10::FunctionSchema& schema,
                                                  ops::Arguments arguments) {
+  // A rule's products are steps of an algorithm, which eager's kernel takes at full precision.
+  const at::NoTF32Guard exact;
   const py::gil_scoped_acquire gil;
   py::list positional;
   py::dict named;
@@ -79,7 +85,15 @@ void bind_rules(py::module_& module) {
   module.def("add_rule", add_rule);
   module.def("has_library", [] { return ops::hooks::library_call.is_filled(); }, WithoutGil());
   module.def("call_library", call_library);
+  module.def("loop", tensor::loop, WithoutGil());
   module.def("adopt_autocast_ops", ops::adopt_autocast_ops);
+  py::enum_<graph::Precision>(module, "Precision")
+      .value("HIGHEST", graph::Precision::kFull)
+      .value("HIGH", graph::Precision::kHigh)
+      .value("DEFAULT", graph::Precision::kFastest);
+  module.def("override_precision", ops::override_precision);
+  module.def("product_precision",
+             [] { return ops::precision_of(ops::Product::kMatrix, ops::DType::kF32); });
 }
 
 }  // namespace lockstep::python

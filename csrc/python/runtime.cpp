@@ -8,6 +8,7 @@
 #include "pjrt/rehearsal.h"
 #include "python/bindings.h"
 #include "runtime/diagnosis/metrics.h"
+#include "runtime/pretence.h"
 #include "runtime/process.h"
 
 namespace lockstep::python {
@@ -15,6 +16,13 @@ namespace {
 
 namespace py = pybind11;
 using runtime::Device;
+
+std::optional<runtime::Pretence> to_pretence(const py::object& given) {
+  if (given.is_none()) return std::nullopt;
+  return {{given.attr("platform").cast<std::string>(),
+           given.attr("device_attributes").cast<std::map<std::string, std::string>>(),
+           given.attr("device_count").cast<int>()}};
+}
 
 void start_with(const py::object& chosen) {
   const runtime::Settings settings{
@@ -27,10 +35,13 @@ void start_with(const py::object& chosen) {
       .use_kernels = chosen.attr("use_kernels").cast<bool>(),
       .compiling = chosen.attr("compiling").cast<runtime::Compiling>(),
       // Replicas would change tiers at different steps, and so would a run that was resumed.
-      .needs_steady_bits = [has_peers = chosen.attr("has_peers").cast<bool>()] {
-        return has_peers || collectives::has_joined_peers() ||
-               at::globalContext().deterministicAlgorithms();
-      }};
+      .needs_steady_bits =
+          [has_peers = chosen.attr("has_peers").cast<bool>()] {
+            return has_peers || collectives::has_joined_peers() ||
+                   at::globalContext().deterministicAlgorithms();
+          },
+      .is_deterministic = [] { return at::globalContext().deterministicAlgorithms(); },
+      .pretence = to_pretence(chosen.attr("pretence"))};
   const py::gil_scoped_release no_gil;
   runtime::start(settings);
 }
@@ -144,6 +155,7 @@ void bind_runtime(py::module_& module) {
       "job_device_count", [] { return runtime::platform().device_ids().size(); }, WithoutGil());
   module.def("memory_stats", memory_stats, WithoutGil());
 
+  module.def("bytes_held_at_launches", runtime::pretence::bytes_held_at_launches);
   module.def("held_bytes", runtime::usage::held);
   module.def("peak_bytes", runtime::usage::peak);
   module.def("reset_peak_bytes", runtime::usage::reset_peak);

@@ -24,7 +24,8 @@ struct Failure {
   std::atomic<bool> raised{false};
 };
 
-// The launch thread fills this in; other threads may look once `ticket` is finished.
+// The launch thread fills this in; other threads may look once `ticket` is finished. The failure
+// may come while a later program is being launched on the memory.
 struct Array final : graph::Data {
   ~Array() override;
 
@@ -32,7 +33,7 @@ struct Array final : graph::Data {
   // The share is claimed once the memory is there.
   int64_t bytes = 0;
   usage::Share share;
-  std::shared_ptr<Failure> failure;
+  std::atomic<std::shared_ptr<Failure>> failure;
   TaskQueue::Ticket ticket = 0;
 };
 

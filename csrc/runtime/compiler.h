@@ -25,6 +25,9 @@ class Compiler {
   std::string describe_difference(int64_t number);
   std::string stablehlo(int64_t number);
 
+  bool has_compiled(const Program& program) const {
+    return queue_.is_finished(program.compile_ticket);
+  }
   // Waits for its compile, and says so if that is long.
   void wait(const Program& program, const InterruptCheck& check_interrupt = {}) const;
   // Waits for the programs that have no other tier.

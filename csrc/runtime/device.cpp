@@ -69,6 +69,31 @@ graph::Value Device::upload(graph::Shape shape, const void* row_major) {
   return graph::data(shape, std::move(array));
 }
 
+graph::Value Device::copy_from(Device& source, const graph::Value& value) {
+  if (Lock lock(source.mutex_); value.is_pending()) {
+    constexpr const char* kCause = "a copy to another device";
+    if (source.mode() == Mode::kWholeGraph) refuse_to_split(kCause);
+    source.cut(std::move(lock), kCause, {value});
+  }
+  const auto copy = std::make_shared<Array>();
+  // Holding `value` keeps the source's later programs from overwriting it.
+  copy->ticket = launcher_.push_quietly([this, &source, value, copy] {
+    const Array& original = array(value.result().data);
+    source.launcher_.wait(original.ticket);
+    Outcome outcome;
+    try {
+      if (!original.failure.load()) copy->memory = target_.copy(value.shape(), original.memory);
+      copy->share.claim(target_.index, value.shape().bytes());
+    } catch (const std::exception&) {
+      outcome.failure = std::make_shared<Failure>(std::current_exception());
+    }
+    copy->failure = outcome.failure ? outcome.failure : original.failure.load();
+    return [this, outcome] { report(outcome); };
+  });
+  launcher_.wake();
+  return graph::data(value.shape(), copy);
+}
+
 graph::Value Device::upload_if_zeros(const graph::Value& value) {
   const bool is_zeros = inspect([&] {
     const graph::Node* node = &value.node();
@@ -80,8 +105,7 @@ graph::Value Device::upload_if_zeros(const graph::Value& value) {
   if (!is_zeros) return value;
   // This is no batch that the step will drop, so it does not count towards the limit on uploads.
   auto zeros = std::make_shared<Array>();
-  zeros->memory =
-      target_.upload(value.shape(), std::vector<std::byte>(value.shape().bytes()).data());
+  zeros->memory = target_.zeros(value.shape());
   zeros->share.claim(target_.index, value.shape().bytes());
   return graph::data(value.shape(), std::move(zeros));
 }
@@ -115,7 +139,7 @@ void Device::track(Lock lock, const std::shared_ptr<Holder>& holder, const graph
   if (std::exchange(holder->last_write_, ++writes_) == 0) written_.push_back(holder);
   loops_.on_write(holder->trail_, written.is_pending());
   if (spans::are_kept() && !recording_since_) recording_since_ = spans::Clock::now();
-  if (mode() == Mode::kWholeGraph) return;
+  if (mode() == Mode::kWholeGraph || Uncut::is_wanted()) return;
   if (mode() == Mode::kEager) {
     cut_all(std::move(lock), "eager mode");
   } else if (writes_ > limits_.writes || upload_bytes_ > limits_.upload_bytes ||
@@ -169,7 +193,8 @@ void Device::end_backward() {
 }
 
 void Device::release_memory() {
-  if (mode() != Mode::kWholeGraph) cut_all(Lock(mutex_), "a storage being freed");
+  if (target_.platform.cuts_to_free_memory() && mode() != Mode::kWholeGraph)
+    cut_all(Lock(mutex_), "a storage being freed");
 }
 
 void Device::submit_effects() { cut(Lock(mutex_), "collectives that others may wait for"); }
@@ -178,7 +203,13 @@ Device::HostTask Device::submit_host_task(std::function<void()> task) {
   submit_effects();
   auto packaged = std::make_shared<std::packaged_task<void()>>(std::move(task));
   std::shared_future<void> outcome = packaged->get_future();
-  return {launcher_.push([packaged] { (*packaged)(); }), std::move(outcome)};
+  const TaskQueue::Ticket ticket = launcher_.push_quietly([this, packaged] {
+    launcher_.wait_for_earlier_work();
+    (*packaged)();
+    return [] {};
+  });
+  launcher_.wake();
+  return {ticket, std::move(outcome)};
 }
 
 void Device::wait(const HostTask& task) {
@@ -237,7 +268,7 @@ std::vector<HostContents> Device::read(std::span<const graph::Value> values) {
     const auto& array = static_cast<const Array&>(*value.result().data);
     wait_for(array.ticket);
     raise_unseen_failure();
-    if (array.failure) array.failure->raise();
+    if (const std::shared_ptr<Failure> failure = array.failure) failure->raise();
     contents.emplace_back(array.memory, value.shape());
   }
   return contents;
@@ -283,8 +314,11 @@ int64_t Device::cut(Lock lock, const char* cause, graph::Values roots) {
   for (size_t i = 0; i < trace.outputs.size(); ++i)
     array(work->outputs[i]).bytes = trace.outputs[i].shape().bytes();
   // Pushing under the mutex keeps programs, and so collectives, in the order they were recorded.
-  const TaskQueue::Ticket ticket =
-      launcher_.push_quietly([this, program, work] { launch(program, *work); });
+  const TaskQueue::Ticket ticket = launcher_.push_quietly(
+      [this, program, work] {
+        return [this, program, work, finish = launch(program, *work)] { report(finish()); };
+      },
+      program);
   for (const auto& output : work->outputs) array(output).ticket = ticket;
   commit(trace, work->outputs);
   trace.outputs.clear();
@@ -333,30 +367,39 @@ bool Device::await_compile(const Program& program) const {
   }
 }
 
-void Device::launch(const std::shared_ptr<const Program>& program, Launch& launch) {
+Finish Device::launch(const std::shared_ptr<const Program>& program, Launch& launch) {
   if (launch.tier == Tier::kCompiled && !cancelled_)
     launch.tier = await_compile(*program) ? program->nearest_to(launch.tier) : Tier::kEvaluated;
   if (cancelled_) {
     const auto failure = std::make_shared<Failure>(std::make_exception_ptr(
         std::runtime_error("this value was never computed, because the process is exiting")));
     for (const auto& output : launch.outputs) array(output).failure = failure;
-    return;
+    return finished({});
   }
-  const std::shared_ptr<Peers> others = peers();
-  const Outcome outcome = Runner(target_, compiler_, others.get()).run(program, launch);
+  launcher_.wait_for_unshared_checks(*program);
+  return Runner(target_, compiler_, launcher_, peers()).start(program, launch);
+}
+
+void Device::report(const Outcome& outcome) {
   if (!outcome.failure && !outcome.effects_failure) return;
   Lock lock(mutex_);
   if (outcome.failure) failures_.push_back(outcome.failure);
   lock.unlock();
   if (!outcome.effects_failure) return;
   const std::string reason = outcome.effects_failure->message();
+  const std::shared_ptr<Peers> others = peers();
   others ? others->fail(reason) : on_effects_failure_(reason);
 }
 
 void Device::wait_for(TaskQueue::Ticket ticket) {
   launcher_.wait(ticket, [this] {
     if (check_interrupt_) check_interrupt_();
-    if (const std::shared_ptr<Peers> others = peers()) others->check_progress();
+    try {
+      if (const std::shared_ptr<Peers> others = peers()) others->check_progress();
+    } catch (const std::exception&) {
+      raise_unseen_failure();  // An earlier program's is the cause.
+      throw;
+    }
   });
 }
 

@@ -6,8 +6,8 @@
 
 #include <future>
 
-#include "runtime/compiler.h"
 #include "runtime/diagnosis/spans.h"
+#include "runtime/launch_queue.h"
 #include "runtime/loop_finder.h"
 #include "runtime/peers.h"
 
@@ -49,6 +49,20 @@ inline constexpr int kMostDevices = 128;
 // The mode of a device. Setting it does not start the runtime.
 std::atomic<Mode>& mode_of(int index);
 
+// While one exists, this thread's writes cut nothing.
+class Uncut {
+ public:
+  Uncut() { ++depth; }
+  Uncut(const Uncut&) = delete;
+  Uncut& operator=(const Uncut&) = delete;
+  ~Uncut() { --depth; }
+
+  static bool is_wanted() { return depth > 0; }
+
+ private:
+  static inline thread_local int depth = 0;
+};
+
 class Device {
  public:
   // Called on the launch thread when a failure keeps effects from running as they should.
@@ -65,6 +79,8 @@ class Device {
   void set_peers(std::shared_ptr<Peers> peers);
 
   graph::Value upload(graph::Shape shape, const void* row_major);
+  // Has `source` compute its `value`, and queues a copy of that. It waits for neither.
+  graph::Value copy_from(Device& source, const graph::Value& value);
 
   // If `value` is zeros that are yet to be computed, an upload of them. An optimizer's first step
   // then has the structure of the later ones.
@@ -115,7 +131,8 @@ class Device {
   // Marks the end of a backward pass that adds to gradients, and cuts at every second one. XLA
   // fuses a chain of sums, and would hold each pass's gradients until the last.
   void end_backward();
-  // Cuts, if the mode allows, so that what only pending nodes refer to can be freed.
+  // Cuts, if the platform needs it and the mode allows, so that what only pending nodes refer to
+  // can be freed.
   void release_memory();
 
   void submit_effects();
@@ -146,7 +163,8 @@ class Device {
   int64_t cut_all(Lock lock, const char* cause, graph::Values roots = {});
   int64_t cut(Lock lock, const char* cause, graph::Values roots = {});
   bool is_all_that_is_pending(const graph::Values& values);
-  void launch(const std::shared_ptr<const Program>& program, Launch& launch);
+  Finish launch(const std::shared_ptr<const Program>& program, Launch& launch);
+  void report(const Outcome& outcome);
   bool await_compile(const Program& program) const;
   void wait_for(TaskQueue::Ticket ticket);
   Mode mode() const { return mode_of(target_.index).load(std::memory_order_relaxed); }
@@ -176,7 +194,7 @@ class Device {
   // Set from an interrupt of the wait for a promoted program until the device is idle.
   std::atomic<bool> is_hurried_{false};
 
-  TaskQueue launcher_{"xla-launch"};
+  LaunchQueue launcher_{compiler_};
 };
 
 }  // namespace lockstep::runtime

@@ -3,6 +3,8 @@
 #pragma once
 
 #include <exception>
+#include <functional>
+#include <utility>
 
 #include "graph/operations.h"
 #include "runtime/memory.h"
@@ -26,8 +28,17 @@ class Executable {
     std::exception_ptr verdict;
   };
   struct Results {
+    // Returns when the run has ended, and throws if it has failed.
+    void wait() {
+      if (finish) broken_checks = std::exchange(finish, nullptr)();
+    }
+
+    // Later runs may take them at once.
     std::vector<Memory> outputs;
+    // Known after `wait`.
     std::vector<BrokenCheck> broken_checks;
+    // Empty if the run has ended.
+    std::function<std::vector<BrokenCheck>()> finish;
   };
 
   Executable() = default;
@@ -35,9 +46,10 @@ class Executable {
   Executable& operator=(const Executable&) = delete;
   virtual ~Executable() = default;
 
-  // Returns when the run has finished. Donated arguments are unusable afterwards. Thread-safe.
-  virtual Results run(const Target& target, std::span<Memory* const> arguments,
-                      std::span<const uint64_t> scalars) const = 0;
+  // It may return before the run has ended. Donated arguments are unusable afterwards. For
+  // `launch_id`, see pjrt::Executable::start. Thread-safe.
+  virtual Results start(const Target& target, std::span<Memory* const> arguments,
+                        std::span<const uint64_t> scalars, int launch_id) const = 0;
   // What a run allocates, or 0 if that is not known.
   virtual int64_t needed_bytes() const = 0;
   // Equal between processes whose executables may run native collectives together.

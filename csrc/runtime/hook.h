@@ -12,6 +12,9 @@ namespace lockstep::runtime {
 // While it is set, this thread records what any device can run.
 inline thread_local bool records_portably = false;
 
+// A platform that can run a graph without a compile would have to compile a loop.
+inline bool avoids_loops() { return !records_portably && !platform().suits_loops(); }
+
 // An empty or false result leaves the call to the portable code, and so must have recorded nothing.
 template <class Result, class... Parameters>
 class Hook<Result(Parameters...)> {

@@ -1,5 +1,7 @@
 #include "runtime/memory.h"
 
+#include <sys/mman.h>
+
 #include "runtime/target.h"
 
 namespace lockstep::runtime {
@@ -15,6 +17,16 @@ Memory Memory::on_host(int64_t bytes) {
     throw OutOfMemory("a value needs " + std::to_string(bytes) + " more bytes.");
   }
   memory.data_ = static_cast<std::byte*>(std::align(kAlignment, bytes, start, room));
+  return memory;
+}
+
+Memory Memory::hollow() {
+  constexpr size_t kBeyondAnyDevice = size_t{1} << 40;
+  static void* const zeros =
+      mmap(nullptr, kBeyondAnyDevice, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (zeros == MAP_FAILED) throw OutOfMemory("the process may not map 1 TB of addresses.");
+  Memory memory;
+  memory.data_ = static_cast<std::byte*>(zeros);
   return memory;
 }
 

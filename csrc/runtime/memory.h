@@ -26,10 +26,14 @@ class Memory {
   explicit Memory(pjrt::Buffer buffer) : buffer_(std::move(buffer)) {}
   // Its contents are undefined.
   static Memory on_host(int64_t bytes);
+  // As many zeros as anyone may read, which take no memory. No program may be given them.
+  static Memory hollow();
 
   // Null unless it is the host's. One thread may call `buffer` while others call these two.
   std::byte* host_data() const;
   void download(std::span<std::byte> row_major) const { buffer_.download(row_major); }
+  // It must be a buffer.
+  Memory copy_to(PJRT_Device* device) const { return Memory(buffer_.copy_to(device)); }
 
   // The first call settles the shape for good.
   const pjrt::Buffer& buffer(const Target& target, graph::Shape shape);

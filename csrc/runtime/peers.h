@@ -1,6 +1,8 @@
 // The other replicas, as a device that runs native collectives sees them.
 #pragma once
 
+#include <map>
+
 #include "runtime/program.h"
 
 namespace lockstep::runtime {
@@ -20,7 +22,7 @@ class Peers {
   // came with the same one, or null if only that collective is the same. Otherwise it throws.
   virtual std::shared_ptr<const Program> meet(const std::shared_ptr<const Program>& program,
                                               Runner& runner) = 0;
-  // The program that `meet` returned has ended.
+  // The earliest of the programs that `meet` has returned has ended. Another thread may call this.
   virtual void part() = 0;
 
   // For a thread that waits for the device. It throws if the launch thread will never return.
@@ -29,6 +31,15 @@ class Peers {
   // This replica will make no more calls.
   virtual void fail(const std::string& reason) = 0;
   virtual void leave() = 0;
+
+  // For the launch thread. All members launch the same programs together, and so count alike.
+  int next_launch_id(const graph::Ints& members) {
+    const size_t first = graph::KeyHash()(members);
+    return 1 + static_cast<int>((first + launch_counts_[members]++) % INT32_MAX);
+  }
+
+ private:
+  std::map<graph::Ints, size_t> launch_counts_;
 };
 
 }  // namespace lockstep::runtime

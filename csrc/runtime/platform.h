@@ -29,13 +29,22 @@ class Platform {
     return nullptr;
   }
 
-  // Makes a function runnable, by default with the plugin's compiler. That uses the next three.
+  // Makes a function runnable, by default with the plugin's compiler. That uses the next four.
   virtual std::unique_ptr<Executable> prepare(graph::Function function, const char* metric) const;
   // The passes, after which StableHLO has every node.
   virtual graph::Function lower(const graph::Function& function) const;
   virtual pjrt::Options compiler_options() const { return settings_.compiler_options; }
+  virtual bool tuples_arguments(size_t /*count*/) const { return false; }
   virtual pjrt::Executable compile(const std::string& stablehlo,
-                                   std::span<const int> replicas) const;
+                                   const pjrt::Launching& launching) const;
+
+  // Whether a program is launched while earlier ones run, so that the device need not wait for the
+  // host between them.
+  virtual bool queues_launches() const { return true; }
+  // Whether pending work must be cut for a storage's memory to come back. A compiler that plans the
+  // memory of a whole step needs no such help.
+  virtual bool cuts_to_free_memory() const { return false; }
+  virtual bool suits_loops() const { return true; }
 
   // The size of an array beyond which it could never be had.
   virtual uint64_t most_bytes() const { return UINT64_MAX; }
@@ -64,6 +73,8 @@ class Platform {
   const pjrt::Client& client() const { return *client_; }
   // Those of the whole job, in ascending order. A device's place here is its rank.
   const std::vector<int>& device_ids() const { return device_ids_; }
+  // See pjrt::Client::attribute_of.
+  std::string device_attribute(const std::string& name) const;
   const DiskCache& disk_cache() const { return settings_.disk_cache; }
   const Settings& settings() const { return settings_; }
 

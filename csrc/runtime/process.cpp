@@ -50,7 +50,8 @@ void start(const Settings& settings) {
   const std::scoped_lock lock(start_mutex);
   if (started != nullptr) return;
   const std::shared_ptr<const pjrt::Client> client = open_client(settings);
-  const auto own = platforms.find(client->platform());
+  const auto own =
+      platforms.find(settings.pretence ? settings.pretence->platform : client->platform());
   auto made = own != platforms.end() ? own->second(client, settings)
                                      : std::make_unique<Platform>(client, settings);
   if (settings.compiling == Compiling::kNever && !made->evaluates()) {

@@ -34,6 +34,24 @@ std::string signature(const graph::Node& node) {
          node.operands.front().shape().text();
 }
 
+std::shared_ptr<Failure> failure_among(const Launch& launch) {
+  for (const auto& argument : launch.arguments) {
+    if (std::shared_ptr<Failure> failure = array(argument).failure) return failure;
+  }
+  return nullptr;
+}
+
+// A run that was queued behind another is timed from the end of that one.
+void note_time(const Program& program, int device, spans::Clock::time_point start) {
+  thread_local spans::Clock::time_point last_end;
+  start = std::max(start, last_end);
+  last_end = spans::Clock::now();
+  metrics::sample("ExecuteTime",
+                  std::chrono::duration<double, std::nano>(last_end - start).count());
+  if (spans::are_kept())
+    spans::add({spans::Track::kDevice, device, "xla::run " + program.name(), start, last_end});
+}
+
 }  // namespace
 
 Launch Launch::of(graph::Trace& trace, Tier tier) {
@@ -57,6 +75,7 @@ void Program::compile(const Platform& platform) noexcept {
       signatures += signature(*call);
       if (!first_call_) first_call_ = {call->as<graph::op::Collective>(), hash(signatures), 0};
     }
+    has_checks_ = !find_checks(function).empty();
     compiled_ =
         platform.prepare(std::move(function), evaluator_ ? "BackgroundCompileTime" : "CompileTime");
     if (first_call_)
@@ -72,17 +91,15 @@ void Program::compile(const Platform& platform) noexcept {
 }
 
 bool Program::can_run(const Launch& launch) const {
-  return has(launch.tier) && std::ranges::none_of(launch.arguments, [](const auto& argument) {
-           return array(argument).failure != nullptr;
-         });
+  return has(launch.tier) && !failure_among(launch);
 }
 
-Outcome Program::run(const Target& target, const Launch& launch) const noexcept {
+Finish Program::start(const Target& target, const Launch& launch, int launch_id) const noexcept {
   try {
     if (!has(launch.tier)) throw std::runtime_error("it did not compile: " + compile_error_);
-    return execute(target, launch);
+    return execute(target, launch, launch_id);
   } catch (const std::exception& error) {
-    return fail(launch, cause_of(error, name(), has_effects()));
+    return finished(fail(launch, cause_of(error, name(), has_effects())));
   }
 }
 
@@ -91,9 +108,8 @@ Outcome Program::fail(const Launch& launch, std::exception_ptr error) const {
   return {failure, fail_all(launch, failure).effects_failure};
 }
 
-Outcome Program::execute(const Target& target, const Launch& launch) const {
-  const metrics::Timer timer("ExecuteTime");
-  const spans::Scope span(spans::Track::kDevice, target.index, "xla::run", name());
+Finish Program::execute(const Target& target, const Launch& launch, int launch_id) const {
+  const auto start = spans::Clock::now();
   if (launch.tier == Tier::kEvaluated) metrics::count("EvaluatedPrograms");
   std::list<Memory> stand_ins;
   std::vector<Memory*> arguments;
@@ -101,28 +117,44 @@ Outcome Program::execute(const Target& target, const Launch& launch) const {
   graph::Values parameters;
   for (size_t i = 0; i < launch.arguments.size(); ++i) {
     Array& argument = array(launch.arguments[i]);
-    if (!argument.failure) {
+    const std::shared_ptr<Failure> failure = argument.failure;
+    if (!failure || launch_id != 0) {
       arguments.push_back(&argument.memory);
       continue;
     }
     if (parameters.empty()) {
       // Peers must never be sent numbers that were computed from a stand-in.
-      if (has_effects()) return fail_all(launch, argument.failure);
+      if (has_effects()) return finished(fail_all(launch, failure));
       parameters = graph::decode(key_).parameters;
     }
-    const std::vector<std::byte> zeros(parameters[i].shape().bytes());
-    arguments.push_back(
-        &stand_ins.emplace_back(target.upload(parameters[i].shape(), zeros.data())));
+    arguments.push_back(&stand_ins.emplace_back(target.zeros(parameters[i].shape())));
   }
 
-  auto [outputs, broken_checks] = executable(launch.tier)->run(target, arguments, launch.scalars);
+  const auto results = std::make_shared<Executable::Results>(
+      executable(launch.tier)->start(target, arguments, launch.scalars, launch_id));
   for (size_t i = 0; i < launch.outputs.size(); ++i) {
     Array& output = array(launch.outputs[i]);
-    output.memory = std::move(outputs[i]);
+    output.memory = std::move(results->outputs[i]);
     output.share.claim(target.index, output.bytes);
   }
-  if (stand_ins.empty() && broken_checks.empty()) return {};
-  return poison_dependents(launch, broken_checks);
+  return [this, &launch, results, start, device = target.index] {
+    Outcome outcome = finish(launch, *results);
+    note_time(*this, device, start);
+    return outcome;
+  };
+}
+
+Outcome Program::finish(const Launch& launch, Executable::Results& results) const noexcept {
+  const std::shared_ptr<Failure> earlier = failure_among(launch);
+  try {
+    results.wait();
+    if (earlier && has_effects()) return fail_all(launch, earlier);
+    if (!earlier && results.broken_checks.empty()) return {};
+    return poison_dependents(launch, results.broken_checks);
+  } catch (const std::exception& error) {
+    return earlier ? fail_all(launch, earlier)
+                   : fail(launch, cause_of(error, name(), has_effects()));
+  }
 }
 
 bool Program::has_effects() const {
@@ -140,7 +172,7 @@ Outcome Program::poison_dependents(const Launch& launch,
   std::vector<const graph::Node*> sources;
   std::vector<std::shared_ptr<Failure>> failures;
   for (size_t i = 0; i < launch.arguments.size(); ++i) {
-    if (const auto& failure = array(launch.arguments[i]).failure) {
+    if (const std::shared_ptr<Failure> failure = array(launch.arguments[i]).failure) {
       sources.push_back(&function.parameters[i].node());
       failures.push_back(failure);
     }
@@ -160,8 +192,11 @@ Outcome Program::poison_dependents(const Launch& launch,
   const graph::Ints dependents = find_dependents(function, sources);
   for (size_t i = 0; i < dependents.size(); ++i) {
     if (dependents[i] < 0) continue;
-    (i < launch.outputs.size() ? array(launch.outputs[i]).failure : outcome.effects_failure) =
-        failures[dependents[i]];
+    if (i < launch.outputs.size()) {
+      array(launch.outputs[i]).failure = failures[dependents[i]];
+    } else {
+      outcome.effects_failure = failures[dependents[i]];
+    }
   }
   return outcome;
 }

@@ -29,6 +29,13 @@ struct Outcome {
   std::shared_ptr<Failure> effects_failure;
 };
 
+// Waits for a run to end, and never throws. The program and the launch must live until then.
+using Finish = std::function<Outcome()>;
+
+inline Finish finished(Outcome outcome) {
+  return [outcome = std::move(outcome)] { return outcome; };
+}
+
 // The first native collective of a program.
 struct FirstCall : graph::op::Collective {
   // These are equal between processes if the calls are, and if the whole programs are.
@@ -61,12 +68,14 @@ class Program {
   Tier nearest_to(Tier tier) const { return evaluator_ && !has(tier) ? Tier::kEvaluated : tier; }
   int64_t needed_bytes(Tier tier) const { return has(tier) ? executable(tier)->needed_bytes() : 0; }
   const std::optional<FirstCall>& first_call() const { return first_call_; }
+  bool has_checks() const { return has_checks_; }
   // Whether a program with effects would be launched at all.
   bool can_run(const Launch& launch) const;
 
   // Fills in every output with a buffer or a failure. Only the outputs that depend on a poisoned
-  // argument or a bad index are poisoned.
-  Outcome run(const Target& target, const Launch& launch) const noexcept;
+  // argument or a bad index are poisoned, and runs are finished in the order of their starts. With
+  // a `launch_id`, other replicas count on this launch, so a late failure does not stop it.
+  Finish start(const Target& target, const Launch& launch, int launch_id = 0) const noexcept;
 
   // Poisons every output, with a new error or with one that has been reported already.
   Outcome fail(const Launch& launch, std::exception_ptr error) const;
@@ -76,7 +85,8 @@ class Program {
   std::atomic<TaskQueue::Ticket> compile_ticket{0};
 
  private:
-  Outcome execute(const Target& target, const Launch& launch) const;
+  Finish execute(const Target& target, const Launch& launch, int launch_id) const;
+  Outcome finish(const Launch& launch, Executable::Results& results) const noexcept;
   Outcome poison_dependents(const Launch& launch,
                             std::span<const Executable::BrokenCheck> broken_checks) const;
   const Executable* executable(Tier tier) const {
@@ -91,6 +101,7 @@ class Program {
   std::unique_ptr<Executable> compiled_;
   std::string compile_error_;
   std::optional<FirstCall> first_call_;
+  bool has_checks_ = false;
 };
 
 }  // namespace lockstep::runtime

@@ -40,36 +40,45 @@ void hand_over(const Value& computed, const std::shared_ptr<graph::Data>& output
   Array& source = array(computed.result().data);
   array(output).memory = std::move(source.memory);
   array(output).share.claim(device, array(output).bytes);
-  array(output).failure = source.failure;
+  array(output).failure = source.failure.load();
 }
 
 }  // namespace
 
-Outcome Runner::run(const std::shared_ptr<const Program>& program, const Launch& launch) noexcept {
+Finish Runner::start(const std::shared_ptr<const Program>& program, const Launch& launch) noexcept {
   try {
-    if (!target_.has_room(program->needed_bytes(launch.tier))) return salvage(*program, launch);
-    usage::note_run(target_.index, program->needed_bytes(launch.tier));
+    const int64_t needed = program->needed_bytes(launch.tier);
+    if (!target_.has_room(needed)) {
+      queue_.wait_for_earlier_work();
+      if (!target_.has_room(needed)) return finished(salvage(*program, launch));
+    }
+    usage::note_run(target_.index, needed);
     target_.platform.before_allocating();
-    if (launch.tier == Tier::kEvaluated || !program->first_call())
-      return program->run(target_, launch);
-    const std::optional<Outcome> outcome = run_together(program, launch);
-    return outcome ? *outcome : run_call_by_call(*program, launch);
+    if (launch.tier == Tier::kEvaluated) return program->start(target_, launch);
+    if (!program->first_call()) return program->start(target_, launch);
+    if (Finish together = start_together(program, launch)) return together;
+    return finished(run_call_by_call(*program, launch));
   } catch (const std::exception&) {
-    return program->fail(launch, std::current_exception());
+    return finished(program->fail(launch, std::current_exception()));
   }
 }
 
-std::vector<uint64_t> Runner::gather(const graph::Ints& members, std::span<const uint64_t> words) {
-  const graph::Shape row(graph::DType::kU64, {1, std::ssize(words)});
+Runner::Gathering Runner::start_gather(const graph::Ints& members,
+                                       std::span<const uint64_t> words) {
+  // As 32-bit words, which every interconnect can move.
+  const graph::Shape row(graph::DType::kU32, {1, 2 * std::ssize(words)});
   const auto own = std::make_shared<Array>();
   own->memory = target_.upload(row, words.data());
-  const auto [program, launch] = prepare_alone({.members = members}, data(row, own));
-  if (const Outcome outcome = program->run(target_, launch); outcome.failure)
-    std::rethrow_exception(outcome.failure->error);
-  const graph::Shape table(row.dtype(), {std::ssize(members), std::ssize(words)});
-  const HostContents contents(array(launch.outputs.front()).memory, table);
-  const auto* first = reinterpret_cast<const uint64_t*>(contents.data());
-  return {first, first + table.size()};
+  const auto work = std::make_shared<Prepared>(prepare_alone({.members = members}, data(row, own)));
+  const graph::Shape table(row.dtype(), {std::ssize(members), row.size()});
+  return [work, table,
+          finish = work->program->start(target_, work->launch, peers_->next_launch_id(members))] {
+    if (const Outcome outcome = finish(); outcome.failure)
+      std::rethrow_exception(outcome.failure->error);
+    const HostContents contents(array(work->launch.outputs.front()).memory, table);
+    const auto* first = reinterpret_cast<const uint64_t*>(contents.data());
+    return std::vector(first, first + (table.size() / 2));
+  };
 }
 
 Runner::Prepared Runner::prepare(std::span<const Value> roots) {
@@ -93,27 +102,31 @@ void Runner::compute(std::span<const Value> values, Outcome& outcome) {
   std::ranges::copy_if(values, std::back_inserter(pending), &Value::is_pending);
   if (pending.empty()) return;
   const auto [program, launch] = prepare(pending);
-  const Outcome piece = run(program, launch);
+  const Outcome piece = start(program, launch)();
   if (!outcome.failure) outcome.failure = piece.failure;
 }
 
-// Nothing, if the members came with different programs.
-std::optional<Outcome> Runner::run_together(const std::shared_ptr<const Program>& program,
-                                            const Launch& launch) {
+// Empty if the members came with different programs.
+Finish Runner::start_together(const std::shared_ptr<const Program>& program, const Launch& launch) {
   // This fails without launching, and the members must not be left inside the plugin.
-  if (!program->can_run(launch)) return program->run(target_, launch);
+  if (!program->can_run(launch)) return program->start(target_, launch);
   if (peers_ == nullptr)
     throw std::runtime_error("a collective outlived the replicas that made it");
   const std::shared_ptr<const Program> agreed = peers_->meet(program, *this);
-  if (!agreed) return std::nullopt;
-  Outcome outcome = agreed->run(target_, launch);
-  peers_->part();
-  return outcome;
+  if (!agreed) return nullptr;
+  const int launch_id = peers_->next_launch_id(program->first_call().value().members);
+  return [agreed, peers = peers_, finish = agreed->start(target_, launch, launch_id)] {
+    Outcome outcome = finish();
+    peers->part();
+    return outcome;
+  };
 }
 
 // For members that compute different things, or that cut in different places.
 Outcome Runner::run_call_by_call(const Program& program, const Launch& launch) {
   metrics::count("SplitAtCollectives");
+  is_splitting_ = true;
+  queue_.wait_for_earlier_work();
   const graph::Function function = unfold(program, launch);
   Outcome outcome;
   // Each is kept alive by the token that the next one takes.
@@ -122,12 +135,12 @@ Outcome Runner::run_call_by_call(const Program& program, const Launch& launch) {
     compute({&operand, 1}, outcome);
     const auto [alone, work] = prepare_alone(node->as<graph::op::Collective>(), operand);
     // A member that comes with a whole program learns in the first meeting that it must split it.
-    std::optional<Outcome> call = run_together(alone, work);
-    if (!call) call = run_together(alone, work);
-    graph::expect(call.has_value(), "equal collectives make equal programs");
-    if (call->effects_failure) {
-      program.fail_all(launch, call->effects_failure);
-      return {outcome.failure ? outcome.failure : call->failure, call->effects_failure};
+    Finish finish = start_together(alone, work);
+    if (!finish) finish = start_together(alone, work);
+    graph::expect(finish != nullptr, "equal collectives make equal programs");
+    if (const Outcome call = finish(); call.effects_failure) {
+      program.fail_all(launch, call.effects_failure);
+      return {outcome.failure ? outcome.failure : call.failure, call.effects_failure};
     }
     if (graph::Result& result = node->results().front(); result.references > 0)
       result.data = work.outputs.front();

@@ -12,6 +12,15 @@ namespace lockstep::runtime {
 // Which programs are compiled, on a platform that can also evaluate them.
 enum class Compiling : uint8_t { kAlways, kWhenEarned, kNever };
 
+// Has programs recorded for devices that are not there; see pretence.h.
+struct Pretence {
+  // As their plugin would answer.
+  std::string platform;
+  std::map<std::string, std::string> device_attributes;
+  // In the whole job, of which this process has the first.
+  int device_count;
+};
+
 // torch_xla/_device/start.py reads these once, when the runtime starts.
 struct Settings {
   std::string plugin_path;
@@ -27,6 +36,9 @@ struct Settings {
   // Whether a step's bits must not depend on what the process has run before, as they would if it
   // changed tiers. It is called with locks held.
   std::function<bool()> needs_steady_bits = [] { return false; };
+  // Whether the user has asked for deterministic algorithms. Any thread may call it.
+  std::function<bool()> is_deterministic = [] { return false; };
+  std::optional<Pretence> pretence;
 };
 
 // Programs set these three around a part of their work, so each is looked up where it applies. A

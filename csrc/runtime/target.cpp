@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "runtime/pretence.h"
+
 namespace lockstep::runtime {
 namespace {
 
@@ -12,6 +14,10 @@ constexpr graph::DTypeTable<PJRT_Buffer_Type> kBufferTypes{
     {kU16, PJRT_Buffer_Type_U16},   {kU32, PJRT_Buffer_Type_U32},   {kU64, PJRT_Buffer_Type_U64},
     {kF16, PJRT_Buffer_Type_F16},   {kBF16, PJRT_Buffer_Type_BF16}, {kF32, PJRT_Buffer_Type_F32},
     {kF64, PJRT_Buffer_Type_F64},   {kC64, PJRT_Buffer_Type_C64},   {kC128, PJRT_Buffer_Type_C128}};
+
+bool stays_hollow(const Platform& platform, graph::Shape shape) {
+  return platform.settings().pretence && pretence::is_hollow(shape);
+}
 
 }  // namespace
 
@@ -26,6 +32,7 @@ Target::Target(const Platform& platform, int index)
           platform.device_ids().begin())) {}
 
 Memory Target::upload(graph::Shape shape, const void* row_major) const {
+  if (stays_hollow(platform, shape)) return Memory::hollow();
   platform.before_allocating();
   if (!platform.evaluates())
     return Memory(
@@ -33,6 +40,16 @@ Memory Target::upload(graph::Shape shape, const void* row_major) const {
   Memory memory = Memory::on_host(shape.bytes());
   std::copy_n(static_cast<const std::byte*>(row_major), shape.bytes(), memory.host_data());
   return memory;
+}
+
+Memory Target::zeros(graph::Shape shape) const {
+  if (stays_hollow(platform, shape)) return Memory::hollow();
+  return upload(shape, std::vector<std::byte>(shape.bytes()).data());
+}
+
+Memory Target::copy(graph::Shape shape, const Memory& of_another_device) const {
+  return platform.evaluates() ? upload(shape, of_another_device.host_data())
+                              : of_another_device.copy_to(device);
 }
 
 }  // namespace lockstep::runtime

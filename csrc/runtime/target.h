@@ -15,6 +15,8 @@ struct Target {
   Target(const Platform& platform, int index);
 
   Memory upload(graph::Shape shape, const void* row_major) const;
+  Memory zeros(graph::Shape shape) const;
+  Memory copy(graph::Shape shape, const Memory& of_another_device) const;
   bool has_room(int64_t bytes) const {
     return bytes < kSurelyFits || platform.has_room(device, bytes);
   }

@@ -3,6 +3,7 @@
 #include <unordered_map>
 
 #include "graph/builder.h"
+#include "stablehlo/scopes.h"
 #include "stablehlo/syntax.h"
 
 namespace lockstep::stablehlo {
@@ -50,25 +51,42 @@ class Printer {
   }
 
   string body(const Function& function, const string& terminator) {
-    string text;
-    for (const Node* node : function.nodes()) {
-      if (node->op != Op::kParameter) text += operation(*node);
-    }
-    return text + "  \"" + terminator + "\"(" + names(function.outputs) + ") : (" +
-           types(function.outputs) + ") -> ()\n";
+    return block(scopes_of(function), nullptr, function.outputs, terminator);
   }
 
-  string operation(const Node& node) {
+  string block(const Scopes& scopes, const Node* start, const Values& outputs,
+               const string& terminator) {
+    string text;
+    if (const auto scope = scopes.find(start); scope != scopes.end()) {
+      for (const Node* node : scope->second) text += operation(scopes, *node);
+    }
+    return text + "  \"" + terminator + "\"(" + names(outputs) + ") : (" + types(outputs) +
+           ") -> ()\n";
+  }
+
+  string loop_body(const Scopes& scopes, const Node& end) {
+    const string carried = listed(start_of(end).results(), [&](const Result& value) {
+      return define(value) + ": " + type(value.shape);
+    });
+    const Values next(end.operands.begin() + 1, end.operands.end());
+    return "{ ^bb0(" + carried + "):\n" + block(scopes, &start_of(end), next, "stablehlo.return") +
+           "  }";
+  }
+
+  string operation(const Scopes& scopes, const Node& node) {
     const auto [op, attributes, region] = syntax(node);
+    const bool is_loop = node.op == Op::kLoopEnd;
+    const Values& operands = is_loop ? start_of(node).operands : node.operands;
     string text = "  " +
                   listed(node.results(), [&](const Result& value) { return define(value); }) +
-                  " = \"" + op + "\"(" + names(node.operands) + ")";
+                  " = \"" + op + "\"(" + names(operands) + ")";
     if (!region.outputs.empty()) {
       text += " ({ ^bb0(" + parameters(region, {}) + "):\n";
-      text += body(region, "stablehlo.return") + "  })";
+      text += body(region, "stablehlo.return") + "  }";
+      text += is_loop ? ", " + loop_body(scopes, node) + ")" : ")";
     }
     if (!attributes.empty()) text += " {" + attributes + "}";
-    return text + " : (" + types(node.operands) + ") -> (" +
+    return text + " : (" + types(operands) + ") -> (" +
            listed(node.results(), [](const Result& value) { return type(value.shape); }) + ")\n";
   }
 

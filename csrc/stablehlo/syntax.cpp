@@ -4,6 +4,8 @@
 #include <array>
 #include <bit>
 #include <charconv>
+#include <iomanip>
+#include <sstream>
 
 #include "graph/arithmetic.h"
 
@@ -70,17 +72,20 @@ const char* spelling(Direction direction) {
   return nullptr;
 }
 
-// This keeps f32 products in f32 on accelerators, as eager does by default.
-constexpr const char* kFullPrecision =
-    ", precision_config = [#stablehlo<precision HIGHEST>, #stablehlo<precision HIGHEST>]";
+string precision_attribute(Precision precision) {
+  constexpr std::array kSpellings{"HIGHEST", "HIGH", "DEFAULT"};
+  const string each =
+      "#stablehlo<precision " + string(kSpellings.at(static_cast<size_t>(precision))) + ">";
+  return ", precision_config = [" + each + ", " + each + "]";
+}
 
 string dot_attributes(const Node& node) {
-  const auto [batch_rank, left_dim, right_dim] = node.as<op::Dot>();
+  const auto [batch_rank, left_dim, right_dim, precision] = node.as<op::Dot>();
   const string batch = list(range(0, batch_rank));
   return "dot_dimension_numbers = #stablehlo.dot<lhs_batching_dimensions = " + batch +
          ", rhs_batching_dimensions = " + batch + ", lhs_contracting_dimensions = [" +
          to_string(left_dim) + "], rhs_contracting_dimensions = [" + to_string(right_dim) + "]>" +
-         kFullPrecision;
+         precision_attribute(precision);
 }
 
 int64_t dilated(int64_t size, int64_t dilation) { return ((size - 1) * dilation) + 1; }
@@ -108,7 +113,8 @@ string convolution_attributes(const Node& node) {
          to_string(dims.size()) + "x2xi64>, lhs_dilation = " + array(window.first_dilation) +
          ", rhs_dilation = " + array(window.second_dilation) +
          ", feature_group_count = " + i64(is_weight ? 1 : window.groups) +
-         ", batch_group_count = " + i64(is_weight ? window.groups : 1) + kFullPrecision;
+         ", batch_group_count = " + i64(is_weight ? window.groups : 1) +
+         precision_attribute(window.precision);
 }
 
 Ints sorted(IntSpan given) {
@@ -145,6 +151,23 @@ string row_major_layout(Shape shape) {
          to_string(shape.rank()) + "xindex>";
 }
 
+string layout_attributes(const Node& node) {
+  return ", operand_layouts = [" +
+         listed(node.operands, [](const Value& value) { return row_major_layout(value.shape()); }) +
+         "], result_layouts = [" +
+         listed(node.results(), [](const Result& value) { return row_major_layout(value.shape); }) +
+         "]";
+}
+
+// Only this version of the call takes a text as its configuration.
+string plugin_call_attributes(const Node& node) {
+  const auto [target, configuration] = node.as<op::PluginCall>();
+  std::ostringstream text;
+  text << "call_target_name = " << std::quoted(target)
+       << ", api_version = 2 : i32, backend_config = " << std::quoted(configuration);
+  return text.str() + layout_attributes(node);
+}
+
 string custom_call_attributes(const Node& node) {
   const auto [target, in_place, parameters] = node.as<op::CustomCall>();
   const string aliases = listed(range(0, in_place), [&](int64_t index) {
@@ -155,11 +178,7 @@ string custom_call_attributes(const Node& node) {
   return "call_target_name = \"" + string(target) + "\", api_version = 4 : i32" +
          ", backend_config = {" + (parameters.empty() ? "" : "parameters = " + array(parameters)) +
          "}, has_side_effect = " + (node.has_effect() ? "true" : "false") +
-         ", operand_layouts = [" +
-         listed(node.operands, [](const Value& value) { return row_major_layout(value.shape()); }) +
-         "], result_layouts = [" +
-         listed(node.results(), [](const Result& value) { return row_major_layout(value.shape); }) +
-         "], output_operand_aliases = [" + aliases + "]";
+         layout_attributes(node) + ", output_operand_aliases = [" + aliases + "]";
 }
 
 Function combining(std::optional<Combiner> combiner, DType dtype) {
@@ -181,13 +200,27 @@ Function comparator(const Node& sort) {
   return {.parameters = pairs, .outputs = {before}};
 }
 
+Function loop_condition(const Node& end) {
+  const auto [most_passes, has_condition] = end.as<op::LoopEnd>();
+  Values carried;
+  for (const Result& result : end.results()) carried.push_back(parameter(result.shape));
+  const Value has_passes = carried.front() < integer_constant(DType::kI64, most_passes);
+  return {.parameters = carried, .outputs = {has_condition ? has_passes & carried[1] : has_passes}};
+}
+
+string matrix(IntSpan numbers, int64_t columns) {
+  const int64_t rows = std::ssize(numbers) / columns;
+  const auto row = [&](int64_t i) { return list(numbers.subspan(i * columns, columns)); };
+  return "dense<[" + listed(range(0, rows), row) + "]> : " + type({DType::kI64, {rows, columns}});
+}
+
 // With no channel, a collective runs among the replicas.
 Syntax collective_syntax(const Node& node) {
   using enum op::Collective::Kind;
   const auto call = node.as<op::Collective>();
   const int64_t count = std::ssize(call.members);
-  const string groups = "replica_groups = dense<[" + list(range(0, count)) + "]> : tensor<1x" +
-                        to_string(count) + "xi64>";
+  const Ints replicas = call.groups.empty() ? range(0, count) : call.groups;
+  const string groups = "replica_groups = " + matrix(replicas, count);
   const DType dtype = node.operands.front().dtype();
   const Function region = combining(call.combiner, dtype);
   switch (call.kind) {
@@ -201,11 +234,8 @@ Syntax collective_syntax(const Node& node) {
                                           ", split_count = " + i64(count)};
     case kPermute: break;
   }
-  const int64_t pairs = std::ssize(call.pairs) / 2;
-  const auto pair = [&](int64_t i) { return list(IntSpan(call.pairs).subspan(2 * i, 2)); };
-  return {"stablehlo.collective_permute", "source_target_pairs = dense<[" +
-                                              listed(range(0, pairs), pair) + "]> : tensor<" +
-                                              to_string(pairs) + "x2xi64>"};
+  return {"stablehlo.collective_permute",
+          "source_target_pairs = " + matrix(pick(replicas, call.pairs), 2)};
 }
 
 }  // namespace
@@ -275,11 +305,14 @@ Syntax syntax(const Node& node) {
                   ", unit_diagonal = " + (has_unit_diagonal ? "true" : "false")};
     }
     case Op::kBarrier: return {"stablehlo.optimization_barrier"};
+    case Op::kLoopEnd: return {"stablehlo.while", "", loop_condition(node)};
+    case Op::kPluginCall: return {"stablehlo.custom_call", plugin_call_attributes(node)};
     case Op::kCustomCall: return {"stablehlo.custom_call", custom_call_attributes(node)};
     case Op::kCollective: return collective_syntax(node);
     case Op::kData:
     case Op::kScalar:
     case Op::kParameter:
+    case Op::kLoopStart:
     case Op::kCheck: break;
   }
   expect(false, "passes remove the nodes that StableHLO lacks", {result});

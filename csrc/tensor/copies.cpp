@@ -85,7 +85,7 @@ void upload(const Tensor& self, const Tensor& source) {
         broadcast(owner_of(self).upload(shape_of(host), host.const_data_ptr()), target.sizes()));
 }
 
-void copy_on_device(const Tensor& self, const Tensor& source) {
+void copy_on_devices(const Tensor& self, const Tensor& source) {
   at::assert_no_partial_overlap(self, source);
   if (self.dtype() != source.dtype() &&
       !(find_dtype(self.scalar_type()) && find_dtype(source.scalar_type()))) {
@@ -95,7 +95,9 @@ void copy_on_device(const Tensor& self, const Tensor& source) {
   if (source.is_complex() && !self.is_complex() && self.scalar_type() != at::kBool) {
     TORCH_WARN_ONCE("Casting complex values to real discards the imaginary part");
   }
-  write(self, broadcast(convert(read(source), dtype_of(self)), self.sizes()));
+  Value value = read(source);
+  if (source.device() != self.device()) value = owner_of(self).copy_from(owner_of(source), value);
+  write(self, broadcast(convert(value, dtype_of(self)), self.sizes()));
 }
 
 Tensor& copy(Tensor& self, const Tensor& source, bool /*non_blocking*/) {
@@ -108,8 +110,8 @@ Tensor& copy(Tensor& self, const Tensor& source, bool /*non_blocking*/) {
   if (source._is_zerotensor()) return self.zero_();
   if (!self.is_xla()) {
     visit_on_host(source, [&](size_t /*index*/, const Tensor& view) { self.copy_(view); });
-  } else if (source.device() == self.device()) {
-    copy_on_device(self, source);
+  } else if (source.is_xla()) {
+    copy_on_devices(self, source);
   } else {
     upload(self, source);
   }

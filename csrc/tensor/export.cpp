@@ -83,8 +83,10 @@ void run_stablehlo(const std::string& text, at::TensorList inputs, at::TensorLis
     arguments.push_back(target.upload(shape, input.contiguous().const_data_ptr()));
     handles.push_back(arguments.back().buffer(target, shape).get());
   }
-  const std::vector<pjrt::Buffer> results =
-      target.platform.compile(text, {}).run(target.device, handles);
+  const pjrt::Executable executable = target.platform.compile(text, {});
+  const pjrt::Executable::Run run = executable.start(target.device, handles);
+  run.wait();
+  const std::vector<pjrt::Buffer>& results = run.outputs;
   TORCH_CHECK_VALUE(results.size() == outputs.size(), "the StableHLO has ", results.size(),
                     " results, but its signature lists ", outputs.size());
   for (size_t i = 0; i < results.size(); ++i) {

@@ -104,13 +104,20 @@ at::Generator new_generator(c10::DeviceIndex index) { return at::make_generator<
 uint64_t state_of(const at::Generator& generator) { return reserve(generator, 0); }
 
 graph::Value random_bits(graph::IntSpan dims, const std::optional<at::Generator>& generator) {
-  constexpr auto kU64 = graph::DType::kU64;
-  const auto number = [](uint64_t bits) {
-    return graph::integer_constant(kU64, std::bit_cast<int64_t>(bits));
-  };
   const int64_t count = graph::product(dims);
-  const graph::Value first = graph::scalar(kU64, reserve(generator, count) + kStep);
-  return reshape(mix(first + graph::iota({kU64, {count}}, 0) * number(kStep), number), dims);
+  const graph::Value reserved = reserve_random_bits(count, generator);
+  return reshape(random_bits_at(reserved, graph::iota({reserved.dtype(), {count}}, 0)), dims);
+}
+
+graph::Value reserve_random_bits(int64_t count, const std::optional<at::Generator>& generator) {
+  return graph::scalar(graph::DType::kU64, reserve(generator, count) + kStep);
+}
+
+graph::Value random_bits_at(const graph::Value& reserved, const graph::Value& places) {
+  const auto number = [](uint64_t bits) {
+    return graph::integer_constant(graph::DType::kU64, std::bit_cast<int64_t>(bits));
+  };
+  return mix(reserved + places * number(kStep), number);
 }
 
 at::Generator cpu_generator_from(const std::optional<at::Generator>& generator) {

@@ -1,11 +1,7 @@
 """Replicas as threads, which run StableHLO's own collectives."""
 
-import concurrent.futures
 import contextlib
-import multiprocessing
-import os
 import re
-import signal
 import threading
 import time
 from pathlib import Path
@@ -20,6 +16,7 @@ import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
 from collectives.test_collective_table import check_table
+from ranks import in_process
 from torch_xla._internal.pjrt import spawn_threads
 from torch_xla._job import membership, threads
 from torch_xla.debug import metrics
@@ -27,22 +24,6 @@ from torch_xla.distributed.parallel_loader import MpDeviceLoader, ParallelLoader
 
 # Replicas in different processes meet on their devices. Threads can be made to as well.
 MEETINGS = pytest.mark.parametrize("on_device", [False, True], ids=["in memory", "on the device"])
-
-
-def in_process(fn, *args, devices, **variables):
-    context = multiprocessing.get_context("forkserver")
-    variables = {"CPU_NUM_DEVICES": str(devices), "LOCKSTEP_TIMEOUT": "120"} | variables
-    with concurrent.futures.ProcessPoolExecutor(1, context, _set, (variables,)) as pool:
-        child = pool.submit(os.getpid).result()
-        try:
-            return pool.submit(fn, *args).result()
-        except pytest.fail.Exception:  # The test's time is up, and the pool would wait for ever.
-            os.kill(child, signal.SIGKILL)
-            raise
-
-
-def _set(variables):
-    os.environ.update(variables)
 
 
 def run(fn, count, *args, on_device=False, **variables):

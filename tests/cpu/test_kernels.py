@@ -11,25 +11,9 @@ import torch.nn.functional as F
 from torch.autograd import forward_ad
 
 import torch_xla
-from models import assert_as_eager, compiles, loss_of, mlp, randn
+from models import assert_as_eager, assert_differentiates, compiles, loss_of, mlp, randn
 
 pytestmark = pytest.mark.usefixtures("no_fallback")
-
-
-def assert_differentiates(cases, tolerance=2e-4):
-    """Each case is a function and its inputs."""
-
-    def program(device):
-        results = []
-        for function, *inputs in cases:
-            leaves = [x.to(device, copy=True).requires_grad_() for x in inputs]
-            output = function(*leaves)
-            slope = randn(*output.shape, seed=9).to(output)
-            results.append([output, *torch.autograd.grad(output, leaves, slope)])
-        torch_xla.sync()
-        return results
-
-    assert_as_eager(program, tolerance)
 
 
 def with_options(function, *args, **kwargs):

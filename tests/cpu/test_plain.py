@@ -27,6 +27,7 @@ def assert_no_host_call(folder):
         "ops/test_opinfo.py",
         "cpu/test_kernels.py ops/test_training.py ops/test_precision.py ops/test_extremes.py",
         "ops/test_long_tail.py",
+        "ops/test_attention.py ops/test_loops.py ops/test_speech_and_bags.py",
     ],
 )
 def test_the_op_suite_without_kernels(tmp_path, files):

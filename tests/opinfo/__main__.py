@@ -4,17 +4,21 @@ import argparse
 import concurrent.futures
 import multiprocessing
 import os
+import random
 import re
 import sys
+import time
 from pathlib import Path
 
 import torch_xla
 from opinfo import checks, exceptions, report
 
 
-def outcomes_of(name, chosen, limit):
+def outcomes_of(name, chosen, limit, end):
     outcomes = {}
     for check in chosen:
+        if time.monotonic() > end:
+            break
         try:
             fallbacks = checks.run_check(name, check, limit)
             outcomes[check] = ("fallback", " ".join(fallbacks)) if fallbacks else ("lowered", "")
@@ -33,15 +37,20 @@ def main():
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--verbose", action="store_true", help="also list the fallbacks")
     parser.add_argument("--reference", default="cpu", help="eager's device")
+    parser.add_argument("--minutes", type=float, help="tries ops in a shuffled order for so long")
     args = parser.parse_args()
+    checks.torch.backends.cudnn.allow_tf32 = False  # The tolerances are float32's.
     checks.reference = args.reference
 
     comparable = [name for name in checks.OPS if name not in exceptions.NOT_COMPARABLE]
     names = [name for name in comparable if re.search(args.ops, name)]
+    if args.minutes:
+        random.Random(0).shuffle(names)
+    options = args.checks, args.samples, time.monotonic() + 60 * (args.minutes or float("inf"))
     results, surprises = {}, 0
     forking = multiprocessing.get_context("fork")
     with concurrent.futures.ProcessPoolExecutor(args.jobs, forking) as pool:
-        jobs = {name: pool.submit(outcomes_of, name, args.checks, args.samples) for name in names}
+        jobs = {name: pool.submit(outcomes_of, name, *options) for name in names}
         for name, job in jobs.items():
             results[name] = job.result()
             for check, (verdict, detail) in results[name].items():

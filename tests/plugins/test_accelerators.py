@@ -28,8 +28,8 @@ def assert_trained(output, index_of):
     assert output.count("sum [3.0, 3.0, 3.0] CUDA xla:0 2") == 2
     for rank in range(2):
         assert (
-            f"client: exchange=01 right memory_fraction=0.95 node_id={rank} num_nodes=2 "
-            f"preallocate=false visible_devices=[{index_of(rank)}]\n"
+            f"client: exchange=01 right memory_fraction=0.9 node_id={rank} num_nodes=2 "
+            f"preallocate=true visible_devices=[{index_of(rank)}]\n"
         ) in output
 
 

@@ -56,6 +56,7 @@ def machine(tmp_path, monkeypatch):
         address = {"GCE_METADATA_HOST": f"127.0.0.1:{server.server_port}", "PJRT_DEVICE": "TPU"}
         monkeypatch.setattr(os, "environ", os.environ | address)
         monkeypatch.setattr(tpu, "PCI_DEVICES", sysfs)
+        monkeypatch.setattr(tpu, "VFIO_GROUPS", tmp_path)
         yield server
         server.shutdown()
     tpu._chips.cache_clear()
@@ -91,7 +92,9 @@ def test_one_host(machine, generation, kind, chips, facts, process_bounds, devic
     )
     assert not machine.asked
     assert variables_of(Place("job", 2, chips, 2, chips)) == {
-        **bounds(process_bounds, "1,1,1"),
+        **bounds(process_bounds, one_chip := "1,1,1,1" if generation == 7 else "1,1,1"),
+        "TPU_HOST_BOUNDS": process_bounds,
+        "TPU_CHIPS_PER_HOST_BOUNDS": one_chip,
         "CLOUD_TPU_TASK_ID": "2",
         "TPU_PROCESS_ADDRESSES": ",".join(f"localhost:{8476 + i}" for i in range(chips)),
         "TPU_PROCESS_PORT": "8478",
@@ -136,6 +139,19 @@ def test_the_hosts_of_a_v3_pod_follow_from_its_size(machine):
 def test_a_lone_process_waits_for_no_other_host(machine, place, chips):
     machine.become(6, 4, "a,b", ACCELERATOR_TYPE="v6e-8", WORKER_ID=1, **bounds("1,2,1", "2,2,1"))
     assert bounds("1,1,1", chips).items() <= variables_of(place).items()
+
+
+@pytest.mark.parametrize("sign", ["groups", "variable"])
+def test_a_container_counts_only_the_chips_that_it_was_given(machine, tmp_path, sign):
+    machine.become("5e", 4, ACCELERATOR_TYPE="v5litepod-4", **bounds("1,1,1", "2,2,1"))
+    for group, slot in enumerate(sorted(machine.sysfs.iterdir())):
+        (slot / "iommu_group").symlink_to(f"../../iommu_groups/{group}")
+    if sign == "groups":
+        (tmp_path / "4").touch()
+    else:
+        os.environ["TPU_CHIPS_PER_HOST_BOUNDS"] = "1,1,1"
+    assert _plugins.current().host_device_count() == 1
+    assert variables_of(None)["TPU_CHIPS_PER_PROCESS_BOUNDS"] == "1,1,1"
 
 
 def test_without_a_chip_nothing_is_asked(machine):

@@ -16,6 +16,9 @@ CPP["tensor"] = {"runtime", "graph"}
 CPP["ops"] = {"tensor", "runtime", "graph"}
 CPP["collectives"] = {"tensor", "runtime", "graph", "pjrt", "transport"}
 CPP["python"] = set(CPP)
+CPP["cuda"] = {"ops", "runtime", "graph"}
+CPP["tpu"] = {"runtime", "graph"}
+CPP["preflight"] = {"pjrt"}
 CPP["cpu/kernels"] = {"graph", "encoding"}
 CPP["cpu/xla"] = {"cpu/kernels", "runtime", "graph", "pjrt"}
 CPP["cpu/evaluator"] = {"cpu/kernels", "runtime", "graph"}
@@ -26,7 +29,7 @@ WITH_TORCH = {"tensor", "ops", "collectives", "cpu/ops", "python", "transport"}
 # Each may import those before it. The public modules come last, and none of these imports one.
 PYTHON = [
     "_extension", "_settings", "_plugins", "_execution", "_job", "_device", "_training",
-    "_diagnosis", "_rules", "_torch_patches", "_compatibility",
+    "_diagnosis", "_rules", "_torch_patches", "_compatibility", "_preflight",
 ]  # fmt: skip
 
 
@@ -76,7 +79,11 @@ def test_imports_point_one_way():
 @pytest.mark.parametrize(
     ("files", "pattern", "homes"),
     [
-        (CPP_FILES, r'(?i)"(cpu|cuda|gpu|tpu|host)"|\bcpu::', ("cpu/", "python/module.cpp")),
+        (
+            CPP_FILES,
+            r'(?i)"(cpu|cuda|gpu|tpu|host)"|\b(cpu|cuda|tpu)::',
+            ("cpu/", "python/module.cpp"),
+        ),
         (CPP_FILES, r"(->|client\(\)\.)platform\(\)", ("runtime/process.cpp",)),
         (CPP_FILES, r"dynamic_cast<[^>]*Platform|__builtin_cpu_|mmintrin|mallopt", ("cpu/",)),
         (CPP_FILES, r'"(stablehlo|chlo)\.', ("stablehlo/",)),
@@ -84,7 +91,7 @@ def test_imports_point_one_way():
         (
             PYTHON_FILES,
             r'"(CPU|CUDA|GPU|TPU)"|_plugins(\.| import .*)(cpu|cuda|tpu)',
-            ("_plugins/",),
+            ("_plugins/", "_preflight/compiler.py"),
         ),
         (PYTHON_FILES, r"(device_type\(\)|current\(\)\.name) (==|!=|in|not in) ", ()),
         (PYTHON_FILES, r"os\.(environ|getenv)", ("_settings/environment.py", "utils/utils.py")),

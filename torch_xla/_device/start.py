@@ -14,6 +14,7 @@ from torch_xla import _plugins
 from torch_xla._device import devices
 from torch_xla._extension import _C
 from torch_xla._job import membership
+from torch_xla._plugins.platform import Pretence
 from torch_xla._settings import choices, environment
 from torch_xla._settings.environment import Options
 
@@ -31,6 +32,7 @@ class Settings:
     use_kernels: bool
     compiling: _C.Compiling
     has_peers: bool
+    pretence: Pretence | None
 
 
 def start() -> None:
@@ -53,6 +55,7 @@ def start() -> None:
         use_kernels=chosen.use_kernels,
         compiling=getattr(_C.Compiling, chosen.compiling.upper()),
         has_peers=has_peers,
+        pretence=platform.pretence,
     )
     # Ranks that this process launches later must not inherit its count.
     with environment.overridden({} if chosen.plugin_threads else {"PJRT_NPROC": threads}):

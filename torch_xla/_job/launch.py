@@ -1,18 +1,22 @@
 """Runs a function on every rank, starting the ranks unless something else already has."""
 
+import contextlib
 import ctypes
 import multiprocessing
 import os
 import secrets
 import socket
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
+
+from torch.distributed import TCPStore
 
 from torch_xla import _plugins
 from torch_xla._execution import ending
 from torch_xla._extension import _C
 from torch_xla._job import membership, rank, supervisor, threads
+from torch_xla._plugins.platform import Pretence
 from torch_xla._settings import choices, environment, places
 
 
@@ -77,7 +81,7 @@ def start_ranks(
     """A `count` of 1 runs in this process, and None means a process for each device."""
     platform = _plugins.current()
     platform.find_plugin()  # One error here is clearer than one from each rank.
-    if start_method == "thread" and count != 1:
+    if start_method == "thread" and count != 1 and not platform.pretence:
         start_threads(fn, args, count)
         return
     if platform.holds_devices and _C.is_started() and count != 1:
@@ -85,6 +89,10 @@ def start_ranks(
             f"this process has taken the {platform.name} devices that its ranks need. "
             "Use the device only inside the function that is launched."
         )
+    if platform.pretence and count != 1:
+        with as_first_rank(platform.pretence, count or platform.process_count()):
+            run_as_rank(fn, args, lambda place: place.rank)
+        return
     variables = _rank_variables(count or platform.process_count())
     if count != 1:
         platform.place_ranks(variables)
@@ -106,6 +114,18 @@ def start_ranks(
         for own in variables:
             own["OMP_NUM_THREADS"] = str(share)
     supervisor.run(fn, args, variables, start_method)
+
+
+@contextlib.contextmanager
+def as_first_rank(pretence: Pretence, count: int) -> Iterator[None]:
+    """Makes this process rank 0 of a job whose other ranks are pretended."""
+    pretence.device_count = count
+    # For `env://`, whose own server would wait for the others.
+    store = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    served = {"MASTER_ADDR": store.host, "MASTER_PORT": str(store.port)}
+    variables = _rank_variables(count)[0] | served | {"TORCHELASTIC_USE_AGENT_STORE": "True"}
+    with membership.of_threads(), environment.overridden(variables):
+        yield
 
 
 def _rank_variables(count: int) -> list[dict[str, str]]:

@@ -16,7 +16,8 @@ from torch_xla._settings.places import Place
 
 # The plugin shares NVIDIA's libraries with torch, so it should be for the same CUDA.
 _MAJORS = ("12", "13") if (torch.version.cuda or "").startswith("12") else ("13", "12")
-
+# The rest is for NCCL, cuDNN and the programs' code.
+MEMORY_FRACTION = 0.9
 
 # Each after those that it needs.
 _LIBRARIES = (
@@ -48,7 +49,7 @@ class Cuda(Platform):
         return device_count()
 
     def prepare(self, plugin: Path, place: Place | None) -> tuple[Options, Options]:
-        options = _client_options(place), _compiler_options(plugin)
+        options = _client_options(place), compiler_options(plugin, packages.folders_of("nvidia"))
         _preload_libraries(plugin)
         return options
 
@@ -78,8 +79,10 @@ def device_count() -> int:
 
 def _client_options(place: Place | None) -> Options:
     """A process that is no rank sees every GPU."""
-    # The default takes three quarters of the memory at once, from under torch's own CUDA tensors.
-    options: Options = {"preallocate": False, "memory_fraction": 0.95}
+    # A pool that grows is in pieces, which may each be too small for a step's temporaries. But one
+    # that is taken at once would leave nothing for torch's own CUDA tensors.
+    is_alone = not torch.cuda.is_initialized()
+    options: Options = {"preallocate": is_alone, "memory_fraction": MEMORY_FRACTION}
     if place is None:
         return options
     # A scheduler may show each rank its own GPU alone.
@@ -97,11 +100,11 @@ def _client_options(place: Place | None) -> Options:
     }
 
 
-def _compiler_options(plugin: Path) -> Options:
+def compiler_options(plugin: Path, nvidia_folders: list[Path]) -> Options:
     # Shared tuning makes a compile wait for other ranks, which may never compile that program.
     options: Options = {"xla_gpu_shard_autotuning": False}
     wheel = "cuda_nvcc" if plugin.parent.name == "xla_cuda12" else "cu13"
-    for folder in packages.folders_of("nvidia"):
+    for folder in nvidia_folders:
         # Otherwise a toolkit of the system's, which may be older, would win.
         if (folder / wheel / "nvvm" / "libdevice").is_dir():
             options["xla_gpu_cuda_data_dir"] = str(folder / wheel)

@@ -15,10 +15,21 @@ MOST_DEVICES = 127
 
 
 @dataclasses.dataclass
+class Pretence:
+    """See csrc/runtime/settings.h."""
+
+    platform: str
+    device_attributes: dict[str, str]
+    device_count: int = 1
+
+
+@dataclasses.dataclass
 class Platform:
     """This class is what any plugin gets."""
 
     name: str | None
+    # Set if the devices are not there, and this process stands for all ranks.
+    pretence: Pretence | None = None
 
     # What to install for the plugin, if that is known.
     package = ""

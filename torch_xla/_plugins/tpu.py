@@ -15,11 +15,16 @@ from torch_xla._settings.environment import Options
 from torch_xla._settings.places import Place
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
+VFIO_GROUPS = Path("/dev/vfio")
 
 _GOOGLE = 0x1AE0
 _V2_OR_V3 = 0x0027
-_CHIPS = {_V2_OR_V3, 0x0056, 0x005E, 0x0062, 0x0063, 0x006F, 0x0076, 0x007C, 0x0083}
+# Each of its chips counts as two.
+_V7 = 0x0076
+_CHIPS = {_V2_OR_V3, 0x0056, 0x005E, 0x0062, 0x0063, 0x006F, _V7, 0x007C, 0x0083}
 _FIRST_PORT = 8476
+# Of a part of one host, by the number of chips.
+_PART_BOUNDS = {1: (1, 1, 1), 2: (1, 2, 1), 4: (2, 2, 1)}
 # The hosts of v2 and v3, whose metadata does not give them, by the number of cores.
 _HOST_BOUNDS = {
     8: "1,1,1", 32: "2,2,1", 64: "2,4,1", 128: "4,4,1", 256: "4,8,1", 512: "8,8,1",
@@ -96,11 +101,22 @@ def _skips_metadata() -> bool:
 
 @functools.cache
 def _chips() -> list[int]:
-    def read(path: Path) -> int:
-        return int(path.read_text(), 16)
+    """Their kinds. A container's sysfs also lists the chips that were given to other containers."""
 
-    ours = (path for path in PCI_DEVICES.glob("*/vendor") if read(path) == _GOOGLE)
-    return [kind for path in ours if (kind := read(path.with_name("device"))) in _CHIPS]
+    def read(slot: Path, name: str) -> int:
+        return int((slot / name).read_text(), 16)
+
+    def is_given(slot: Path) -> bool:
+        group = slot / "iommu_group"
+        return group.is_symlink() and (VFIO_GROUPS / group.readlink().name).exists()
+
+    slots = [path.parent for path in PCI_DEVICES.glob("*/vendor")]
+    ours = [x for x in slots if read(x, "vendor") == _GOOGLE and read(x, "device") in _CHIPS]
+    # Older chips have a driver of their own, and no VFIO group.
+    kinds = [read(slot, "device") for slot in list(filter(is_given, ours)) or ours]
+    if bounds := environment.read_text(name := "TPU_CHIPS_PER_HOST_BOUNDS"):
+        return kinds[: math.prod(_bounds(name, bounds)[:3]) * (1 + (_V7 in kinds))]
+    return kinds
 
 
 def chip_count() -> int:
@@ -147,7 +163,9 @@ def describe() -> Slice:
     chips = fact("TPU_CHIPS_PER_PROCESS_BOUNDS", "TPU_CHIPS_PER_HOST_BOUNDS")
     host_count = math.prod(host_bounds)
     if host_count == 1:
-        return Slice(kind, host_bounds, _bounds("the chips' bounds", chips), 0, ("localhost",))
+        whole, given = _bounds("the chips' bounds", chips), chip_count() // (1 + (_V7 in _chips()))
+        own = _PART_BOUNDS.get(given, whole) if given < math.prod(whole[:3]) else whole
+        return Slice(kind, host_bounds, own, 0, ("localhost",))
     worker = fact("CLOUD_TPU_TASK_ID", "TPU_WORKER_ID", "WORKER_ID")
     if len(hosts) != host_count or not worker.isdigit() or int(worker) >= host_count:
         raise RuntimeError(
@@ -201,6 +219,9 @@ def set_variables(place: Place | None) -> None:
         if _skips_metadata() and name != "TPU_VISIBLE_CHIPS":
             environment.update({name: value})
         environment.set_default(name, value)
+    # libtpu knows the bounds by two names each, and a process is what it calls a host.
+    for name in ("TPU_{}_BOUNDS", "TPU_CHIPS_PER_{}_BOUNDS"):
+        environment.update({name.format("HOST"): environment.read_text(name.format("PROCESS"))})
     environment.set_default("ALLOW_MULTIPLE_LIBTPU_LOAD", "1")
     if tpu.generation == 4:
         environment.set_default("TPU_MEGACORE", "megacore_dense")
@@ -218,7 +239,7 @@ def _variables_in_job(tpu: Slice, place: Place) -> dict[str, str]:
     bounds = tuple(a * b for a, b in zip(tpu.host_bounds[:3], tpu.chips_per_host, strict=False))
     ports = range(_FIRST_PORT, _FIRST_PORT + local)
     return {
-        "TPU_CHIPS_PER_PROCESS_BOUNDS": "1,1,1",
+        "TPU_CHIPS_PER_PROCESS_BOUNDS": "1,1,1,1" if tpu.generation == 7 else "1,1,1",
         "TPU_PROCESS_BOUNDS": _text((*bounds, 2) if tpu.generation == 7 else bounds),
         "CLOUD_TPU_TASK_ID": str(tpu.worker * local + place.local_rank),
         "TPU_PROCESS_ADDRESSES": ",".join(f"{host}:{port}" for host in tpu.hosts for port in ports),

@@ -1,15 +1,19 @@
 """`ctc_loss` with its lengths on the device.
 
 PyTorch's composite reads them on the host, which would cut the step and compile it again for each
-set of lengths. The recurrence itself is in csrc/cpu/ops/ctc.cpp.
+set of lengths. The size of what ATen saves for the gradient depends on those lengths too. So the
+gradient of each sample's loss is computed at once, and is saved in its place.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from torch_xla._rules.registry import checked, kernel
+from torch_xla._rules import library, loops
+from torch_xla._rules.registry import checked, kernel, rule
 
 
 def _lengths(given: Tensor | Sequence[int], name: str, scores: Tensor) -> Tensor:
@@ -58,3 +62,86 @@ def ctc_loss(
     if reduction == 0:
         return losses.squeeze(0) if log_probs.dim() == 2 else losses
     return (losses / letters.clamp(min=1)).mean() if reduction == 1 else losses.sum()
+
+
+def _is_lowerable(scores: Tensor, integers: Sequence[Tensor], blank: int) -> bool:
+    """The loss and its gradient must both be declined, or neither."""
+    return (
+        scores.dim() == 3
+        and scores.numel() > 0
+        and 0 <= blank < scores.size(2)
+        and scores.dtype in (torch.float32, torch.float64)
+        and all(x.is_xla and x.numel() > 0 and x.dtype == torch.int64 for x in integers)
+    )
+
+
+@rule("_ctc_loss.Tensor")
+def loss_and_gradient(scores: Tensor, *rest: Any) -> Sequence[Tensor] | None:
+    if not _is_lowerable(scores, rest[:3], rest[3]):
+        return None
+    if not library.exists():
+        return _by_loops(scores, *rest)
+    outputs = [scores.new_empty(scores.size(1)), scores.new_empty(scores.shape)]
+    return library.call("lockstep::_ctc_loss_and_gradient", outputs, scores, *rest)
+
+
+@rule("_ctc_loss_backward.Tensor")
+def scale_gradient(grad: Tensor, scores: Tensor, *rest: Any) -> Tensor | None:
+    *integers, _, gradient, blank, _ = rest
+    return gradient * grad[:, None] if _is_lowerable(scores, integers, blank) else None
+
+
+def _states(labels: Tensor, letters: Tensor, blank: int, most_frames: int) -> Tensor:
+    """For each sample, its letters with blanks around them. More than the frames cannot be said."""
+    places = torch.arange(min(labels.size(-1), most_frames), device=labels.device)
+    if labels.dim() == 1:
+        starts = letters.cumsum(0) - letters
+        labels = labels[(starts[:, None] + places).clamp(max=len(labels) - 1)]
+    used = torch.where(places < letters[:, None], labels[:, : len(places)], blank)
+    pairs = torch.stack([torch.full_like(used, blank), used], 2)
+    return F.pad(pairs.flatten(1), (0, 1), value=blank)
+
+
+def _shifted(x: Tensor, by: int) -> Tensor:
+    return F.pad(x, (by, -by), value=-torch.inf)
+
+
+def _by_loops(
+    scores: Tensor, labels: Tensor, frames: Tensor, letters: Tensor, blank: int, zero_infinity: bool
+) -> tuple[Tensor, Tensor]:
+    """The forward-backward algorithm, in logarithms."""
+    count = len(scores)
+    states = _states(labels, letters, blank, count)
+    places = torch.arange(states.size(1), device=scores.device)
+    emitted = scores.gather(2, states.expand(count, -1, -1))
+
+    def only(is_possible: Tensor) -> Tensor:
+        return scores.new_zeros(states.shape).masked_fill(~is_possible, -torch.inf)
+
+    # A blank between two letters may be left out unless they are the same.
+    skips = only((states != states.roll(2, 1)) & (places % 2 == 1))
+    ends = only((places == 2 * letters[:, None]) | (places == 2 * letters[:, None] - 1))
+
+    def onwards(frame: Tensor, last: Tensor, kept: Tensor) -> tuple[Tensor, Tensor]:
+        ways = torch.stack([last, _shifted(last, 1), _shifted(last, 2) + skips]).logsumexp(0)
+        now = ways + emitted.index_select(0, frame[None])[0]
+        now = torch.where(frame < frames[:, None], now, last)
+        return now, kept.index_copy(0, frame[None], now[None])
+
+    def backwards(done: Tensor, now: Tensor, kept: Tensor) -> tuple[Tensor, Tensor]:
+        frame = count - 1 - done
+        said = now + emitted.index_select(0, frame[None])[0]
+        ways = torch.stack([said, _shifted(said, -1), _shifted(said + skips, -2)]).logsumexp(0)
+        before = torch.where(frame < frames[:, None], ways, now)
+        return before, kept.index_copy(0, frame[None], now[None])
+
+    last, up_to = loops.repeat(count, onwards, only(places == 0), torch.zeros_like(emitted))
+    _, after = loops.repeat(count, backwards, ends, torch.zeros_like(emitted))
+    losses = -(last + ends).logsumexp(1)
+
+    visits = (up_to + after + losses[:, None]).exp()
+    gradient = scores.exp().scatter_add(2, states.expand(count, -1, -1), -visits)
+    is_impossible = (losses == torch.inf)[:, None]
+    gradient = gradient.masked_fill(is_impossible, 0 if zero_infinity else torch.nan)
+    is_heard = torch.arange(count, device=scores.device)[:, None] < frames
+    return losses, torch.where(is_heard[..., None], gradient, 0).contiguous()

@@ -14,20 +14,25 @@ exists = _C.has_library
 
 
 def outputs_of(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
-    """Empty tensors, as the op's meta function lays them out."""
+    """Empty tensors, as the op's meta function lays them out. An undefined one has no elements."""
 
     def without_contents(x: Tensor) -> Tensor:
         return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
 
     models = op_named(name)(*tree_map_only(Tensor, without_contents, args), **kwargs)
     return [
-        args[0].new_empty_strided(x.shape, x.stride(), dtype=x.dtype) for x in tree_leaves(models)
+        args[0].new_empty(0)
+        if x is None
+        else args[0].new_empty_strided(x.shape, x.stride(), dtype=x.dtype)
+        for x in tree_leaves(models)
     ]
 
 
 def attempt(name: str, outputs: Sequence[Tensor], *args: Any, **kwargs: Any) -> Tensor:
     """Fills `outputs`, and returns whether the library accepted the arguments."""
-    return _C.call_library(f"aten::{name}", list(outputs), *args, **kwargs)
+    return _C.call_library(
+        name if "::" in name else f"aten::{name}", list(outputs), *args, **kwargs
+    )
 
 
 def call(name: str, outputs: Sequence[Tensor], *args: Any, **kwargs: Any) -> list[Tensor]:

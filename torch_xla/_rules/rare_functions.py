@@ -6,14 +6,10 @@ import math
 import torch
 from torch import Tensor
 
-from torch_xla._rules import library, special_functions
+from torch_xla._rules import library, recurrences, special_functions
 from torch_xla._rules.registry import op_named, rule
 
-# Their loops run for as long as the values demand.
-_ONLY_BY_LIBRARY = """
-    igamma igammac special_hermite_polynomial_h special_hermite_polynomial_he
-    special_laguerre_polynomial_l special_legendre_polynomial_p
-"""
+_PORTABLE = special_functions.PORTABLE | recurrences.PORTABLE
 _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -35,16 +31,15 @@ def _operands(name: str, given: tuple[Tensor | float, ...]) -> list[Tensor]:
     ]
 
 
-def _lowered(name: str, *given: Tensor | float) -> Tensor | None:
+def _lowered(name: str, *given: Tensor | float) -> Tensor:
     operands = _operands(name, given)
     result = torch.empty_like(functools.reduce(torch.add, operands))
     if library.exists():
         return library.call(name, [result], *operands)[0]
-    portable = special_functions.PORTABLE.get(name)
-    return result.copy_(portable(*(each.double() for each in operands))) if portable else None
+    return result.copy_(_PORTABLE[name](*(each.double() for each in operands)))
 
 
-for _name in [*special_functions.PORTABLE, *_ONLY_BY_LIBRARY.split()]:
+for _name in _PORTABLE:
     rule(_name)(functools.partial(_lowered, _name))
 
 

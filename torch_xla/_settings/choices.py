@@ -74,6 +74,10 @@ def plugin_path() -> Path | None:
     return environment.read_path("PJRT_LIBRARY_PATH")
 
 
+def user_cache() -> Path:
+    return environment.read_path("XDG_CACHE_HOME") or Path.home() / ".cache"
+
+
 def plugin_device_count() -> int:
     return environment.read_int("PJRT_NUM_DEVICES", 1, lowest=1)
 

@@ -37,13 +37,21 @@ Value end_to_end(const Values& parts, DType dtype) {
   return vectors.empty() ? graph::zeros({dtype, {0}}) : concatenate(vectors, 0);
 }
 
+// DDP reads each member's count by itself, and a fixed start would make that a program for each.
+Value part_of(const Value& vector, int64_t start, int64_t size) {
+  constexpr int64_t kFewWords = 2;
+  return is_integer(vector.dtype()) && size <= kFewWords
+             ? dynamic_slice(vector, {graph::index_scalar(start)}, Ints{size})
+             : narrow(vector, 0, start, size);
+}
+
 Values cut_up(const Value& vector, std::span<const graph::Shape> shapes) {
   Values parts;
   int64_t start = 0;
   for (const graph::Shape shape : shapes) {
     const int64_t size = shape.bytes() / byte_size(vector.dtype());
     parts.push_back(size == 0 ? zeros(shape)
-                              : reshape(reinterpret(narrow(vector, 0, start, size), shape.dtype()),
+                              : reshape(reinterpret(part_of(vector, start, size), shape.dtype()),
                                         shape.dims()));
     start += size;
   }
@@ -85,7 +93,8 @@ class Lowering {
   Value all_reduce(const Value& x) const {
     const ReduceOp op = call_.op;
     const DType dtype = x.dtype();
-    if (is_bitwise(op) || (is_complex(dtype) && op == ReduceOp::kProduct))
+    // A TPU may refuse to combine 64 bits by anything but a sum.
+    if (is_bitwise(op) || (byte_size(dtype) >= 8 && combiner_of(op) != Combiner::kSum))
       return convert(fold(op, all_gather(x)), dtype);
     if (dtype == DType::kBool) {
       const bool is_any = op == ReduceOp::kSum || op == ReduceOp::kMax;

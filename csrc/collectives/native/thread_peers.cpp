@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <condition_variable>
+#include <deque>
 #include <map>
 
 #include "collectives/journal.h"
@@ -80,20 +81,20 @@ class ThreadPeers final : public runtime::Peers {
     }
     if (!are_alike) return nullptr;
     lock.lock();
-    running_ = first;
+    running_.push_back(first);
     return first;
   }
 
   void part() override {
     const std::scoped_lock lock(room_->mutex);
-    running_ = nullptr;
+    running_.pop_front();
   }
 
   // A member that fails after the meeting may never launch.
   void check_progress() override {
     const std::scoped_lock lock(room_->mutex);
-    if (!running_) return;
-    const runtime::FirstCall& call = running_->first_call().value();
+    if (running_.empty()) return;
+    const runtime::FirstCall& call = running_.front()->first_call().value();
     for (const auto& [rank, loss] : room_->losses) {
       if (loss.first == State::kFailed && std::ranges::count(call.members, rank) > 0)
         throw transport::Error(transport::explain_giving_up(
@@ -117,7 +118,7 @@ class ThreadPeers final : public runtime::Peers {
 
   const std::shared_ptr<Room> room_;
   const int rank_;
-  std::shared_ptr<const Program> running_;
+  std::deque<std::shared_ptr<const Program>> running_;
 };
 
 }  // namespace

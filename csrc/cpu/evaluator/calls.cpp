@@ -135,7 +135,7 @@ class Factor {
 Strided dot(const Processor& processor, Strided left, Strided right, const graph::op::Dot& how,
             graph::Shape shape) {
   Strided result = Strided::allocate(shape.dtype(), shape.dims());
-  const auto [batch_rank, left_dim, right_dim] = how;
+  const auto [batch_rank, left_dim, right_dim, precision] = how;
   const int64_t depth = left.dims[left_dim];
   const int64_t count = graph::product(left.dims.first(batch_rank));
   const std::array sizes{count, left.size() / count / depth, right.size() / count / depth};

@@ -287,8 +287,8 @@ class PlannedEvaluator final : public runtime::Evaluator {
         estimate_(evaluator::estimate(plan_)),
         needed_bytes_(peak_bytes(plan_)) {}
 
-  Results run(const runtime::Target& target, std::span<runtime::Memory* const> arguments,
-              std::span<const uint64_t> scalars) const override {
+  Results start(const runtime::Target& target, std::span<runtime::Memory* const> arguments,
+                std::span<const uint64_t> scalars, int /*launch_id*/) const override {
     const kernels::DenormalsScope scope(kernels::Denormals::kKept);
     return Evaluation(processor_, plan_, arguments, scalars).run(target.platform);
   }

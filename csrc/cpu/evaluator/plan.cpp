@@ -213,7 +213,8 @@ std::optional<Plan> Plan::of(const graph::Key& key, std::span<const uint64_t> bi
   order.reserve(records.size());
   plan.fates.reserve(records.back().first_result() + records.back().result_count());
   for (const Record& record : records) {
-    if (record.op() == Op::kConvolution || record.op() == Op::kCollective) return std::nullopt;
+    constexpr std::array kForTheCompiler{Op::kConvolution, Op::kCollective, Op::kLoopStart};
+    if (std::ranges::count(kForTheCompiler, record.op()) > 0) return std::nullopt;
     order.emplace_back(births[order.size()], order.size());
     for (int32_t i = 0; i < record.result_count(); ++i) {
       const bool is_output = record.op() != Op::kData && record.is_flagged(i) &&

@@ -15,12 +15,13 @@ Values call(const char* kernel, const Heads& heads, const Values& more,
   const auto swapped = [&](const Value& x) {
     return heads.heads_are_inner && x.rank() == 4 ? transpose(x, order) : x;
   };
-  Values operands{swapped(heads.q), swapped(heads.k), swapped(heads.v), heads.scale};
+  Values operands{swapped(to_math(heads.q)), swapped(to_math(heads.k)), swapped(to_math(heads.v)),
+                  tensor::scalar(heads.scale, DType::kF32)};
   for (const Value& operand : more) operands.push_back(swapped(operand));
   if (heads.mask) {
-    Ints dims = graph::joined(Ints(4 - heads.mask.rank(), 1), heads.mask.dims());
+    Ints dims = heads.mask.dims();
     dims.back() = heads.k.dim(2);
-    operands.push_back(broadcast(heads.mask, dims));
+    operands.push_back(broadcast(to_math(heads.mask), dims));
   }
   for (graph::Shape& shape : shapes) {
     if (heads.heads_are_inner && shape.rank() == 4)
@@ -32,17 +33,24 @@ Values call(const char* kernel, const Heads& heads, const Values& more,
   return results;
 }
 
-Values attention(const Heads& heads) {
-  if (!suits_kernels(heads.q)) return {};
-  return call(kernels::kAttention, heads, {},
-              {heads.q.shape(), {DType::kF32, graph::IntSpan(heads.q.dims()).first(3)}});
+bool suits_kernel(const Heads& heads) {
+  return suits_kernels(heads.q) && heads.dropout == 0 && heads.k.shape() == heads.v.shape() &&
+         heads.k.dim(1) == heads.q.dim(1);
 }
 
-Values attention_backward(const Heads& heads, const Value& grad, const Value& output,
-                          const Value& log_total) {
-  if (!suits_kernels(heads.q)) return {};
-  return call(kernels::kAttentionBackward, heads, {grad, to_math(output), log_total},
-              {heads.q.shape(), heads.k.shape(), heads.v.shape()});
+graph::Shape wide_shape(const Value& x) { return x.shape().with(DType::kF32); }
+
+Values attention(const Heads& heads) {
+  if (!suits_kernel(heads)) return {};
+  return call(kernels::kAttention, heads, {},
+              {wide_shape(heads.q), {DType::kF32, graph::IntSpan(heads.q.dims()).first(3)}});
+}
+
+Values attention_backward(const Heads& heads, const AttentionGradient& given) {
+  if (!suits_kernel(heads)) return {};
+  return call(kernels::kAttentionBackward, heads,
+              {to_math(given.grad), to_math(given.output), given.log_total},
+              {wide_shape(heads.q), wide_shape(heads.k), wide_shape(heads.v)});
 }
 
 }  // namespace

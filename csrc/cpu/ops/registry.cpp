@@ -14,8 +14,8 @@ std::unique_ptr<runtime::Platform> make_platform(std::shared_ptr<const pjrt::Cli
       std::make_unique<KernelPlatform>(std::move(client), settings, at::get_cpu_capability(),
                                        collectives::fail_job, make_aten_library());
   for (const auto specialise :
-       {specialise_attention, specialise_collectives, specialise_convolution, specialise_ctc,
-        specialise_optimizers, specialise_recurrence, specialise_rows, specialise_with_aten}) {
+       {specialise_attention, specialise_collectives, specialise_convolution, specialise_optimizers,
+        specialise_recurrence, specialise_rows, specialise_with_aten}) {
     specialise(*platform);
   }
   return platform;

@@ -21,7 +21,6 @@ inline bool suits_kernels(const Value& x) {
 void specialise_attention(KernelPlatform& platform);
 void specialise_collectives(KernelPlatform& platform);
 void specialise_convolution(KernelPlatform& platform);
-void specialise_ctc(KernelPlatform& platform);
 void specialise_optimizers(KernelPlatform& platform);
 void specialise_recurrence(KernelPlatform& platform);
 void specialise_rows(KernelPlatform& platform);

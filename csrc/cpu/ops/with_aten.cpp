@@ -1,4 +1,4 @@
-// The ops that ATen's kernels serve best: pooling, grid sampling, running sums and products, large
+// The ops that ATen's kernels serve best: pooling, running sums and products, large
 // products in bfloat16, and whatever the rules ask for, such as LAPACK's factorisations.
 
 #include "cpu/ops/aten_lowering.h"

@@ -16,10 +16,11 @@ class Watched final : public runtime::Executable {
   Watched(std::unique_ptr<Executable> inner, Guards& guards)
       : inner_(std::move(inner)), guards_(guards) {}
 
-  Results run(const runtime::Target& target, std::span<runtime::Memory* const> arguments,
-              std::span<const uint64_t> scalars) const override {
+  Results start(const runtime::Target& target, std::span<runtime::Memory* const> arguments,
+                std::span<const uint64_t> scalars, int launch_id) const override {
     try {
-      Results results = inner_->run(target, arguments, scalars);
+      Results results = inner_->start(target, arguments, scalars, launch_id);
+      results.wait();
       // A guard that stopped nothing, for want of peers, found no more than the extremes tell.
       guards_.take_verdict();
       return results;

@@ -114,7 +114,7 @@ std::pair<Value, Ints> as_strided(const Value& operand, const Ints& order) {
 
 graph::Values matmul_by_kernel(const graph::Node& node, graph::Values operands) {
   const graph::Shape result = node.shape();
-  const auto [batch_rank, left_dim, right_dim] = node.as<graph::op::Dot>();
+  const auto [batch_rank, left_dim, right_dim, precision] = node.as<graph::op::Dot>();
   const int64_t depth = operands[0].dim(left_dim);
   // XLA's own loops suit a product with a vector or little more.
   if (operands[0].rank() != batch_rank + 2 || operands[1].rank() != batch_rank + 2 ||

@@ -6,7 +6,7 @@
 
 namespace lockstep::cpu {
 
-// Rewrites the reductions that XLA does not vectorise. The result is still plain StableHLO.
+// Rewrites the reductions that XLA does not vectorise.
 graph::Function reduce_in_lanes(const graph::Function& function);
 
 // Hands f32 matrix products, long sums and wide joins to Lockstep's kernels. A transposed factor is

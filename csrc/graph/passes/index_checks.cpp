@@ -6,15 +6,19 @@
 namespace lockstep::graph {
 namespace {
 
-// Returns the extremes over all members of `call`, and the next token.
+// Returns the extremes over all members of `call`, and the next token. They travel as 32-bit words,
+// since a TPU may refuse a maximum of 64.
 Values share_extremes(const Value& extremes, op::Collective call, const Value& token) {
-  // Complementing the least of each pair lets one maximum serve for both.
-  const Value one = integer_constant(extremes.dtype(), 1);
-  const Value flips = (iota(extremes.shape(), 0) & one) - one;
-  call.kind = op::Collective::Kind::kAllReduce;
-  call.combiner = Combiner::kMax;
-  const Values shared = collective(call, extremes ^ flips, token);
-  return {shared.front() ^ flips, shared.back()};
+  call.kind = op::Collective::Kind::kAllGather;
+  const Value words = reinterpret(extremes, DType::kU32);
+  const Values shared = collective(call, reshape(words, Ints{1, words.size()}), token);
+  const Value table = reshape(reinterpret(flatten(shared.front()), DType::kI64),
+                              Ints{std::ssize(call.members), extremes.size() / 2, 2});
+  const auto over_members = [&](Combiner which, int64_t column) {
+    return reduce(which, narrow(table, 2, column, 1), Ints{0});
+  };
+  const Values columns{over_members(Combiner::kMin, 0), over_members(Combiner::kMax, 1)};
+  return {flatten(concatenate(columns, 1)), shared.back()};
 }
 
 }  // namespace

@@ -5,7 +5,7 @@
 
 namespace lockstep::graph {
 
-// If `function` has any, appends a scalar, which must be passed as true, and threads it through
+// If `function` has any, appends a scalar that is true, and threads it through
 // them to one more output.
 Function order_by_data(const Function& function);
 

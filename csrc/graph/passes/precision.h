@@ -5,8 +5,11 @@
 
 namespace lockstep::graph {
 
-// Feeds products their narrow operands instead, which gives the same result and lets an accelerator
-// use its 16-bit units.
+// Feeds products their narrow operands instead, which lets an accelerator use its 16-bit units. A
+// convolution's result is narrowed too, as in eager on a GPU, since XLA would widen them again.
 Function narrow_products(const Function& function);
+
+// For a device whose fastest products have Precision::kHigh.
+Function ask_for_fastest_products(const Function& function);
 
 }  // namespace lockstep::graph

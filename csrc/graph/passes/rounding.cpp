@@ -1,5 +1,7 @@
 #include "graph/passes/rounding.h"
 
+#include <bit>
+#include <map>
 #include <unordered_map>
 
 #include "graph/arithmetic.h"
@@ -80,6 +82,7 @@ Origins origin_of(const Node& node, Origins of_operands) {
   switch (node.op) {
     case Op::kScalar:
     case Op::kCustomCall:
+    case Op::kPluginCall:
     case Op::kCollective:
     case Op::kConvolution:
     case Op::kCholesky:
@@ -121,21 +124,37 @@ class Sealer {
     return rebuild(node, std::move(operands));
   }
 
-  const Value& one() const { return one_; }
-  bool has_sealed() const { return !sealed_.empty(); }
+  Values hidden_numbers() const {
+    Values all;
+    for (const auto& [bits, value] : hidden_) all.push_back(value);
+    return all;
+  }
 
  private:
   // Fusing this product into a sum changes nothing, since it is exact.
   Value sealed(const Value& original, const Value& x) {
     Value& known = sealed_[&original.result()];
     if (known) return known;
-    Value& factor = ones_[real_type(x.dtype())];
-    if (!factor) factor = convert(one_, real_type(x.dtype()));
-    return known = is_complex(x.dtype()) ? complex(real(x) * factor, imag(x) * factor) : x * factor;
+    const Node& node = x.node().op == Op::kBroadcast ? x.node().operands.front().node() : x.node();
+    if (node.op == Op::kConstant) {
+      const auto number = std::bit_cast<double>(node.as<op::Constant>().word);
+      return known = broadcast(hidden(x.dtype(), number), x.dims());
+    }
+    const DType part = real_type(x.dtype());
+    const Value one = convert(hidden(math_type(part), 1), part);
+    return known = is_complex(x.dtype()) ? complex(real(x) * one, imag(x) * one) : x * one;
   }
 
-  Value one_ = scalar(DType::kI32, 1);
-  std::unordered_map<DType, Value> ones_;
+  Value hidden(DType dtype, double number) {
+    const uint64_t bits = dtype == DType::kF64
+                              ? std::bit_cast<uint64_t>(number)
+                              : std::bit_cast<uint32_t>(static_cast<float>(number));
+    Value& value = hidden_[{dtype, bits}];
+    if (!value) value = scalar(dtype, bits);
+    return value;
+  }
+
+  std::map<std::pair<DType, uint64_t>, Value> hidden_;
   // These two are by the results of the function as it was given.
   std::unordered_map<const Result*, Origins> origins_;
   std::unordered_map<const Result*, Value> sealed_;
@@ -146,7 +165,7 @@ class Sealer {
 Function keep_roundings(const Function& function) {
   Sealer sealer;
   Function result = rewrite(function, std::bind_front(&Sealer::rewrite_node, &sealer));
-  if (sealer.has_sealed()) result.scalars.push_back(sealer.one());
+  for (const Value& number : sealer.hidden_numbers()) result.scalars.push_back(number);
   return result;
 }
 

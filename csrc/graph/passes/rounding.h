@@ -7,8 +7,8 @@
 
 namespace lockstep::graph {
 
-// Makes every operation round as it was written, by multiplying the operands at risk by a one that
-// the compiler cannot see. If it does so anywhere, it appends a scalar, which must be passed as 1.
+// Makes every operation round as it was written. It multiplies the operands at risk by a one that
+// the compiler cannot see, and hides the constants at risk. Both are appended to the scalars.
 Function keep_roundings(const Function& function);
 
 }  // namespace lockstep::graph

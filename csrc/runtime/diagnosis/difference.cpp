@@ -56,6 +56,9 @@ std::string name_of(const Node* node) {
       const std::string target = node->as<op::CustomCall>().target;
       return target.substr(target.find('.') + 1);
     }
+    case Op::kPluginCall: return node->as<op::PluginCall>().target;
+    case Op::kLoopStart:
+    case Op::kLoopEnd: return "a loop";
     case Op::kConstant: return "a constant";
     case Op::kCompare: return "a comparison";
     case Op::kReduce: return "a reduction";

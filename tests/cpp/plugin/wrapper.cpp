@@ -4,7 +4,10 @@
 //   WRAPPED_PLUGIN    the CPU plugin
 //   WRAPPER_DEVICES   how many devices NVML shows
 //   WRAPPER_JOB       "own id,total": the client claims that many devices, with ids 0, 10, 20...
-//   WRAPPER_FAULT     old_api, old_stablehlo, compile, slow_compile or memory
+//   WRAPPER_FAULT     old_api, old_stablehlo, compile, slow_compile, memory or wrong_cudnn
+//   WRAPPER_NAME      the platform's. With devices, the client has all the devices that NVML shows
+//   WRAPPER_LOG       a file that gets a line for each launch, copy, download and tupled compile
+//   WRAPPER_GATE      a file. While it exists, no program seems to end
 
 #include <dlfcn.h>
 #include <pjrt_c_api.h>
@@ -12,6 +15,7 @@
 
 #include <array>
 #include <cstdlib>
+#include <fstream>
 #include <iostream>
 #include <map>
 #include <mutex>
@@ -38,6 +42,11 @@ std::string variable(const char* name) {
 }
 
 bool has_fault(const char* fault) { return variable("WRAPPER_FAULT") == fault; }
+
+void note(const std::string& line) {
+  if (const std::string path = variable("WRAPPER_LOG"); !path.empty())
+    std::ofstream(path, std::ios::app) << line + "\n";
+}
 
 struct Fault {
   PJRT_Error_Code code;
@@ -168,14 +177,15 @@ PJRT_Error* create_client(PJRT_Client_Create_Args* args) {
   std::cout << line + "\n" << std::flush;
 
   const std::string name = "cpu_device_count";
-  const PJRT_NamedValue one{.struct_size = sizeof(one),
-                            .name = name.data(),
-                            .name_size = name.size(),
-                            .type = PJRT_NamedValue_kInt64,
-                            .int64_value = 1,
-                            .value_size = 1};
+  const int count = variable("WRAPPER_NAME").empty() ? 1 : std::stoi(variable("WRAPPER_DEVICES"));
+  const PJRT_NamedValue devices{.struct_size = sizeof(devices),
+                                .name = name.data(),
+                                .name_size = name.size(),
+                                .type = PJRT_NamedValue_kInt64,
+                                .int64_value = count,
+                                .value_size = 1};
   PJRT_Client_Create_Args plain{
-      .struct_size = sizeof(plain), .create_options = &one, .num_options = 1};
+      .struct_size = sizeof(plain), .create_options = &devices, .num_options = 1};
   PJRT_Error* error = inner->PJRT_Client_Create(&plain);
   args->client = plain.client;
   return error;
@@ -219,9 +229,31 @@ void pretend_job(PJRT_Api& api, const std::string& job) {
 void pretend_accelerator(PJRT_Api& api) {
   api.PJRT_Client_Create = create_client;
   api.PJRT_Client_PlatformName = [](PJRT_Client_PlatformName_Args* args) -> PJRT_Error* {
-    args->platform_name = "wrapper";
+    const char* name = std::getenv("WRAPPER_NAME");
+    args->platform_name = name != nullptr ? name : "wrapper";
     args->platform_name_size = std::string_view(args->platform_name).size();
     return nullptr;
+  };
+  api.PJRT_DeviceDescription_Attributes =
+      [](PJRT_DeviceDescription_Attributes_Args* args) -> PJRT_Error* {
+    static constexpr std::string_view kName = "compute_capability";
+    static const PJRT_NamedValue attribute{.struct_size = sizeof(attribute),
+                                           .name = kName.data(),
+                                           .name_size = kName.size(),
+                                           .type = PJRT_NamedValue_kString,
+                                           .string_value = "9.0",
+                                           .value_size = 3};
+    args->attributes = &attribute;
+    args->num_attributes = 1;
+    return nullptr;
+  };
+  api.PJRT_Buffer_CopyToMemory = [](PJRT_Buffer_CopyToMemory_Args* args) {
+    note("copy");
+    return inner->PJRT_Buffer_CopyToMemory(args);
+  };
+  api.PJRT_Buffer_ToHostBuffer = [](PJRT_Buffer_ToHostBuffer_Args* args) {
+    note("download");
+    return inner->PJRT_Buffer_ToHostBuffer(args);
   };
   api.PJRT_Buffer_IsOnCpu = [](PJRT_Buffer_IsOnCpu_Args* args) -> PJRT_Error* {
     args->is_on_cpu = false;
@@ -234,6 +266,68 @@ void pretend_accelerator(PJRT_Api& api) {
     args->peak_bytes_in_use_is_set = args->bytes_limit_is_set = true;
     return nullptr;
   };
+}
+
+// Each result of a custom call becomes zeros.
+std::string without_calls(const std::string& stablehlo) {
+  std::istringstream lines(stablehlo);
+  std::string text;
+  for (std::string line; std::getline(lines, line);) {
+    if (line.find("custom_call") == std::string::npos) {
+      text += line + "\n";
+      continue;
+    }
+    std::istringstream names(line);
+    std::istringstream types(line.substr(line.rfind('(') + 1));
+    for (std::string name, type; names >> name && types >> type;) {
+      if (name.ends_with(',')) name.pop_back();
+      type.pop_back();
+      text.append(name)
+          .append(" = stablehlo.constant dense<")
+          .append(type.ends_with("i8>") ? "0" : "0.0");
+      text.append("> : ").append(type).append("\n");
+    }
+  }
+  return text;
+}
+
+PJRT_Error* compile(PJRT_Client_Compile_Args* args) {
+  if (has_fault("slow_compile")) sleep(7);
+  if (has_fault("compile")) return fail(PJRT_Error_Code_INTERNAL, "the compiler is out of order");
+  // The first field, parameter_is_tupled_arguments.
+  if (std::string_view(args->compile_options, args->compile_options_size).starts_with("\x10\x01"))
+    note("tupled");
+  PJRT_Program program = *args->program;
+  std::string text(program.code, program.code_size);
+  if (has_fault("wrong_cudnn")) text = without_calls(text);
+  program.code = text.data();
+  program.code_size = text.size();
+  PJRT_Client_Compile_Args changed = *args;
+  changed.program = &program;
+  PJRT_Error* error = inner->PJRT_Client_Compile(&changed);
+  args->executable = changed.executable;
+  return error;
+}
+
+std::mutex ends_mutex;
+std::set<const PJRT_Event*> gated_ends;
+
+PJRT_Error* execute(PJRT_LoadedExecutable_Execute_Args* args) {
+  if (has_fault("memory")) return fail(PJRT_Error_Code_RESOURCE_EXHAUSTED, "no memory is left");
+  note("launch " + std::to_string(args->options->launch_id) + " " + std::to_string(args->num_args));
+  PJRT_Error* error = inner->PJRT_LoadedExecutable_Execute(args);
+  const std::scoped_lock lock(ends_mutex);
+  // A meeting has two arguments.
+  if (error == nullptr && args->num_args > 2) gated_ends.insert(args->device_complete_events[0]);
+  return error;
+}
+
+PJRT_Error* await(PJRT_Event_Await_Args* args) {
+  std::unique_lock lock(ends_mutex);
+  const bool is_gated = gated_ends.erase(args->event) > 0;
+  lock.unlock();
+  while (is_gated && access(variable("WRAPPER_GATE").c_str(), F_OK) == 0) usleep(1000);
+  return inner->PJRT_Event_Await(args);
 }
 
 void inject_faults(PJRT_Api& api) {
@@ -252,15 +346,9 @@ void inject_faults(PJRT_Api& api) {
     args->num_attributes = 1;
     return nullptr;
   };
-  api.PJRT_Client_Compile = [](PJRT_Client_Compile_Args* args) {
-    if (has_fault("slow_compile")) sleep(7);
-    return has_fault("compile") ? fail(PJRT_Error_Code_INTERNAL, "the compiler is out of order")
-                                : inner->PJRT_Client_Compile(args);
-  };
-  api.PJRT_LoadedExecutable_Execute = [](PJRT_LoadedExecutable_Execute_Args* args) {
-    return has_fault("memory") ? fail(PJRT_Error_Code_RESOURCE_EXHAUSTED, "no memory is left")
-                               : inner->PJRT_LoadedExecutable_Execute(args);
-  };
+  api.PJRT_Client_Compile = compile;
+  api.PJRT_LoadedExecutable_Execute = execute;
+  api.PJRT_Event_Await = await;
 }
 
 }  // namespace

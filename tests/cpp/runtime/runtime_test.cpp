@@ -78,8 +78,8 @@ TEST(Device, CutsALongChainAtItsLimit) {
 // Doubles its one argument on the host, whatever the function.
 class Doubling final : public Executable {
  public:
-  Results run(const Target& target, std::span<Memory* const> arguments,
-              std::span<const uint64_t> /*scalars*/) const override {
+  Results start(const Target& target, std::span<Memory* const> arguments,
+                std::span<const uint64_t> /*scalars*/, int /*launch_id*/) const override {
     const graph::Shape shape(DType::kF32, {1});
     const float doubled =
         2 * *reinterpret_cast<const float*>(HostContents(*arguments[0], shape).data());

@@ -1,0 +1,16 @@
+// cuDNN's fused attention, as XLA's CUDA compiler takes it. The results are as those of ops::attend
+// and ops::attend_backward.
+#pragma once
+
+#include "ops/attention.h"
+
+namespace lockstep::cuda {
+
+// `capability` is the major part of the GPU's compute capability.
+bool cudnn_takes(const ops::Heads& heads, int capability);
+
+graph::Values cudnn_attention(const ops::Heads& heads);
+graph::Values cudnn_attention_backward(const ops::Heads& heads,
+                                       const ops::AttentionGradient& given);
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,35 @@
+#include "cuda/platform.h"
+
+#include "cuda/attention.h"
+#include "graph/passes/precision.h"
+#include "graph/passes/sorting.h"
+
+namespace lockstep::cuda {
+namespace {
+
+class CudaPlatform final : public runtime::Platform {
+ public:
+  using Platform::Platform;
+
+  graph::Function lower(const graph::Function& function) const override {
+    // XLA's own products use TensorFloat-32 only when asked for the fastest.
+    return ask_for_fastest_products(Platform::lower(sort_by_integers(function)));
+  }
+
+  pjrt::Options compiler_options() const override {
+    pjrt::Options options = Platform::compiler_options();
+    if (settings().is_deterministic()) options.emplace("xla_gpu_deterministic_ops", true);
+    return options;
+  }
+};
+
+}  // namespace
+
+std::unique_ptr<runtime::Platform> make_platform(std::shared_ptr<const pjrt::Client> client,
+                                                 const runtime::Settings& settings) {
+  auto platform = std::make_unique<CudaPlatform>(std::move(client), settings);
+  if (settings.use_kernels) specialise_attention(*platform);
+  return platform;
+}
+
+}  // namespace lockstep::cuda

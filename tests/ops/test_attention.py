@@ -1,0 +1,85 @@
+"""Attention beyond eager's fused op. Without kernels, these are loops over blocks of rows."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import torch_xla
+from models import assert_as_eager, assert_close, assert_differentiates, randn
+
+pytestmark = pytest.mark.usefixtures("no_fallback")
+attend = F.scaled_dot_product_attention
+
+
+def operands(rows, columns, heads=4, key_heads=4, value_width=8):
+    shapes = (heads, rows, 8), (key_heads, columns, 8), (key_heads, columns, value_width)
+    return [randn(2, *shape, seed=seed) for seed, shape in enumerate(shapes)]
+
+
+def test_shared_heads_other_widths_and_ranks():
+    def grouped(*given):
+        return attend(*given, is_causal=True, enable_gqa=True)
+
+    assert_differentiates(
+        [
+            (grouped, *operands(197, 197, key_heads=2)),
+            (grouped, *operands(1, 9, key_heads=1)),
+            (attend, *operands(130, 7, key_heads=1, value_width=3)),
+            (attend, *(each[0] for each in operands(140, 33))),
+        ]
+    )
+
+
+@pytest.mark.parametrize("dims", [(150, 20), (2, 1, 1, 20), (4, 150, 1), (2, 4, 150, 20)])
+def test_a_mask_has_a_gradient(dims):
+    assert_differentiates([(attend, *operands(150, 20), randn(*dims, seed=4))])
+
+
+@pytest.mark.parametrize("hidden", [-torch.inf, torch.finfo().min])
+def test_rows_that_are_masked_throughout(hidden):
+    mask = torch.zeros(131, 6).index_fill(0, torch.tensor([0, 130]), hidden)
+
+    def masked(q, k, v):
+        return attend(q, k, v, mask.to(q.device), enable_gqa=True)
+
+    # Eager's decomposition is the one that keeps the length of such a row.
+    with torch.nn.attention.sdpa_kernel(
+        [torch.nn.attention.SDPBackend.MATH, torch.nn.attention.SDPBackend.EFFICIENT_ATTENTION]
+    ):
+        assert_differentiates([(masked, *operands(131, 6, key_heads=2))])
+
+
+def by_formula(q, k, v, factors):
+    scores = q @ k.repeat_interleave(2, 1).mT / q.size(-1) ** 0.5
+    later = torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1)
+    return (scores.masked_fill(later, -torch.inf).softmax(-1) * factors) @ v.repeat_interleave(2, 1)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 6e-2)])
+@pytest.mark.parametrize("share", [0.3, 1.0])
+def test_dropout_draws_what_dropout_of_the_weights_would(dtype, tolerance, share):
+    given, slope = [x.to(dtype) for x in operands(150, 140, key_heads=2)], randn(2, 4, 150, 8)
+    torch_xla.manual_seed(3)
+    factors = F.dropout(torch.ones(2, 4, 150, 140, device="xla"), share).cpu()
+    assert (factors == 0).float().mean().item() == pytest.approx(share, abs=0.01)
+
+    def results(leaves, output):
+        gradients = torch.autograd.grad(output, leaves, slope.to(output))
+        return [each.float() for each in (output, *gradients)]
+
+    ours = [x.to("xla").requires_grad_() for x in given]
+    torch_xla.manual_seed(3)
+    got = results(ours, attend(*ours, None, share, True, enable_gqa=True))
+    exact = [x.float().requires_grad_() for x in given]
+    assert_close(got, results(exact, by_formula(*exact, factors)), tolerance)
+
+
+def test_a_gradient_of_the_gradient():
+    def penalty(device):
+        x, _, _ = (each.to(device).requires_grad_() for each in operands(5, 5))
+        bias = randn(5, 5).to(device).requires_grad_()
+        output = attend(x, x, x[..., :3], bias)
+        first = torch.autograd.grad(output.square().sum(), (x, bias), create_graph=True)
+        return torch.autograd.grad(sum(each.square().sum() for each in first), (x, bias))
+
+    assert_as_eager(penalty, 2e-4)
