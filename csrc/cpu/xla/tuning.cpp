@@ -134,7 +134,8 @@ graph::Values matmul_by_kernel(const graph::Node& node, graph::Values operands) 
 }
 
 // XLA splits the sum along a long dim into windows, which it neither vectorises nor fuses. The
-// kernel takes the last run of adjacent dims, and leaves any others.
+// kernel takes the last run of adjacent dims, and leaves any others. It also takes sums of columns
+// whose terms are no products: XLA would compute such terms again for each of their users.
 graph::Values sum_by_kernel(const graph::Node& node, graph::Values operands) {
   constexpr int64_t kWindow = 32;
   const Value& x = operands[0];
@@ -146,8 +147,11 @@ graph::Values sum_by_kernel(const graph::Node& node, graph::Values operands) {
   const Ints run = graph::range(begin, end);
   Ints lengths = graph::pick(x.dims(), run);
   if (end == x.rank() && folds_into_lanes(lengths.back())) lengths.back() /= kLanes;
+  const bool is_of_products = x.node().op == graph::Op::kElementwise &&
+      x.node().as<graph::op::Elementwise>().primitive == graph::Primitive::kMultiply;
+  const bool is_of_plain_columns = end < x.rank() && !is_of_products && graph::product(lengths) > kWindow;
   if (combiner != graph::Combiner::kSum || x.size() < kWindow * kWindow ||
-      std::ranges::max(lengths) <= kWindow) {
+      (std::ranges::max(lengths) <= kWindow && !is_of_plain_columns)) {
     return rebuild(node, std::move(operands));
   }
   const graph::Shape shape(x.dtype(), graph::pick(x.dims(), graph::other_dims(x.rank(), run)));
