@@ -39,7 +39,6 @@ def main():
     parser.add_argument("--reference", default="cpu", help="eager's device")
     parser.add_argument("--minutes", type=float, help="tries ops in a shuffled order for so long")
     args = parser.parse_args()
-    checks.torch.backends.cudnn.allow_tf32 = False  # The tolerances are float32's.
     checks.reference = args.reference
 
     comparable = [name for name in checks.OPS if name not in exceptions.NOT_COMPARABLE]

@@ -242,7 +242,7 @@ def run_check(name, check, limit):
     """Returns the ops that fell back. `limit` is the most samples to try."""
     metrics.clear_counters()
     torch.manual_seed(0)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    # The tolerances are float32's.
+    with warnings.catch_warnings(action="ignore"), torch.backends.cudnn.flags(True, allow_tf32=False):
         CHECKS[check](OPS[name], limit)
     return metrics.executed_fallback_ops()

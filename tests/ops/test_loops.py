@@ -39,7 +39,7 @@ def test_ctc_loss_of_long_sequences_with_repeats():
 
 
 @pytest.mark.parametrize(
-    ("mode", "rank"), [("bilinear", 2), ("nearest", 2), ("bicubic", 2), ("bilinear", 3)]
+    ("mode", "rank"), [("bilinear", 2), ("nearest", 2), ("bicubic", 2), ("bicubic", 3)]
 )
 def test_grid_sampling(mode, rank):
     x, grid = randn(2, 3, *[4, 1, 5][-rank:]), 1.5 * randn(2, *[3] * rank, rank, seed=1)

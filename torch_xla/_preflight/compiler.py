@@ -90,7 +90,7 @@ class Compiler:
                 print(file, file=questions, flush=True)
             if not (answer := answers.readline().strip()):
                 self.stop()
-                last_words = self._log.read_text(errors="replace")[-600:]
+                last_words = self._log.read_bytes()[-600:].decode(errors="replace")
                 raise CompileError(f"the compiler has crashed: {last_words}")
             if answer.startswith("error "):
                 raise CompileError(answer.removeprefix("error "))

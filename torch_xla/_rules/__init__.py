@@ -23,10 +23,12 @@ from torch_xla._rules import (  # noqa: F401  (Importing one fills the registry.
     histograms,
     linear_algebra,
     loss_scaling,
+    margin_losses,
     quantisation,
     rare_functions,
     registry,
     resampling,
+    segments,
     sparse_gradients,
 )
 

@@ -272,38 +272,10 @@ def weight_norm_backward(
     return [slopes.to(direction.dtype), along.to(size.dtype)]
 
 
-@rule("segment_reduce")
-def segment_reduce(
-    x: Tensor,
-    how: str,
-    *,
-    lengths: Tensor | None,
-    indices: Tensor | None,
-    offsets: Tensor | None,
-    axis: int,
-    unsafe: bool,
-    initial: float | None,
-) -> Tensor | None:
-    if offsets is None and lengths is not None:
-        offsets = torch.nn.functional.pad(lengths.cumsum(-1), (1, 0))
-        is_valid = (lengths >= 0).all() & (offsets[..., -1] == x.size(axis)).all()
-        message = "segment_reduce: the lengths must be at least 0, and sum to the size of the axis"
-        offsets = offsets if unsafe else checked(offsets, is_valid, message)
-    if offsets is None or indices is not None or not x.is_floating_point():
+@rule("mvlgamma")
+def multivariate_log_gamma(x: Tensor, p: int) -> Tensor | None:
+    if p < 1 or x.dtype == torch.bool or x.is_complex():
         return None
-    axis, count = range(x.dim())[axis], offsets.size(-1) - 1
-    if axis != offsets.dim() - 1 or offsets.is_floating_point():
-        return None
-    places = torch.arange(x.size(axis), device=x.device).expand(x.shape[: axis + 1])
-    trailing = [*[slice(None)] * offsets.dim(), *[None] * (x.dim() - offsets.dim())]
-    # What lies before the first segment or after the last goes to two more, which are dropped.
-    segments = torch.searchsorted(offsets.long(), places, right=True)[tuple(trailing)]
-    neutral = {"max": -math.inf, "min": math.inf, "prod": 1, "sum": 0, "mean": 0}[how]
-    shape = [*x.shape[:axis], count + 2, *x.shape[axis + 1 :]]
-    totals = widened(x).new_full(shape, neutral if initial is None else initial)
-    combine = {"max": "amax", "min": "amin", "mean": "sum"}.get(how, how)
-    totals = totals.scatter_reduce(axis, segments.expand(x.shape), widened(x), combine)
-    totals, sizes = totals.narrow(axis, 1, count), offsets.diff()[tuple(trailing)]
-    if how == "mean":
-        totals = totals / (sizes if initial is None else sizes.clamp(min=1))
-    return totals.to(x.dtype).contiguous()
+    real = x if x.is_floating_point() else x.to(torch.get_default_dtype())
+    halves = torch.arange(p, device=x.device, dtype=real.dtype) / 2
+    return (real[..., None] - halves).lgamma().sum(-1) + p * (p - 1) / 4 * math.log(math.pi)

@@ -95,9 +95,8 @@ def _pixels(x: Tensor, taps: _Taps) -> Tensor:
 
 
 def _is_lowerable(x: Tensor, grid: Tensor, mode: int, padding: int) -> bool:
-    modes = range(3 if x.dim() == 4 else 2)
     is_typed = x.is_floating_point() and x.dtype == grid.dtype
-    return is_typed and x.numel() * grid.numel() > 0 and mode in modes and padding in range(3)
+    return is_typed and x.numel() * grid.numel() > 0 and {mode, padding} <= {0, 1, 2}
 
 
 def _sample(
