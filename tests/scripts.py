@@ -1,6 +1,7 @@
 """Runs a program as a user would, and watches it from outside."""
 
 import contextlib
+import json
 import multiprocessing
 import os
 import runpy
@@ -15,6 +16,12 @@ import time
 from pathlib import Path
 
 PATIENCE_SECONDS = 120
+# For a test of an accelerator's programs, to which the CPU's machine code is of no concern.
+QUICK_COMPILES = {
+    "LOCKSTEP_COMPILER_OPTIONS": json.dumps(
+        {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+    )
+}
 
 _PRELUDE = """\
 import os, signal, sys, time

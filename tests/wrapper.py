@@ -3,6 +3,7 @@
 import subprocess
 from pathlib import Path
 
+import scripts
 import torch_xla._plugins
 
 
@@ -16,7 +17,7 @@ def posing_as(name, built, devices=2):
         "WRAPPER_DEVICES": devices,
         "WRAPPER_NAME": name,
         "XLA_PERSISTENT_CACHE_PATH": "",
-    }
+    } | scripts.QUICK_COMPILES
 
 
 def build(folder):

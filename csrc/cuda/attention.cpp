@@ -31,9 +31,9 @@ Heads trial_like(const Heads& heads) {
               .scale = 0.75 / std::sqrt(static_cast<double>(width)),
               .is_causal = heads.is_causal};
   if (!heads.mask) return trial;
-  const Value bias = sample(
-      dtype,
-      {2, heads.mask.dim(1) == 1 ? 1 : 4, heads.mask.dim(2) == 1 ? 1 : trial.q.dim(2), kLength}, 4);
+  Ints dims{2, 4, trial.q.dim(2), kLength};
+  for (int64_t dim = 0; dim < 3; ++dim) dims[dim] = heads.mask.dim(dim) == 1 ? 1 : dims[dim];
+  const Value bias = sample(dtype, dims, 4);
   trial.mask = select(bias < -1, lowest(dtype), bias);
   return trial;
 }
@@ -88,11 +88,10 @@ bool is_trusted(const Heads& heads) {
   static std::mutex mutex;
   static std::map<Ints, bool> verdicts;
   Ints kind{static_cast<int64_t>(heads.q.dtype()), heads.q.dim(3)};
-  for (const bool trait :
-       {heads.is_causal, heads.k.dim(1) == heads.q.dim(1), heads.k.dim(2) == heads.q.dim(2),
-        static_cast<bool>(heads.mask), heads.mask && heads.mask.dim(1) == 1,
-        heads.mask && heads.mask.dim(2) == 1})
-    kind.push_back(trait ? 1 : 0);
+  std::vector traits{heads.is_causal, heads.k.dim(1) == heads.q.dim(1),
+                     heads.k.dim(2) == heads.q.dim(2)};
+  for (int64_t dim = 0; heads.mask && dim < 3; ++dim) traits.push_back(heads.mask.dim(dim) == 1);
+  kind.insert(kind.end(), traits.begin(), traits.end());
   const std::scoped_lock lock(mutex);
   if (!verdicts.contains(kind)) verdicts[kind] = passes_trial(heads);
   return verdicts[kind];

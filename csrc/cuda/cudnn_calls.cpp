@@ -57,10 +57,13 @@ Values call(const Heads& heads, const char* suffix, std::span<const Product> pro
   return results;
 }
 
-// One for each of the batch, or XLA would have cuDNN compute its gradient too. cuDNN would make NaN
-// of a row of the lowest numbers, so they are raised to one that still hides any score.
+// cuDNN would make NaN of a row of the lowest numbers, so they are raised to one that still hides
+// any score.
 Value bias_of(const Heads& heads) {
-  const Ints dims{heads.q.dim(0), heads.mask.dim(1), heads.mask.dim(kRows), heads.k.dim(kRows)};
+  Ints dims = heads.mask.dims();
+  dims[kColumns] = heads.k.dim(kRows);
+  // XLA would have cuDNN compute the gradient of a bias for each head that the batch shares.
+  if (dims[1] == heads.q.dim(1)) dims[0] = heads.q.dim(0);
   return broadcast(max(heads.mask, heads.mask.dtype() == DType::kBF16 ? -0x1p41 : -65504.0), dims);
 }
 

@@ -62,7 +62,8 @@ def _table(memberships):
 @pytest.mark.timeout(1500)
 @pytest.mark.long
 def test_the_collective_table():
-    assert min(in_process(_table, [[0, 1, 2], [0, 2]], devices=3)) > 800
+    counts = in_process(_table, [[0, 1, 2], [0, 2]], devices=3, **scripts.QUICK_COMPILES)
+    assert min(counts) > 800
 
 
 def _collectives(rank):

@@ -52,19 +52,22 @@ def library_calls(hlo):
 
 
 @pytest.mark.parametrize(("length", "most_megabytes"), [(1024, 52), (4096, 208)])
-@pytest.mark.parametrize("kind", ["causal", "float16", "grouped", "padded", "masked"])
+@pytest.mark.parametrize(
+    "kind", ["causal", "float16", "grouped", "padded", "masked", "each masked"]
+)
 def test_attention_in_16_bits_is_cudnns(gpu, length, most_megabytes, kind):
     options = {
         "float16": {"dtype": torch.float16},
         "grouped": {"key_heads": 4},
         "padded": {"mask": (8, 1, 1, length)},
-        "masked": {"mask": (8, 1, length, length)},
+        "masked": {"mask": (length, length)},
+        "each masked": {"mask": (8, 1, length, length)},
     }.get(kind, {})
     result = compiled_step(gpu, functools.partial(steps.attention, length, **options))
     print(f"{result.temporaries / 1e6:.0f} MB of temporaries")
     assert sum("fmha" in name for name in library_calls(result.hlo)) == 2
-    # cuDNN takes a mask as 16-bit numbers.
-    bias = 2 * 8 * length**2 * (kind == "masked")
+    # cuDNN takes a mask as 16-bit numbers, which for eight full ones is over the limit by itself.
+    bias = 2 * 8 * length**2 * (kind == "each masked")
     assert result.temporaries - bias <= 1e6 * most_megabytes
 
 

@@ -35,6 +35,7 @@ CASES = {
     "grouped attention in float16": lambda: attention(2, dtype=torch.float16),
     "attention with padding": lambda: attention(mask=torch.rand(2, 1, 1, 300) > 0.3),
     "attention with a mask": lambda: attention(mask=torch.rand(2, 1, 300, 300) > 0.3),
+    "attention with a shared mask": lambda: attention(mask=torch.rand(300, 300) > 0.3),
     "attention in float32": lambda: attention(dtype=torch.float32, is_causal=True),
     "a convolution in bfloat16": lambda: convolution(torch.bfloat16),
     "a convolution in float32": lambda: convolution(torch.float32),

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import ranks
+import scripts
 import torch_xla
 import torch_xla.core.xla_model as xm
 from torch_xla import _plugins
@@ -17,7 +18,7 @@ H100 = described.CARDS["h100"]
 
 def recorded(function, *args, devices=1):
     """What `function(*args)` does on the first of so many pretended GPUs."""
-    return ranks.in_process(_record, function, args, devices=devices, XLA_PERSISTENT_CACHE_PATH="")
+    return ranks.in_process(_record, function, args, devices=devices, **scripts.QUICK_COMPILES)
 
 
 def _record(function, args):

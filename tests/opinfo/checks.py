@@ -243,6 +243,9 @@ def run_check(name, check, limit):
     metrics.clear_counters()
     torch.manual_seed(0)
     # The tolerances are float32's.
-    with warnings.catch_warnings(action="ignore"), torch.backends.cudnn.flags(True, allow_tf32=False):
+    with (
+        warnings.catch_warnings(action="ignore"),
+        torch.backends.cudnn.flags(True, allow_tf32=False),
+    ):
         CHECKS[check](OPS[name], limit)
     return metrics.executed_fallback_ops()

@@ -15,9 +15,10 @@ TEST(Loop, MayNestAndUseWhatLiesOutside) {
   const Value weights = device.put({1, 10});
   const Value total = loop(3, {device.put({0, 0})}, [&](const Value& row, const Values& outer) {
     // It starts from a constant, so only its body ties it to the outer loop.
-    const Values inner = loop(4, {zeros(weights.shape())}, [&](const Value& column, const Values& sum) {
-      return Values{sum[0] + (weights * convert(row * column, DType::kF32))};
-    });
+    const Values inner =
+        loop(4, {zeros(weights.shape())}, [&](const Value& column, const Values& sum) {
+          return Values{sum[0] + (weights * convert(row * column, DType::kF32))};
+        });
     return Values{outer[0] + inner[0]};
   })[0];
   EXPECT_THAT(device.get(total), ElementsAre(18, 180));
@@ -30,7 +31,8 @@ TEST(Loop, EndsAtItsConditionOrItsLimit) {
       const Value next = last[1] * 2;
       return Values{reshape(next < 100, {}), next};
     };
-    return device.get(loop_while(most_passes, {constant(DType::kBool, 1), device.put({3})}, body)[1]);
+    return device.get(
+        loop_while(most_passes, {constant(DType::kBool, 1), device.put({3})}, body)[1]);
   };
   EXPECT_THAT(doubled_past_100(1000), ElementsAre(192));
   EXPECT_THAT(doubled_past_100(2), ElementsAre(12));
