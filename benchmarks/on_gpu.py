@@ -27,13 +27,13 @@ class Part:
     def __init__(self, reference: str, minutes: float) -> None:
         self.reference, self.end, self.is_right = reference, time.monotonic() + 60 * minutes, True
 
-    def run(self, label: str, command: list[str], **options: object) -> str | None:
+    def run(self, label: str, command: list[str], folder: Path = HERE) -> str | None:
         """Returns what it printed, or None after saying why it gave nothing."""
         try:
+            seconds, variables = max(self.end - time.monotonic(), 0), os.environ | CORES
             done = subprocess.run(
-                command, capture_output=True, text=True, timeout=max(self.end - time.monotonic(), 0),
-                env=os.environ | CORES, check=False, **options,
-            )  # fmt: skip
+                command, cwd=folder, env=variables, capture_output=True, text=True, timeout=seconds
+            )
         except subprocess.TimeoutExpired as late:
             print((late.stdout or b"").decode(), f"{label}: out of time", sep="", flush=True)
             return None
@@ -81,7 +81,7 @@ class Part:
         minutes = (self.end - time.monotonic()) / 60
         options = "--samples=4", f"--reference={self.reference}", f"--minutes={0.8 * minutes}"
         command = [sys.executable, "-m", "opinfo", *options]
-        yield self.run("ops", command, cwd=HERE.parent / "tests") or ""
+        yield self.run("ops", command, HERE.parent / "tests") or ""
 
 
 def main() -> int:

@@ -73,7 +73,7 @@ struct Scatter {
   Value add() const { return scatter_add(x, positions, dims, updates); }
 
   Value reduce(std::string_view name, bool include_self) const {
-    require(!is_complex(x.dtype()) && (name != "mean" || is_float(x.dtype())), kDType);
+    require(!is_complex(x.dtype()) && (name != "mean" || x.dtype() != DType::kBool), kDType);
     const graph::Combiner combiner = combiner_called(name);
     const Value counts = scatter_add(zeros(x.shape().with(DType::kI64)), positions, dims,
                                      broadcast(integer_constant(DType::kI64, 1), updates.dims()));
@@ -81,9 +81,11 @@ struct Scatter {
     const Value start =
         include_self ? wide : select(counts > 0, neutral_element(combiner, wide.dtype()), wide);
     const Value result = scatter_reduce(combiner, start, positions, dims, to_math(updates));
-    return name == "mean"
-               ? result / convert(include_self ? counts + 1 : max(counts, 1), result.dtype())
-               : result;
+    if (name != "mean") return result;
+    const Value divisor = convert(include_self ? counts + 1 : max(counts, 1), result.dtype());
+    if (is_float(result.dtype())) return result / divisor;
+    // Integers' means round down.
+    return (result / divisor) - convert(result % divisor < 0, result.dtype());
   }
 
   Value x;

@@ -184,6 +184,20 @@ def test_gathers_that_are_paced_bring_the_same_weights(posing):
         models.assert_close(got, expected, 1e-3)
 
 
+def _one_step():
+    models.loss_of(models.mlp().to("xla"), 0, size=64).backward()
+    kept = torch.ones(4, 64).to("xla").sum(1)
+    torch_xla.sync(wait=True)
+    return kept.cpu(), dumped(Path(os.environ["LOCKSTEP_DUMP_DIR"]).parent)
+
+
+def test_the_cpu_without_kernels_gets_what_any_plugin_gets(posing, tmp_path):
+    plain = {"LOCKSTEP_HOST_KERNELS": 0, "LOCKSTEP_DUMP_DIR": tmp_path / "cpu/programs"}
+    (_, ours), (_, theirs) = (in_process(_one_step, **each) for each in (plain, posing("any", 1)))
+    assert "stablehlo.reduce" in ours
+    assert ours == theirs
+
+
 def _copy():
     x = torch.arange(6.0).to("xla:0")
     y = (x * 2).view(2, 3).T.to("xla:1", torch.float64)

@@ -19,7 +19,7 @@ from torch_xla._settings import choices, environment
 _PACKAGES = ("jax-cuda13-plugin[with-cuda]==0.12.1", "nvidia-cudnn-cu13==9.23.2.1")
 _PLUGIN = "jax_plugins/xla_cuda13/xla_cuda_plugin.so"
 _OWN = Path(_C.__file__).with_name("offline")
-_WITHOUT_DEVICE = {
+_WITHOUT_DEVICE: environment.Options = {
     # Tuning runs kernels.
     "xla_gpu_autotune_level": 0,
     "xla_gpu_cudnn_deviceless_compilation_mode": "CUDNN_DEVICELESS_COMPILATION_ALWAYS",

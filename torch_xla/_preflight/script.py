@@ -40,7 +40,7 @@ def _keep_checkpoints(event: str, args: tuple[Any, ...]) -> None:
         raise Stop(f"the script would have overwritten {path}")
 
 
-class _LoneGloo(distributed_c10d.ProcessGroupGloo):  # type: ignore[name-defined, misc]
+class _LoneGloo(distributed_c10d.ProcessGroupGloo):
     def __init__(self, store: Any, rank: int, size: int, *args: Any, **kwargs: Any) -> None:
         if size > 1:
             raise RuntimeError("preflight cannot pretend the other ranks of a gloo group")

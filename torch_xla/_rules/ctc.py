@@ -71,7 +71,9 @@ def _is_lowerable(scores: Tensor, integers: Sequence[Tensor], blank: int) -> boo
         and scores.numel() > 0
         and 0 <= blank < scores.size(2)
         and scores.dtype in (torch.float32, torch.float64)
-        and all(x.is_xla and x.numel() > 0 and x.dtype == torch.int64 for x in integers)
+        and all(
+            x.device == scores.device and x.numel() > 0 and x.dtype == torch.int64 for x in integers
+        )
     )
 
 

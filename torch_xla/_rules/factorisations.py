@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torch_xla._rules import loops
 
-Results = Sequence[Tensor] | None
+Results = Sequence[Tensor]
 PORTABLE: dict[str, Callable[..., Results]] = {}
 
 
@@ -54,7 +54,7 @@ def cholesky(a: Tensor, *, upper: bool, check_errors: bool) -> Results:
 
 
 @_portable("cholesky_solve")
-def cholesky_solve(b: Tensor, factor: Tensor, upper: bool) -> Sequence[Tensor]:
+def cholesky_solve(b: Tensor, factor: Tensor, upper: bool) -> Results:
     lower = factor.mH if upper else factor
     return [_solve(lower.mH, _solve(lower, b, upper=False), upper=True)]
 
@@ -75,11 +75,11 @@ def _swap_rows(x: Tensor, row: Tensor, other: Tensor) -> Tensor:
 
 
 @_portable("linalg_lu_factor_ex")
-def lu_factor(a: Tensor, *, pivot: bool = True, check_errors: bool = False) -> Sequence[Tensor]:
+def lu_factor(a: Tensor, *, pivot: bool = True, check_errors: bool = False) -> Results:
     rows, columns = (torch.arange(size, device=a.device) for size in a.shape[-2:])
     count = min(a.shape[-2:])
 
-    def eliminate(k: Tensor, a: Tensor, pivots: Tensor) -> Sequence[Tensor]:
+    def eliminate(k: Tensor, a: Tensor, pivots: Tensor) -> Results:
         column = _line(a, -1, k)[..., 0]
         sizes = torch.view_as_real(column).abs().sum(-1) if a.is_complex() else column.abs()
         chosen = torch.where(rows >= k if pivot else rows == k, sizes, -1).argmax(-1, keepdim=True)
@@ -99,7 +99,7 @@ def _permutation(lu: Tensor, pivots: Tensor) -> Tensor:
     """The matrix P, for which the factored matrix is P L U."""
     rows = torch.arange(lu.size(-2), device=lu.device)
 
-    def swap(k: Tensor, order: Tensor) -> Sequence[Tensor]:
+    def swap(k: Tensor, order: Tensor) -> Results:
         return [_swap_rows(order, k, _line(pivots, -1, k).long() - 1)]
 
     (order,) = loops.repeat(pivots.size(-1), swap, rows[:, None].expand(*pivots.shape[:-1], -1, 1))
@@ -121,9 +121,7 @@ def lu(a: Tensor, *, pivot: bool) -> Results:
 
 
 @_portable("linalg_lu_solve")
-def lu_solve(
-    lu: Tensor, pivots: Tensor, b: Tensor, *, left: bool, adjoint: bool
-) -> Sequence[Tensor]:
+def lu_solve(lu: Tensor, pivots: Tensor, b: Tensor, *, left: bool, adjoint: bool) -> Results:
     x, order = b if left else b.mH, _permutation(lu, pivots)
     if left != adjoint:
         x = _solve(lu, _solve(lu, order.mT @ x, upper=False, unit=True), upper=True)
@@ -133,9 +131,7 @@ def lu_solve(
 
 
 @_portable("_linalg_solve_ex")
-def solve(
-    a: Tensor, b: Tensor, *, left: bool = True, check_errors: bool = False
-) -> Sequence[Tensor]:
+def solve(a: Tensor, b: Tensor, *, left: bool = True, check_errors: bool = False) -> Results:
     factored = lu_factor(a)
     is_vector = b.dim() == 1 or b.shape == a.shape[:-1]
     columns = b[..., None] if is_vector else b
@@ -168,12 +164,12 @@ def log_determinant(a: Tensor) -> Results:
 
 
 @_portable("geqrf")
-def reflections(a: Tensor) -> Sequence[Tensor]:
+def reflections(a: Tensor) -> Results:
     """Householder's, with LAPACK's signs: R with their normals below it, and their weights."""
     rows, columns = (torch.arange(size, device=a.device) for size in a.shape[-2:])
     rows, count = rows[:, None], min(a.shape[-2:])
 
-    def reflect(k: Tensor, a: Tensor, weights: Tensor) -> Sequence[Tensor]:
+    def reflect(k: Tensor, a: Tensor, weights: Tensor) -> Results:
         column = _line(a, -1, k)
         head, tail = _line(column, -2, k), torch.where(rows > k, column, 0)
         rest = torch.linalg.vector_norm(tail, dim=-2, keepdim=True)
@@ -192,7 +188,7 @@ def _reflected(x: Tensor, normals: Tensor, weights: Tensor, undoes: bool = False
     """Q x, or the adjoint of Q times x."""
     rows, count = torch.arange(x.size(-2), device=x.device)[:, None], weights.size(-1)
 
-    def reflect(done: Tensor, x: Tensor) -> Sequence[Tensor]:
+    def reflect(done: Tensor, x: Tensor) -> Results:
         k = done if undoes else count - 1 - done
         normal = torch.where(rows > k, _line(normals, -1, k), (rows == k).to(x.dtype))
         weight = _line(weights, -1, k)[..., None]

@@ -72,8 +72,9 @@ def _lowered(name: str, *args: Any, **kwargs: Any) -> list[Tensor] | None:
             return outputs
         portable = factorisations.PORTABLE.get(name)
         is_empty = any(each.numel() == 0 for each in tensors)
-        if not portable or is_empty or not (results := portable(*args, **options)):
+        if not portable or is_empty:
             return None
+        results = portable(*args, **options)
         outputs = [each.copy_(result) for each, result in zip(outputs, results, strict=True)]
     elif name in _ITERATIVE.split():
         return outputs if library.attempt(name, outputs, *args, **options).item() else None
