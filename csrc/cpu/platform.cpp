@@ -77,8 +77,9 @@ std::unique_ptr<runtime::Executable> KernelPlatform::prepare(graph::Function fun
 
 graph::Function KernelPlatform::lower(const graph::Function& function) const {
   graph::Function lowered = order_by_data(lower_checks(mark_overlaps(function), Guards::record));
-  lowered = sink_transposes(bind_scalars(keep_roundings(lowered), unpack_by_kernel));
-  return reduce_in_lanes(call_kernels(lowered));
+  // What goes to a kernel is rounded already, and guarding it would cost a copy.
+  lowered = keep_roundings(call_kernels(sink_transposes(lowered)));
+  return reduce_in_lanes(bind_scalars(lowered, unpack_by_kernel));
 }
 
 }  // namespace lockstep::cpu
