@@ -10,6 +10,7 @@
 
 #include "ops/call_checks.h"
 #include "ops/lowering.h"
+#include "ops/packed_sequences.h"
 #include "ops/recurrent_layer.h"
 #include "runtime/hook.h"
 
@@ -40,8 +41,8 @@ struct Stack {
              (x.dtype() == factors || (is_cast && x.dtype() == at::kFloat));
     };
     if (!is_suited(input) || !std::ranges::all_of(states, is_suited) ||
-        !std::ranges::all_of(parameters, is_suited) || input.dim() != 3 || states[0].dim() != 3 ||
-        parameters.size() != layers * directions() * parameters_each() ||
+        !std::ranges::all_of(parameters, is_suited) || (!packing && input.dim() != 3) ||
+        states[0].dim() != 3 || parameters.size() != layers * directions() * parameters_each() ||
         states[0].dtype() != states.back().dtype() || !tensor::find_dtype(factors) ||
         (factors != at::kFloat && runtime::avoids_loops())) {
       return false;
@@ -51,18 +52,29 @@ struct Stack {
     for (size_t i = 0; i < parameters.size(); ++i) {
       const bool is_first = i < directions() * parameters_each();
       const std::array<Ints, 4> expected{
-          Ints{gates, is_first ? input.size(2) : directions() * width},
+          Ints{gates, is_first ? input.size(-1) : directions() * width},
           {gates, width},
           {gates},
           {gates}};
       if (parameters[i].sizes() != expected.at(i % parameters_each())) return false;
     }
+    const int64_t batch = packing ? packing->batch() : input.size(batch_first ? 0 : 1);
     return std::ranges::all_of(states, [&](const Tensor& state) {
-      return state.sizes() == Ints{layers * directions(), input.size(batch_first ? 0 : 1), width};
+      return state.sizes() == Ints{layers * directions(), batch, width};
     });
   }
 
-  // Returns the output, and then the last states.
+  // These two return the output, and then the last states.
+  Tensors run_layer(Tensors tensors, bool is_reversed) const {
+    const bool is_lstm = states.size() == 2;
+    if (packing) return packing->run_layer(std::move(tensors), is_lstm, is_reversed, factor_type());
+    if (is_reversed) tensors.front() = tensors.front().flip(0);
+    Tensors results = recurrent_layer(tensors, is_lstm, factor_type());
+    const Tensor hiddens = std::exchange(results.front(), results.front()[-1]);
+    results.insert(results.begin(), is_reversed ? hiddens.flip(0) : hiddens);
+    return results;
+  }
+
   Tensors run() const {
     const runtime::DeviceScope scope(input.get_device());
     Tensor sequence = batch_first ? input.transpose(0, 1) : input;
@@ -72,16 +84,15 @@ struct Stack {
       Tensors sides;
       for (int64_t direction = 0; direction < directions(); ++direction) {
         const int64_t index = (layer * directions()) + direction;
-        Tensors tensors{direction == 0 ? sequence : sequence.flip(0)};
+        Tensors tensors{sequence};
         for (const Tensor& state : states) tensors.push_back(state[index]);
         for (const Tensor& each : parameters.slice(index * parameters_each(), parameters_each()))
           tensors.push_back(each);
-        const Tensors outputs = recurrent_layer(tensors, states.size() == 2, factor_type());
-        sides.push_back(direction == 0 ? outputs[0] : outputs[0].flip(0));
-        for (size_t i = 0; i < outputs.size(); ++i)
-          last_states[i].push_back(i == 0 ? outputs[0][-1] : outputs[i]);
+        const Tensors outputs = run_layer(std::move(tensors), direction == 1);
+        sides.push_back(outputs.front());
+        for (size_t i = 0; i < states.size(); ++i) last_states[i].push_back(outputs[i + 1]);
       }
-      sequence = bidirectional ? at::cat(sides, 2) : sides[0];
+      sequence = bidirectional ? at::cat(sides, -1) : sides[0];
     }
     Tensors results{batch_first ? sequence.transpose(0, 1) : sequence};
     for (const Tensors& each : last_states) results.push_back(at::stack(each));
@@ -95,6 +106,7 @@ struct Stack {
   int64_t layers;
   double dropout;
   bool train, bidirectional, batch_first;
+  std::optional<Packing> packing;
 };
 
 std::tuple<Tensor, Tensor, Tensor> lstm(const Tensor& input, TensorList states,
@@ -124,14 +136,48 @@ std::tuple<Tensor, Tensor> gru(const Tensor& input, const Tensor& state, TensorL
                          bidirectional, batch_first);
 }
 
-void register_both(torch::Library& library) {
+std::optional<Packing> packing_of(const Tensor& data, const Tensor& batch_sizes) {
+  return is_plain(data) ? Packing::of(data, batch_sizes) : std::nullopt;
+}
+
+std::tuple<Tensor, Tensor, Tensor> packed_lstm(const Tensor& data, const Tensor& batch_sizes,
+                                               TensorList states, TensorList parameters,
+                                               bool has_biases, int64_t layers, double dropout,
+                                               bool train, bool bidirectional) {
+  const Stack stack{data,    states, parameters,    has_biases, layers,
+                    dropout, train,  bidirectional, false,      packing_of(data, batch_sizes)};
+  if (states.size() == 2 && stack.packing && stack.fits()) {
+    const Tensors results = stack.run();
+    return {results[0], results[1], results[2]};
+  }
+  return at::native::lstm(data, batch_sizes, states, parameters, has_biases, layers, dropout, train,
+                          bidirectional);
+}
+
+std::tuple<Tensor, Tensor> packed_gru(const Tensor& data, const Tensor& batch_sizes,
+                                      const Tensor& state, TensorList parameters, bool has_biases,
+                                      int64_t layers, double dropout, bool train,
+                                      bool bidirectional) {
+  const Stack stack{data,    state, parameters,    has_biases, layers,
+                    dropout, train, bidirectional, false,      packing_of(data, batch_sizes)};
+  if (stack.packing && stack.fits()) {
+    const Tensors results = stack.run();
+    return {results[0], results[1]};
+  }
+  return at::native::gru(data, batch_sizes, state, parameters, has_biases, layers, dropout, train,
+                         bidirectional);
+}
+
+void register_all(torch::Library& library) {
   library.impl("lstm.input", TORCH_FN(lstm));
   library.impl("gru.input", TORCH_FN(gru));
+  library.impl("lstm.data", TORCH_FN(packed_lstm));
+  library.impl("gru.data", TORCH_FN(packed_gru));
 }
 
 }  // namespace
 
-TORCH_LIBRARY_IMPL(aten, XLA, m) { register_both(m); }
-TORCH_LIBRARY_IMPL(aten, AutogradXLA, m) { register_both(m); }
+TORCH_LIBRARY_IMPL(aten, XLA, m) { register_all(m); }
+TORCH_LIBRARY_IMPL(aten, AutogradXLA, m) { register_all(m); }
 
 }  // namespace lockstep::ops

@@ -5,9 +5,10 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.utils.rnn import pack_padded_sequence
 
 import torch_xla
-from models import assert_as_eager, assert_differentiates, randn
+from models import assert_as_eager, assert_differentiates, randn, seeded
 
 pytestmark = pytest.mark.usefixtures("no_fallback")
 
@@ -26,6 +27,21 @@ def test_recurrent_layers_in_other_dtypes(kind, way):
         return [each.double() for each in (output, *(p.grad / 10 for p in layer.parameters()))]
 
     assert_as_eager(program, 1e-9 if way == "float64" else 3e-2)
+
+
+@pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU])
+def test_packed_sequences(kind):
+    def program(device):
+        layer = seeded(kind(3, 5, 2, bidirectional=True)).to(device)
+        x = randn(6, 4, 3).to(device).requires_grad_()
+        output, last = layer(pack_padded_sequence(x, [2, 6, 1, 2], enforce_sorted=False))
+        results = [output.data, *last]
+        loss = sum((each * randn(*each.shape).to(device)).sum() for each in results)
+        gradients = torch.autograd.grad(loss, [x, *layer.parameters()])
+        torch_xla.sync()
+        return results, gradients
+
+    assert_as_eager(program, 1e-4)
 
 
 def test_ctc_loss_of_long_sequences_with_repeats():
