@@ -10,7 +10,7 @@ import scripts
 
 TESTS = Path(__file__).parents[1]
 PLAIN = {"LOCKSTEP_HOST_KERNELS": 0}
-OF_ROUNDING = "ops/test_precision.py ops/test_extremes.py"
+OF_ROUNDING = "cpu/test_kernels.py ops/test_precision.py ops/test_extremes.py"
 PYTEST = "-m", "pytest", "-qx", "-p", "no:cacheprovider"
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(1000)]
@@ -26,7 +26,7 @@ def assert_no_host_call(folder):
     "files",
     [
         "ops/test_opinfo.py",
-        "cpu/test_kernels.py ops/test_training.py ops/test_long_tail.py",
+        "ops/test_training.py ops/test_long_tail.py",
         "ops/test_attention.py ops/test_loops.py ops/test_speech_and_bags.py",
         OF_ROUNDING,
     ],

@@ -70,7 +70,7 @@ def reading_in_each_step():
 
 def falling_back():
     for _ in range(3):
-        torch.histogram(randn(2, 2).to("xla"), 3)
+        torch.unique_consecutive(randn(2, 2).to("xla"))
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def falling_back():
         (growing_graph, "cpu()", r"it had 10 ops, now 12\. Run the same ops"),
         (changing_dim, "cpu()", r"a number in op \d \(a reduction\) has changed"),
         (reading_in_each_step, "item()", "reads a value on the host.* xm.add_step_closure"),
-        (falling_back, "histogram", "aten::histogram has no XLA lowering"),
+        (falling_back, "unique_consecutive", "aten::unique_consecutive has no XLA lowering"),
     ],
 )
 def test_one_warning_names_the_line(program, line, message, monkeypatch):

@@ -88,8 +88,8 @@ def test_a_fallback_is_counted_warns_once_and_can_be_an_error(monkeypatch):
 
 
 def test_a_lowering_that_declines_says_why(no_fallback):
-    with pytest.raises(NotImplementedError, match=r"aten::sign .*the dtype"):
-        ones(2, dtype=torch.bool).sign()
+    with pytest.raises(NotImplementedError, match=r"aten::exp2 .*the dtype"):
+        ones(2, dtype=torch.complex64).exp2()
 
 
 def test_bad_settings_are_named_and_can_be_corrected(tmp_path):

@@ -46,9 +46,9 @@ def test_the_fallback_policy_follows_the_variable(monkeypatch):
     x = randn(2, 2).to("xla")
     monkeypatch.setenv("LOCKSTEP_FALLBACK", " Error")
     with pytest.raises(NotImplementedError):
-        x.histogram(3)
+        x.nonzero()
     monkeypatch.setenv("LOCKSTEP_FALLBACK", "ALLOW ")
-    torch.testing.assert_close(x.histogram(3)[0].cpu(), randn(2, 2).histogram(3)[0])
+    torch.testing.assert_close(x.nonzero().cpu(), randn(2, 2).nonzero())
 
 
 @pytest.mark.parametrize(
