@@ -3,7 +3,9 @@
 namespace lockstep::runtime {
 
 LaunchQueue::LaunchQueue(const Compiler& compiler) : compiler_(compiler) {
-  if (compiler.platform().queues_launches()) finisher_.emplace("xla-finish");
+  const Platform& platform = compiler.platform();
+  // A pretended launch counts the arrays that are held, which must not include the last one's.
+  if (platform.queues_launches() && !platform.settings().pretence) finisher_.emplace("xla-finish");
 }
 
 LaunchQueue::Ticket LaunchQueue::push_quietly(Task task, std::shared_ptr<const Program> program) {
