@@ -80,7 +80,7 @@ struct Scatter {
     const Value wide = to_math(x);
     const Value start =
         include_self ? wide : select(counts > 0, neutral_element(combiner, wide.dtype()), wide);
-    const Value result = scatter_reduce(combiner, start, positions, dims, to_math(updates));
+    Value result = scatter_reduce(combiner, start, positions, dims, to_math(updates));
     if (name != "mean") return result;
     const Value divisor = convert(include_self ? counts + 1 : max(counts, 1), result.dtype());
     if (is_float(result.dtype())) return result / divisor;
