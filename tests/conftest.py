@@ -16,7 +16,7 @@ for name in ("RANK", "WORLD_SIZE", "CPU_NUM_DEVICES", "MASTER_ADDR", "MASTER_POR
 multiprocessing.set_forkserver_preload(
     ["pytest", "torch_xla.core.xla_model", "torch._dynamo", "torch._inductor.config"]
 )
-pytest.register_assert_rewrite("models", "ranks", "scripts")
+pytest.register_assert_rewrite("meshes", "models", "ranks", "scripts")
 
 
 def pytest_collection_modifyitems(items):

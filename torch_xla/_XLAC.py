@@ -51,5 +51,10 @@ def _replace_xla_tensor(destination: torch.Tensor, source: torch.Tensor) -> torc
     return destination
 
 
+def _get_xla_sharding_spec(tensor: torch.Tensor) -> str:
+    """Empty if it has none, or is pending and was not marked."""
+    return str(_C.tiling_of(tensor) or "") if tensor.is_xla else ""
+
+
 def _xla_metrics_report() -> str:
     return metrics.metrics_report()

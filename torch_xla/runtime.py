@@ -1,12 +1,14 @@
-"""The kind of device, and this rank's place in its job. Only on a TPU is the runtime started."""
+"""The kind of device, and this rank's place in its job. Few calls start the runtime."""
 
 import os
 import socket
+import warnings
 
 from torch_xla import _plugins
 from torch_xla._device import devices, ranks
+from torch_xla._device.dynamo import constant_when_traced
 from torch_xla._extension import _C
-from torch_xla._job import membership
+from torch_xla._job import membership, spmd_mode
 from torch_xla._settings import choices, places
 
 
@@ -24,12 +26,17 @@ def set_device_type(pjrt_device: str) -> None:
     choices.choose_device(pjrt_device)
 
 
+@constant_when_traced
+def _is_one_replica() -> bool:
+    return spmd_mode.is_on()
+
+
 def world_size() -> int:
-    return ranks.world_size()
+    return 1 if _is_one_replica() else ranks.world_size()
 
 
 def global_ordinal() -> int:
-    return ranks.rank()
+    return 0 if _is_one_replica() else ranks.rank()
 
 
 def local_ordinal() -> int:
@@ -67,15 +74,17 @@ def local_device_count() -> int:
 
 def global_device_count() -> int:
     """The ranks in the job or, outside one, how many `launch` would start."""
+    if is_spmd():
+        return 1
     return world_size() if devices.is_rank() else _plugins.current().host_device_count()
 
 
 def global_runtime_device_count() -> int:
-    return global_device_count()
+    return _C.job_device_count() if is_spmd() else global_device_count()
 
 
 def addressable_runtime_device_count() -> int:
-    return addressable_device_count()
+    return global_runtime_device_count() // process_count() if is_spmd() else devices.device_count()
 
 
 def runtime_device_attributes(device: str) -> dict[str, object]:
@@ -84,7 +93,7 @@ def runtime_device_attributes(device: str) -> dict[str, object]:
 
 
 def global_runtime_device_attributes() -> list[dict[str, object]]:
-    return [runtime_device_attributes(f"xla:{index}") for index in range(global_device_count())]
+    return [runtime_device_attributes(f"xla:{i}") for i in range(global_runtime_device_count())]
 
 
 def is_bf16_supported() -> bool:
@@ -112,11 +121,15 @@ def using_pjrt() -> bool:
 
 
 def is_spmd() -> bool:
-    return False
+    return spmd_mode.is_on()
 
 
 def use_spmd(auto: bool = False) -> None:
-    raise NotImplementedError(
-        "Lockstep runs a process for each device and has no SPMD mode. Use torch_xla.launch with "
-        "DistributedDataParallel, DTensor or FSDP2."
-    )
+    """Makes all devices of the job one, among which the compiler partitions each program."""
+    if auto:
+        warnings.warn(
+            "use_spmd(auto=True) searches for no shardings: tensors that are not marked get those "
+            "that follow from the marked ones.",
+            stacklevel=2,
+        )
+    spmd_mode.turn_on()

@@ -4,6 +4,7 @@
 #include "cpu/kernels/vectorised.h"
 #include "cpu/memory.h"
 #include "cpu/xla/ffi.h"
+#include "cpu/xla/splitting.h"
 #include "cpu/xla/tuning.h"
 #include "graph/passes/index_checks.h"
 #include "graph/passes/layout.h"
@@ -22,14 +23,16 @@ pjrt::Options PlainPlatform::compiler_options() const {
 
 // XLA's usual order of work overlaps collectives with computing, but runs independent passes of a
 // loop side by side, and holds the values of all. So a program that needs much memory is compiled a
-// second time, in case ordering it for memory halves that.
+// second time, in case ordering it for memory halves that. A partitioned one would gather all its
+// weights at once, and is always ordered for memory.
 pjrt::Executable PlainPlatform::compile(const std::string& stablehlo,
                                         const pjrt::Launching& launching) const {
   constexpr int64_t kMuch = int64_t{256} << 20;
-  pjrt::Executable usual = Platform::compile(stablehlo, launching);
-  if (usual.needed_bytes() < kMuch) return usual;
   pjrt::Options options = compiler_options();
   options.emplace("xla_cpu_enable_concurrency_optimized_scheduler", false);
+  if (launching.is_partitioned) return client().compile(stablehlo, launching, options);
+  pjrt::Executable usual = Platform::compile(stablehlo, launching);
+  if (usual.needed_bytes() < kMuch) return usual;
   pjrt::Executable lean = client().compile(stablehlo, launching, options);
   return std::move(2 * lean.needed_bytes() < usual.needed_bytes() ? lean : usual);
 }
@@ -78,7 +81,10 @@ std::unique_ptr<runtime::Executable> KernelPlatform::prepare(graph::Function fun
 graph::Function KernelPlatform::lower(const graph::Function& function) const {
   graph::Function lowered = order_by_data(lower_checks(mark_overlaps(function), Guards::record));
   // What goes to a kernel is rounded already, and guarding it would cost a copy.
-  lowered = keep_roundings(call_kernels(sink_transposes(lowered)));
+  lowered = sink_transposes(lowered);
+  lowered =
+      keep_roundings(settings().partitions ? call_kernels_per_device(lowered, partition_count())
+                                           : call_kernels(lowered));
   return reduce_in_lanes(bind_scalars(lowered, unpack_by_kernel));
 }
 

@@ -36,7 +36,9 @@ class KernelPlatform final : public PlainPlatform {
   // Lets programs call `kernel` as `target`.
   void add_kernel(const std::string& target, kernels::Kernel kernel);
 
-  bool evaluates() const override { return settings().compiling != runtime::Compiling::kAlways; }
+  bool evaluates() const override {
+    return settings().compiling != runtime::Compiling::kAlways && !settings().partitions;
+  }
   std::unique_ptr<runtime::Evaluator> evaluator(const graph::Key& key,
                                                 std::span<const uint64_t> births) const override;
   std::unique_ptr<runtime::Executable> prepare(graph::Function function,
@@ -44,7 +46,7 @@ class KernelPlatform final : public PlainPlatform {
   graph::Function lower(const graph::Function& function) const override;
   bool queues_launches() const override { return false; }
   bool cuts_to_free_memory() const override { return true; }
-  bool suits_loops() const override { return false; }
+  bool suits_loops() const override { return settings().partitions; }
 
  private:
   mutable Guards guards_;

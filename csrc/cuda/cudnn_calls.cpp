@@ -5,6 +5,7 @@
 #include <sstream>
 
 #include "graph/arithmetic.h"
+#include "graph/passes/per_device.h"
 
 namespace lockstep::cuda {
 namespace {
@@ -67,7 +68,36 @@ Value bias_of(const Heads& heads) {
   return broadcast(max(heads.mask, heads.mask.dtype() == DType::kBF16 ? -0x1p41 : -65504.0), dims);
 }
 
+std::optional<graph::Factors> factors_of_call(const graph::Node& node) {
+  const auto of = [&](graph::Shape shape) {
+    Ints factors(shape.rank(), graph::Factors::kUnsplit);
+    // Only a mask is repeated along a dim of 1. All heads may share one key too.
+    for (int64_t dim = 0; shape.rank() > kRows && dim < kRows; ++dim)
+      factors[dim] = shape.dims()[dim] > 1 ? dim : graph::Factors::kUnsplit;
+    return factors;
+  };
+  graph::Factors factors;
+  for (const Value& operand : node.operands) factors.operands.push_back(of(operand.shape()));
+  for (const graph::Shape shape : node.shapes()) factors.results.push_back(of(shape));
+  return factors;
+}
+
+Values remake_call(const graph::Node& node, Values operands, std::span<const graph::Shape> shapes) {
+  auto call = node.as<graph::op::PluginCall>();
+  const auto samples_and_heads = [](const Value& query) {
+    return R"("dimensions": [)" + graph::join(graph::IntSpan(query.dims()).first(kRows), ", ");
+  };
+  const std::string old = samples_and_heads(node.operands.front());
+  call.configuration.replace(call.configuration.find(old), old.size(),
+                             samples_and_heads(operands.front()));
+  return graph::Node::make_many(call, shapes, std::move(operands));
+}
+
 }  // namespace
+
+graph::Function call_cudnn_per_device(const graph::Function& function, int64_t devices) {
+  return call_per_device(function, devices, {factors_of_call, remake_call});
+}
 
 bool cudnn_takes(const Heads& heads, int capability) {
   const DType dtype = heads.q.dtype();

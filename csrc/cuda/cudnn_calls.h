@@ -2,6 +2,7 @@
 // and ops::attend_backward.
 #pragma once
 
+#include "graph/function.h"
 #include "ops/attention.h"
 
 namespace lockstep::cuda {
@@ -12,5 +13,8 @@ bool cudnn_takes(const ops::Heads& heads, int capability);
 graph::Values cudnn_attention(const ops::Heads& heads);
 graph::Values cudnn_attention_backward(const ops::Heads& heads,
                                        const ops::AttentionGradient& given);
+
+// Splits those calls by sample and by head.
+graph::Function call_cudnn_per_device(const graph::Function& function, int64_t devices);
 
 }  // namespace lockstep::cuda

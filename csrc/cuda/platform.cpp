@@ -1,6 +1,7 @@
 #include "cuda/platform.h"
 
 #include "cuda/attention.h"
+#include "cuda/cudnn_calls.h"
 #include "graph/passes/precision.h"
 #include "graph/passes/sorting.h"
 
@@ -12,8 +13,10 @@ class CudaPlatform final : public runtime::Platform {
   using Platform::Platform;
 
   graph::Function lower(const graph::Function& function) const override {
+    graph::Function lowered = sort_by_integers(function);
+    if (settings().partitions) lowered = call_cudnn_per_device(lowered, partition_count());
     // XLA's own products use TensorFloat-32 only when asked for the fastest.
-    return ask_for_fastest_products(Platform::lower(sort_by_integers(function)));
+    return ask_for_fastest_products(Platform::lower(lowered));
   }
 
   pjrt::Options compiler_options() const override {

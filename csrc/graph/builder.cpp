@@ -48,7 +48,9 @@ Value data(Shape shape, std::shared_ptr<Data> contents) {
   return value;
 }
 
-Value parameter(Shape shape) { return Node::make(op::Parameter(), shape, {}); }
+Value parameter(Shape shape, const Tiling* tiling) {
+  return Node::make(op::Parameter{tiling}, shape, {});
+}
 
 Value token() { return Node::make(op::Token(), Shape(), {}); }
 

@@ -11,7 +11,7 @@
 namespace lockstep::graph {
 
 Value data(Shape shape, std::shared_ptr<Data> contents);
-Value parameter(Shape shape);
+Value parameter(Shape shape, const Tiling* tiling = nullptr);
 Value token();
 
 // A number that may differ from step to step without a new compile. `bits` holds its

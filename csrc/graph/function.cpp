@@ -3,6 +3,18 @@
 #include <unordered_map>
 
 namespace lockstep::graph {
+namespace {
+
+void hand_down_origin(const Node& replaced, uint64_t since, const Values& results) {
+  for (const Value& result : results) {
+    Node& node = result.node();
+    if (node.birth < since || node.origin >= 0) continue;
+    node.origin = replaced.origin;
+    hand_down_origin(replaced, since, node.operands);
+  }
+}
+
+}  // namespace
 
 std::vector<Node*> Function::nodes() const {
   Values roots = effects;
@@ -25,7 +37,9 @@ Function rewrite(const Function& function, const Rewriter& rewriter) {
   };
   for (const Node* node : function.nodes()) {
     if (node->op == Op::kParameter) continue;
+    const uint64_t since = Node::now();
     const Values results = rewriter(*node, replaced(node->operands));
+    if (node->origin >= 0) hand_down_origin(*node, since, results);
     for (size_t i = 0; i < results.size(); ++i) replacements[&node->results()[i]] = results[i];
   }
   return {function.parameters,        function.donated,           replaced(function.scalars),

@@ -50,9 +50,12 @@ Function decode(const Key& key) {
   Function function;
   Values values;
   std::vector<Shape> shapes;
+  int32_t origin = -1;
   for (const Record& record : records_of(key)) {
+    ++origin;
     if (record.op() == Op::kData) {
-      values.push_back(function.parameters.emplace_back(parameter(record.shape())));
+      const Tiling* tiling = record.words().empty() ? nullptr : record.as<op::Parameter>().tiling;
+      values.push_back(function.parameters.emplace_back(parameter(record.shape(), tiling)));
       function.donated.push_back(record.is_flagged());
       continue;
     }
@@ -67,6 +70,7 @@ Function decode(const Key& key) {
       for (Value& result :
            Node::restore(record.op(), std::move(words), shapes, std::move(operands)))
         values.push_back(std::move(result));
+      values.back().node().origin = origin;
     }
     for (int32_t i = 0; i < record.result_count(); ++i) {
       const Value& value = values[record.first_result() + i];

@@ -2,7 +2,8 @@
 //
 // It is a list of records, each after those of its operands. Results are numbered in order.
 //   op, n, n operands, n, n attributes, n, n times {shape, flag}
-// The flag of an argument (kData) says that it is donated, and any other that it is an output.
+// The flag of an argument (kData) says that it is donated, and any other that it is an output. An
+// argument's only attribute is its tiling, if it has one.
 #pragma once
 
 #include <bit>

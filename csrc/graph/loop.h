@@ -15,11 +15,6 @@ Values loop(int64_t passes, const Values& initial, const LoopBody& body);
 // The first carried value is a boolean, which ends the loop when it is false.
 Values loop_while(int64_t most_passes, const Values& initial, const LoopBody& body);
 
-// A body that does what was recorded from `inputs` to `outputs`, but for its checks. The inputs are
-// pending nodes of their own, an index and then the carried values, made in that order before the
-// rest. Call it under the device's mutex.
-LoopBody body_as_recorded(Values inputs, Values outputs);
-
 // The `index`th stretch of `size` along `dim`, and `x` with `block` in its place.
 Value block_of(const Value& x, int64_t dim, const Value& index, int64_t size);
 Value with_block(const Value& x, int64_t dim, const Value& index, const Value& block);

@@ -70,6 +70,8 @@ Node::Node(Op op, Words words, std::span<const Shape> shapes, Values operands)
   }
 }
 
+uint64_t Node::now() { return births.load(std::memory_order_relaxed); }
+
 Value Node::make_one(Op op, Words words, Shape shape, Values operands) {
   const Node* node = new Node(op, std::move(words), {&shape, 1}, std::move(operands));
   return Value(node->results().data());

@@ -20,6 +20,8 @@ class Node;
 // The contents of a computed value. The runtime defines them.
 struct Data {
   virtual ~Data() = default;
+
+  const Tiling* tiling = nullptr;
 };
 
 struct Result {
@@ -122,7 +124,12 @@ class Node {
   static void* operator new(size_t bytes) { return take_block(bytes); }
   static void operator delete(void* block) { return_block(block, sizeof(Node)); }
 
+  // The birth of the next node.
+  static uint64_t now();
+
   Op op;
+  // In a decoded function and what passes make of it, the record of the key that this came from.
+  int32_t origin = -1;
   Values operands;
   // The last walk that reached this node.
   uint64_t visit = 0;

@@ -46,7 +46,10 @@ enum class Op : uint8_t {
   kCustomCall,
   kPluginCall,
   kCollective,
+  kRetile,
 };
+
+struct Tiling;
 
 // On booleans, sum and max mean "any", product and min "all".
 enum class Combiner : uint8_t { kSum, kProduct, kMax, kMin };
@@ -77,8 +80,6 @@ struct WithoutAttributes {
 };
 // Contents on the device. A pending node turns into this when it is cut.
 using Data = WithoutAttributes<Op::kData>;
-// Stands for Data in a Function.
-using Parameter = WithoutAttributes<Op::kParameter>;
 // The start of an effect chain.
 using Token = WithoutAttributes<Op::kToken>;
 using Bitcast = WithoutAttributes<Op::kBitcast>;
@@ -90,11 +91,17 @@ using DynamicUpdateSlice = WithoutAttributes<Op::kDynamicUpdateSlice>;
 using Fft = WithoutAttributes<Op::kFft>;
 // Of the lower triangles of the last two dims. A matrix that has no factor gives NaN.
 using Cholesky = WithoutAttributes<Op::kCholesky>;
-// An identity that XLA does not fuse across.
+// An identity, on any number of values, that XLA does not fuse across.
 using Barrier = WithoutAttributes<Op::kBarrier>;
 // Its operands are an index and the values that a loop carries, and its results stand for them in
 // every pass. The nodes that depend on it are the loop's body, and only that loop's end uses them.
 using LoopStart = WithoutAttributes<Op::kLoopStart>;
+
+// Stands for Data in a Function.
+struct Parameter {
+  static constexpr Op kOp = Op::kParameter;
+  const Tiling* tiling;
+};
 
 // Passed to the program as an argument, so no part of its structure.
 struct Scalar {
@@ -186,10 +193,12 @@ struct Convolution {
   Precision precision = Precision::kFull;
 };
 
-// In these two, the second operand's last dim runs over `dims`.
+// In these two, the second operand's last dim runs over `dims`. Only a pass sets `batch_dims`,
+// along which the first two operands run side by side.
 struct Gather {
   static constexpr Op kOp = Op::kGather;
   IntSpan dims;
+  IntSpan batch_dims;
 };
 
 struct Scatter {
@@ -197,6 +206,7 @@ struct Scatter {
   // None to overwrite.
   std::optional<Combiner> combiner;
   IntSpan dims;
+  IntSpan batch_dims;
 };
 
 struct Sort {
@@ -266,6 +276,16 @@ struct Collective {
   std::chrono::milliseconds timeout{0};
   // Set only by a pass, for a program whose replicas are all ranks: these, group by group.
   Ints groups;
+};
+
+// Says how its result lies on the devices of a partitioned program; see tiling.h.
+struct Retile {
+  static constexpr Op kOp = Op::kRetile;
+  // The last two go from a whole value to each device's tile of it, and back.
+  enum class Kind : uint8_t { kIdentity, kToLocal, kToGlobal };
+
+  Kind kind;
+  const Tiling* tiling;
 };
 
 }  // namespace op

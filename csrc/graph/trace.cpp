@@ -35,14 +35,16 @@ class Encoder {
  private:
   void put(int64_t word) { trace_.key.push_back(word); }
 
-  void start_leaf(Op op) {
+  void start_leaf(Op op, const Tiling* tiling = nullptr) {
     trace_.births.push_back(0);
-    for (const int64_t word : {static_cast<int>(op), 0, 0, 1}) put(word);
+    for (const int64_t word : {static_cast<int>(op), 0, tiling != nullptr ? 1 : 0}) put(word);
+    if (tiling != nullptr) put(std::bit_cast<int64_t>(tiling));
+    put(1);
   }
 
   void add_argument(Result& result) {
     result.id = next_id_++;
-    start_leaf(Op::kData);
+    start_leaf(Op::kData, result.data->tiling);
     put(std::bit_cast<int64_t>(result.shape));
     put(result.references.load() == result.uses ? 1 : 0);
     trace_.arguments.push_back(result.data);

@@ -21,11 +21,15 @@ struct Box {
   Ints starts;
   Ints sizes;
 
-  Values start_scalars() const {
+  Values start_scalars(bool fixes_offsets) const {
+    constexpr int64_t kFewParts = 8;
     Values scalars;
     for (size_t i = 0; i < grid.size(); ++i) {
-      scalars.push_back(sizes[i] == grid[i] ? integer_constant(DType::kI64, 0)
-                                            : index_scalar(starts[i]));
+      const bool is_large_part = sizes[i] > 1 && kFewParts * sizes[i] >= grid[i] &&
+                                 (starts[i] % sizes[i] == 0 || starts[i] + sizes[i] == grid[i]);
+      scalars.push_back(sizes[i] == grid[i] || (fixes_offsets && is_large_part)
+                            ? integer_constant(DType::kI64, starts[i])
+                            : index_scalar(starts[i]));
     }
     return scalars;
   }
@@ -105,7 +109,7 @@ Ints View::memory_order() const {
   return order;
 }
 
-Value read_view(const Value& memory, const View& view) {
+Value read_view(const Value& memory, const View& view, bool fixes_offsets) {
   if (product(view.sizes) == memory.size()) {
     if (view.is_contiguous()) return reshape(memory, view.sizes);
     if (view.is_dense()) {
@@ -115,15 +119,16 @@ Value read_view(const Value& memory, const View& view) {
   }
   const Ints dims = moving_dims(view);
   const std::optional<Box> box = find_box(view, dims, memory.size());
-  Value elements = box ? dynamic_slice(as_grid(memory, *box), box->start_scalars(), box->sizes)
-                       : gather(flatten(memory), {positions(view, dims)}, Ints{0});
+  Value elements =
+      box ? dynamic_slice(as_grid(memory, *box), box->start_scalars(fixes_offsets), box->sizes)
+          : gather(flatten(memory), {positions(view, dims)}, Ints{0});
   const Ints order = sorting_permutation(dims);
   elements = transpose(reshape(elements, pick(view.sizes, dims)), order);
   if (elements.size() == product(view.sizes)) return reshape(elements, view.sizes);
   return broadcast_in_dims(elements, view.sizes, pick(dims, order));
 }
 
-Value write_view(const Value& memory, const View& view, const Value& value) {
+Value write_view(const Value& memory, const View& view, const Value& value, bool fixes_offsets) {
   const Ints dims = moving_dims(view);
   const Ints order = sorting_permutation(dims);
   // Only fills may write through a dim of stride 0, so any one of its elements will do.
@@ -135,7 +140,7 @@ Value write_view(const Value& memory, const View& view, const Value& value) {
 
   const std::optional<Box> box = find_box(view, dims, memory.size());
   Value updated = box ? dynamic_update_slice(as_grid(memory, *box), reshape(elements, box->sizes),
-                                             box->start_scalars())
+                                             box->start_scalars(fixes_offsets))
                       : scatter(flatten(memory), {positions(view, dims)}, Ints{0}, elements);
   if (updated.size() != memory.size()) updated = narrow(flatten(updated), 0, 0, memory.size());
   return reshape(updated, memory.dims());

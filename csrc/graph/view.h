@@ -30,10 +30,13 @@ struct View {
 };
 
 // `memory` has the view's dtype and any shape; its row-major order is the order in memory. Offsets
-// become scalars, so a view that moves from step to step does not cause a compile.
-Value read_view(const Value& memory, const View& view);
+// become scalars, so a view that moves from step to step does not cause a compile. With
+// `fixes_offsets`, those of a few large parts are constants: a partitioner gathers a dim that is
+// sliced at a scalar.
+Value read_view(const Value& memory, const View& view, bool fixes_offsets = false);
 
 // Returns `memory`, in its own shape, after a write of `value` through `view`.
-Value write_view(const Value& memory, const View& view, const Value& value);
+Value write_view(const Value& memory, const View& view, const Value& value,
+                 bool fixes_offsets = false);
 
 }  // namespace lockstep::graph

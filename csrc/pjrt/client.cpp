@@ -280,25 +280,59 @@ void Executable::Run::wait() const {
 
 Executable::Run Executable::start(PJRT_Device* device, std::span<PJRT_Buffer* const> arguments,
                                   int launch_id) const {
+  PJRT_Buffer* const* const list = arguments.data();
+  return std::move(execute(device, {&list, 1}, arguments.size(), launch_id).front());
+}
+
+std::vector<Executable::Run> Executable::start_on_all(
+    std::span<const std::vector<PJRT_Buffer*>> arguments) const {
+  std::vector<PJRT_Buffer* const*> lists;
+  for (const std::vector<PJRT_Buffer*>& list : arguments) lists.push_back(list.data());
+  return execute(nullptr, lists, arguments.front().size(), 0);
+}
+
+std::vector<Executable::Run> Executable::execute(PJRT_Device* only,
+                                                 std::span<PJRT_Buffer* const* const> lists,
+                                                 size_t argument_count, int launch_id) const {
   const Release& release = handle_.get_deleter();
-  std::vector<PJRT_Buffer*> handles(output_count_);
-  PJRT_Buffer* const* const argument_list = arguments.data();
-  PJRT_Buffer** const output_list = handles.data();
+  std::vector<PJRT_Buffer*> handles(lists.size() * output_count_);
+  std::vector<PJRT_Buffer**> output_lists(lists.size());
+  for (size_t i = 0; i < lists.size(); ++i) output_lists[i] = handles.data() + (i * output_count_);
   PJRT_ExecuteOptions options{.struct_size = sizeof(options), .launch_id = launch_id};
-  PJRT_Event* finished = nullptr;
+  std::vector<PJRT_Event*> ends(lists.size());
   release.client->plugin().call(&PJRT_Api::PJRT_LoadedExecutable_Execute,
                                 {.executable = handle_.get(),
                                  .options = &options,
-                                 .argument_lists = &argument_list,
-                                 .num_devices = 1,
-                                 .num_args = arguments.size(),
-                                 .output_lists = &output_list,
-                                 .device_complete_events = &finished,
-                                 .execute_device = device});
-  std::vector<Buffer> outputs;
-  outputs.reserve(handles.size());
-  for (PJRT_Buffer* handle : handles) outputs.emplace_back(Owned<PJRT_Buffer>(handle, release));
-  return {std::move(outputs), {finished, release}};
+                                 .argument_lists = lists.data(),
+                                 .num_devices = lists.size(),
+                                 .num_args = argument_count,
+                                 .output_lists = output_lists.data(),
+                                 .device_complete_events = ends.data(),
+                                 .execute_device = only});
+  std::vector<Run> runs(lists.size());
+  for (size_t i = 0; i < runs.size(); ++i) {
+    runs[i].end = {ends[i], release};
+    runs[i].outputs.reserve(output_count_);
+    for (PJRT_Buffer* handle : std::span(output_lists[i], output_count_))
+      runs[i].outputs.emplace_back(Owned<PJRT_Buffer>(handle, release));
+  }
+  return runs;
+}
+
+// The first call only tells the size.
+std::string Executable::optimised_module() const {
+  const Plugin& plugin = handle_.get_deleter().client->plugin();
+  const Owned<PJRT_Executable> executable = unloaded();
+  PJRT_Program program{.struct_size = sizeof(program)};
+  const auto fill = [&] {
+    plugin.call(&PJRT_Api::PJRT_Executable_OptimizedProgram,
+                {.executable = executable.get(), .program = &program});
+  };
+  fill();
+  std::string module(program.code_size, '\0');
+  program.code = module.data();
+  fill();
+  return module;
 }
 
 }  // namespace lockstep::pjrt

@@ -26,10 +26,13 @@ struct MemoryStats {
 
 // How an executable is to be launched.
 struct Launching {
-  // Device ids. With none, it runs on any one device.
-  std::vector<int> replicas;
+  // The ids of its replicas, or of its partitions. With none, it runs on any one device.
+  std::vector<int> devices;
   // Whether the device gets all arguments as one. Callers pass them as ever.
   bool tuples_arguments = false;
+  bool is_partitioned = false;
+  // For each output, 1 if the partitioner chooses its tiling.
+  std::vector<int> free_outputs;
 };
 
 // The results of these two point into their arguments.
@@ -135,6 +138,12 @@ class Executable {
   // Queues the program. Donated arguments are unusable afterwards. The replicas of one run pass the
   // same `launch_id`, which is not 0.
   Run start(PJRT_Device* device, std::span<PJRT_Buffer* const> arguments, int launch_id = 0) const;
+  // Queues a partitioned one, with a list for each of this process's devices, in the order of their
+  // ids. A buffer of the wrong size hangs the next launch.
+  std::vector<Run> start_on_all(std::span<const std::vector<PJRT_Buffer*>> arguments) const;
+
+  // XLA's HloModuleProtoWithConfig, as it runs.
+  std::string optimised_module() const;
 
   // What a run allocates, or 0 if the plugin does not say.
   int64_t needed_bytes() const;
@@ -143,6 +152,8 @@ class Executable {
 
  private:
   Owned<PJRT_Executable> unloaded() const;
+  std::vector<Run> execute(PJRT_Device* only, std::span<PJRT_Buffer* const* const> lists,
+                           size_t argument_count, int launch_id) const;
 
   Owned<PJRT_LoadedExecutable> handle_;
   size_t output_count_;

@@ -1,4 +1,4 @@
-// XLA's CompileOptionsProto, encoded directly: a dozen fields do not justify linking protobuf.
+// What the compiler is told besides the program.
 #pragma once
 
 #include <string>
@@ -7,7 +7,12 @@
 
 namespace lockstep::pjrt {
 
-// See Client::compile.
+// XLA's CompileOptionsProto; see Client::compile.
 std::string serialize_compile_options(const Launching& launching, const Options& overrides);
+
+// The comments that start a program's text, such as "// devices: 0 1", so that the text alone can
+// be compiled.
+std::string heading_of(const Launching& launching);
+Launching launching_in(const std::string& stablehlo);
 
 }  // namespace lockstep::pjrt

@@ -14,7 +14,6 @@
 #include <fstream>
 #include <iostream>
 #include <iterator>
-#include <sstream>
 
 #include "pjrt/compile_options.h"
 
@@ -35,12 +34,6 @@ pjrt::Options parse_options(std::span<char* const> words) {
   return options;
 }
 
-// The first line is like "// devices: 0 1".
-pjrt::Launching launching_of(const std::string& stablehlo) {
-  std::istringstream ids(stablehlo.substr(stablehlo.find(':') + 1));
-  return {.replicas = {std::istream_iterator<int>(ids), {}}};
-}
-
 class OfflineCompiler {
  public:
   OfflineCompiler(const std::string& plugin, std::string description, pjrt::Options options)
@@ -50,11 +43,11 @@ class OfflineCompiler {
 
   std::string compile(std::filesystem::path file) {
     std::string text(std::istreambuf_iterator<char>(std::ifstream(file).rdbuf()), {});
-    const pjrt::Launching launching = launching_of(text);
+    const pjrt::Launching launching = pjrt::launching_in(text);
     options_["xla_dump_to"] = file.replace_extension().string();
     const std::string options = serialize_compile_options(launching, options_);
     const PJRT_Program program = pjrt::program_of(text);
-    const int devices = launching.replicas.empty() ? 1 : std::ranges::max(launching.replicas) + 1;
+    const int devices = launching.devices.empty() ? 1 : std::ranges::max(launching.devices) + 1;
     PJRT_Executable* executable =
         plugin_
             .call(&PJRT_Api::PJRT_Compile, {.topology = topology(devices),

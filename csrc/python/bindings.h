@@ -23,6 +23,8 @@ void bind_runtime(pybind11::module_& module);
 void bind_diagnostics(pybind11::module_& module);
 void bind_optimizers(pybind11::module_& module);
 void bind_tensors(pybind11::module_& module);
+void bind_sharding(pybind11::module_& module);
+void bind_loops(pybind11::module_& module);
 void bind_rules(pybind11::module_& module);
 void bind_distributed(pybind11::module_& module);
 

@@ -113,7 +113,9 @@ void bind_diagnostics(py::module_& module) {
       .value("CUT", events::Kind::kCut)
       .value("FALLBACK", events::Kind::kFallback)
       .value("UPLOAD", events::Kind::kUpload)
-      .value("DOWNLOAD", events::Kind::kDownload);
+      .value("DOWNLOAD", events::Kind::kDownload)
+      .value("OP", events::Kind::kOp)
+      .value("COLLECTIVE", events::Kind::kCollective);
   py::class_<events::Event>(module, "Event")
       .def_readonly("kind", &events::Event::kind)
       .def_readonly("detail", &events::Event::detail)
@@ -121,7 +123,9 @@ void bind_diagnostics(py::module_& module) {
       .def_readonly("program", &events::Event::program)
       .def_readonly("ops", &events::Event::ops)
       .def_readonly("is_new", &events::Event::is_new)
-      .def_readonly("step", &events::Event::step);
+      .def_readonly("step", &events::Event::step)
+      .def_readonly("birth", &events::Event::birth)
+      .def_readonly("bytes", &events::Event::bytes);
   module.attr("READ") = events::kRead;
   module.def("listen", listen);
   module.def("add_explainers", [](int count) { events::explaining += count; });

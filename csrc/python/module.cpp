@@ -12,6 +12,8 @@ PYBIND11_MODULE(_C, module) {
   python::bind_tensors(module);
   python::bind_diagnostics(module);
   python::bind_optimizers(module);
+  python::bind_sharding(module);
+  python::bind_loops(module);
   python::bind_rules(module);
   python::bind_distributed(module);
 

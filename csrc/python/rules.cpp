@@ -9,7 +9,6 @@
 #include "ops/hooks.h"
 #include "ops/precision.h"
 #include "python/bindings.h"
-#include "tensor/loops.h"
 
 namespace lockstep::python {
 namespace {
@@ -85,7 +84,6 @@ void bind_rules(py::module_& module) {
   module.def("add_rule", add_rule);
   module.def("has_library", [] { return ops::hooks::library_call.is_filled(); }, WithoutGil());
   module.def("call_library", call_library);
-  module.def("loop", tensor::loop, WithoutGil());
   module.def("adopt_autocast_ops", ops::adopt_autocast_ops);
   py::enum_<graph::Precision>(module, "Precision")
       .value("HIGHEST", graph::Precision::kFull)

@@ -41,7 +41,8 @@ void start_with(const py::object& chosen) {
                    at::globalContext().deterministicAlgorithms();
           },
       .is_deterministic = [] { return at::globalContext().deterministicAlgorithms(); },
-      .pretence = to_pretence(chosen.attr("pretence"))};
+      .pretence = to_pretence(chosen.attr("pretence")),
+      .partitions = chosen.attr("partitions").cast<bool>()};
   const py::gil_scoped_release no_gil;
   runtime::start(settings);
 }

@@ -48,6 +48,10 @@ void bind_tensors(py::module_& module) {
              [](c10::DeviceIndex index) { return tensor::default_generator(index); });
   module.def("copy_after_latest_work", tensor::copy_after_latest_work, WithoutGil());
   module.def("resize_storage", resize_storage);
+  // Unlike that, this never cuts.
+  module.def(
+      "free_storage_of",
+      [](const at::Tensor& owner) { tensor::resize_storage(owner.storage(), 0); }, WithoutGil());
   module.def("put_barrier", put_barrier, WithoutGil());
   module.def("offer_pinned_memory", tensor::offer_pinned_memory);
   module.def("record_portably", [](bool is_on) { runtime::records_portably = is_on; });

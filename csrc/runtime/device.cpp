@@ -31,6 +31,16 @@ bool needs_only_uploads_and_effects(const graph::Values& values) {
   });
 }
 
+void tell_collectives(const Program& program, std::span<const uint64_t> births) {
+  for (const auto& [kind, bytes, origin] : program.partitioning()->collectives) {
+    events::tell({.kind = events::Kind::kCollective,
+                  .detail = kind,
+                  .program = program.number(),
+                  .birth = origin >= 0 && origin < std::ssize(births) ? births[origin] : 0,
+                  .bytes = bytes});
+  }
+}
+
 }  // namespace
 
 std::atomic<Mode>& mode_of(int index) {
@@ -56,17 +66,27 @@ void Device::set_peers(std::shared_ptr<Peers> peers) {
   peers_ = std::move(peers);
 }
 
-graph::Value Device::upload(graph::Shape shape, const void* row_major) {
+graph::Value Device::adopt(graph::Shape shape, const graph::Tiling* tiling, Memory memory) const {
+  auto array = std::make_shared<Array>();
+  array->tiling = tiling;
+  array->memory = std::move(memory);
+  array->share.claim(target_.index, tile_shape(tiling, shape).bytes());
+  return graph::data(shape, std::move(array));
+}
+
+graph::Value Device::upload(graph::Shape shape, const void* row_major,
+                            const graph::Tiling* tiling) {
   if (events::explaining > 0) events::tell({events::Kind::kUpload, shape.text()});
   const metrics::Timer timer("TransferToDeviceTime");
   const spans::Scope span(spans::Track::kTransfers, target_.index, "xla::upload");
-  auto array = std::make_shared<Array>();
-  array->memory = target_.upload(shape, row_major);
-  array->share.claim(target_.index, shape.bytes());
+  const auto* bytes = static_cast<const std::byte*>(row_major);
+  graph::Value value = adopt(
+      shape, tiling,
+      tiling != nullptr ? target_.upload(shape, tiling, bytes) : target_.upload(shape, bytes));
   usage::note_run(target_.index, 0);
   const std::scoped_lock lock(mutex_);
   upload_bytes_ += shape.bytes();
-  return graph::data(shape, std::move(array));
+  return value;
 }
 
 graph::Value Device::copy_from(Device& source, const graph::Value& value) {
@@ -104,10 +124,7 @@ graph::Value Device::upload_if_zeros(const graph::Value& value) {
   });
   if (!is_zeros) return value;
   // This is no batch that the step will drop, so it does not count towards the limit on uploads.
-  auto zeros = std::make_shared<Array>();
-  zeros->memory = target_.zeros(value.shape());
-  zeros->share.claim(target_.index, value.shape().bytes());
-  return graph::data(value.shape(), std::move(zeros));
+  return adopt(value.shape(), nullptr, target_.zeros(value.shape()));
 }
 
 graph::Values Device::all_pending() {
@@ -242,7 +259,7 @@ bool Device::is_all_that_is_pending(const graph::Values& values) {
   return true;
 }
 
-std::vector<HostContents> Device::read(std::span<const graph::Value> values) {
+void Device::cut_for_read(std::span<const graph::Value> values) {
   Lock lock(mutex_);
   graph::Values pending;
   for (const graph::Value& value : values) {
@@ -259,17 +276,29 @@ std::vector<HostContents> Device::read(std::span<const graph::Value> values) {
     loops_.on_wait_for_device(is_all_that_is_pending(pending));
     cut(std::move(lock), events::ReadingFor::cause(), std::move(pending));
   }
+}
 
+const Array& Device::await(const graph::Value& value) {
+  const Array& contents = array(value.result().data);
+  wait_for(contents.ticket);
+  raise_unseen_failure();
+  if (const std::shared_ptr<Failure> failure = contents.failure) failure->raise();
+  return contents;
+}
+
+void Device::compute(std::span<const graph::Value> values) {
+  cut_for_read(values);
+  for (const graph::Value& value : values) await(value);
+}
+
+std::vector<HostContents> Device::read(std::span<const graph::Value> values) {
+  cut_for_read(values);
   const metrics::Timer timer("TransferFromDeviceTime");
   const spans::Scope span(spans::Track::kTransfers, target_.index, "xla::wait and download");
   std::vector<HostContents> contents;
   for (const graph::Value& value : values) {
     if (events::explaining > 0) events::tell({events::Kind::kDownload, value.shape().text()});
-    const auto& array = static_cast<const Array&>(*value.result().data);
-    wait_for(array.ticket);
-    raise_unseen_failure();
-    if (const std::shared_ptr<Failure> failure = array.failure) failure->raise();
-    contents.emplace_back(array.memory, value.shape());
+    contents.emplace_back(await(value).memory, value.shape());
   }
   return contents;
 }
@@ -302,6 +331,17 @@ int64_t Device::cut_all(Lock lock, const char* cause, graph::Values roots) {
   return cut(std::move(lock), cause, std::move(roots));
 }
 
+// The next program's key needs the tilings of this one's outputs, which only its compile settles.
+// Returns false if another thread has cut meanwhile.
+bool Device::await_tilings(Lock& lock, const Program& program) {
+  if (!target_.platform.settings().partitions || compiler_.has_compiled(program)) return true;
+  const TaskQueue::Ticket last = launcher_.last_pushed();
+  lock.unlock();
+  compiler_.wait(program, check_interrupt_);
+  lock.lock();
+  return launcher_.last_pushed() == last;
+}
+
 int64_t Device::cut(Lock lock, const char* cause, graph::Values roots) {
   if (last_effect_) roots.push_back(std::move(last_effect_));
   if (roots.empty()) return 0;
@@ -309,10 +349,20 @@ int64_t Device::cut(Lock lock, const char* cause, graph::Values roots) {
   graph::Trace trace = graph::trace(roots);
   const Compiler::Choice choice = compiler_.choose(trace, target_.index);
   const std::shared_ptr<const Program>& program = choice.program;
+  if (!await_tilings(lock, *program)) {
+    trace = {};
+    std::erase_if(roots, [](const graph::Value& root) { return !root.is_pending(); });
+    return cut(std::move(lock), cause, std::move(roots));
+  }
+  const Partitioning* partitioning =
+      target_.platform.settings().partitions ? program->partitioning() : nullptr;
   const auto work = std::make_shared<Launch>(Launch::of(trace, choice.tier));
   if (is_hurried_ && is_idle()) is_hurried_ = false;
-  for (size_t i = 0; i < trace.outputs.size(); ++i)
-    array(work->outputs[i]).bytes = trace.outputs[i].shape().bytes();
+  for (size_t i = 0; i < trace.outputs.size(); ++i) {
+    Array& output = array(work->outputs[i]);
+    if (partitioning != nullptr) output.tiling = partitioning->outputs[i];
+    output.bytes = tile_shape(output.tiling, trace.outputs[i].shape()).bytes();
+  }
   // Pushing under the mutex keeps programs, and so collectives, in the order they were recorded.
   const TaskQueue::Ticket ticket = launcher_.push_quietly(
       [this, program, work] {
@@ -350,6 +400,7 @@ int64_t Device::cut(Lock lock, const char* cause, graph::Values roots) {
                   .ops = trace.op_count,
                   .is_new = choice.is_new,
                   .step = step});
+  if (partitioning != nullptr && events::explaining > 0) tell_collectives(*program, trace.births);
   if (ticket > kWaitingPrograms + 1) wait_for(ticket - kWaitingPrograms - 1);
   return program->number();
 }

@@ -78,7 +78,10 @@ class Device {
   std::shared_ptr<Peers> peers();
   void set_peers(std::shared_ptr<Peers> peers);
 
-  graph::Value upload(graph::Shape shape, const void* row_major);
+  graph::Value upload(graph::Shape shape, const void* row_major,
+                      const graph::Tiling* tiling = nullptr);
+  // Makes a value of what is already on the device.
+  graph::Value adopt(graph::Shape shape, const graph::Tiling* tiling, Memory memory) const;
   // Has `source` compute its `value`, and queues a copy of that. It waits for neither.
   graph::Value copy_from(Device& source, const graph::Value& value);
 
@@ -152,6 +155,8 @@ class Device {
 
   // Computes `values`. Each must outlive its contents.
   std::vector<HostContents> read(std::span<const graph::Value> values);
+  // The same, but they stay where they are.
+  void compute(std::span<const graph::Value> values);
 
   // For an exit by exception: queued programs are skipped, and only running work is waited for.
   void cancel();
@@ -162,6 +167,9 @@ class Device {
   void track(Lock lock, const std::shared_ptr<Holder>& holder, const graph::Value& written);
   int64_t cut_all(Lock lock, const char* cause, graph::Values roots = {});
   int64_t cut(Lock lock, const char* cause, graph::Values roots = {});
+  bool await_tilings(Lock& lock, const Program& program);
+  void cut_for_read(std::span<const graph::Value> values);
+  const Array& await(const graph::Value& value);
   bool is_all_that_is_pending(const graph::Values& values);
   Finish launch(const std::shared_ptr<const Program>& program, Launch& launch);
   void report(const Outcome& outcome);

@@ -8,6 +8,7 @@
 
 #include "graph/operations.h"
 #include "runtime/memory.h"
+#include "runtime/partitioning.h"
 
 namespace lockstep::runtime {
 
@@ -54,6 +55,8 @@ class Executable {
   virtual int64_t needed_bytes() const = 0;
   // Equal between processes whose executables may run native collectives together.
   virtual uint64_t fingerprint() const { return 0; }
+  // Null unless it is partitioned.
+  virtual const Partitioning* partitioning() const { return nullptr; }
 };
 
 // One that needed no compile. Its bits do not depend on where the graph was cut.

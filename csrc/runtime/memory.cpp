@@ -32,7 +32,26 @@ Memory Memory::hollow() {
 
 std::byte* Memory::host_data() const {
   if (data_ != nullptr) return data_;
-  return static_cast<std::byte*>(const_cast<void*>(buffer_.host_view()));
+  if (shards_ && !is_whole(shards_->tiling)) return nullptr;
+  const pjrt::Buffer& whole = shards_ ? shards_->buffers.front() : buffer_;
+  return static_cast<std::byte*>(const_cast<void*>(whole.host_view()));
+}
+
+void Memory::download(std::span<std::byte> row_major) const {
+  shards_ ? shards_->join(row_major.data()) : buffer_.download(row_major);
+}
+
+const Shards& Memory::shards(const Target& target, graph::Shape shape,
+                             const graph::Tiling* tiling) {
+  if (!shards_) shards_ = std::make_unique<Shards>(Shards::cut(target, shape, tiling, data_));
+  graph::expect(shards_->shape == shape && shards_->tiling == tiling,
+                "an argument lies as its program expects", {shape});
+  return *shards_;
+}
+
+void Memory::abandon() {
+  buffer_.abandon();
+  [[maybe_unused]] const Shards* leaked = shards_.release();
 }
 
 const pjrt::Buffer& Memory::buffer(const Target& target, graph::Shape shape) {

@@ -6,6 +6,7 @@
 #include "graph/passes/layout.h"
 #include "graph/passes/ordering.h"
 #include "graph/passes/pacing.h"
+#include "graph/passes/partitioning.h"
 #include "graph/passes/precision.h"
 #include "graph/passes/rounding.h"
 #include "graph/passes/scalars.h"
@@ -33,7 +34,8 @@ std::unique_ptr<Executable> Platform::prepare(graph::Function function, const ch
 
 graph::Function Platform::lower(const graph::Function& function) const {
   const graph::Function exact = keep_roundings(order_by_data(lower_checks(pace_gathers(function))));
-  return narrow_products(sink_transposes(bind_scalars(exact)));
+  const graph::Function lowered = narrow_products(sink_transposes(bind_scalars(exact)));
+  return settings_.partitions ? regather_weights(lowered) : lowered;
 }
 
 pjrt::Executable Platform::compile(const std::string& stablehlo,

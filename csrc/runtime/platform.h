@@ -73,6 +73,8 @@ class Platform {
   const pjrt::Client& client() const { return *client_; }
   // Those of the whole job, in ascending order. A device's place here is its rank.
   const std::vector<int>& device_ids() const { return device_ids_; }
+  // The number of devices among which programs are partitioned, or 0 if they are not.
+  int64_t partition_count() const { return settings_.partitions ? std::ssize(device_ids_) : 0; }
   // See pjrt::Client::attribute_of.
   std::string device_attribute(const std::string& name) const;
   const DiskCache& disk_cache() const { return settings_.disk_cache; }

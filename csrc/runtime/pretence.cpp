@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "graph/builder.h"
+#include "graph/passes/factors.h"
 #include "runtime/compiled.h"
 
 namespace lockstep::runtime::pretence {
@@ -31,6 +32,8 @@ Values without_work(const graph::Node& node, Values operands) {
     return {shape.size() < sent.size() ? narrow(sent, 0, 0, 1) : broadcast(sent, shape.dims()),
             operands.back()};
   }
+  if (node.op == Op::kRetile)
+    return {node.shape() == operands.front().shape() ? operands.front() : zeros(node.shape())};
   if (!is_costly(node.op)) return rebuild(node, std::move(operands));
   Values results;
   for (const graph::Shape shape : node.shapes()) results.push_back(zeros(shape));
@@ -49,6 +52,12 @@ class Pretended final : public Executable {
  public:
   Pretended(const Platform& platform, const graph::Function& function, const char* metric)
       : stablehlo_(stablehlo_of(platform, function)) {
+    if (const int64_t devices = platform.partition_count(); devices > 0) {
+      const graph::TilingGuesser guesser(function, devices);
+      partitioning_ = std::make_unique<Partitioning>();
+      for (const Value& output : function.outputs)
+        partitioning_->outputs.push_back(guesser.tiling(output));
+    }
     graph::Function rest = rewrite(function, without_work);
     hollow_arguments_ = drop_hollow(rest.parameters);
     hollow_outputs_ = drop_hollow(rest.outputs);
@@ -78,8 +87,10 @@ class Pretended final : public Executable {
   }
 
   int64_t needed_bytes() const override { return 0; }
+  const Partitioning* partitioning() const override { return partitioning_.get(); }
 
  private:
+  std::unique_ptr<Partitioning> partitioning_;
   std::string stablehlo_;
   std::vector<bool> hollow_arguments_;
   std::vector<bool> hollow_outputs_;

@@ -6,6 +6,8 @@
 #include <array>
 #include <map>
 
+#include "runtime/storage.h"
+
 namespace lockstep::runtime {
 namespace {
 
@@ -59,6 +61,7 @@ void start(const Settings& settings) {
         "LOCKSTEP_COMPILE is 'never', but this device has only its compiler. Programs run without "
         "one on the CPU alone, with LOCKSTEP_HOST_KERNELS on.");
   }
+  Storage::keeps_tilings = settings.partitions;
   started = new Runtime(std::move(made));
   pthread_atfork(nullptr, nullptr, [] {
     forked = true;
@@ -86,6 +89,7 @@ Device& device(int index) {
 }
 
 int device_count() {
+  if (platform().settings().partitions) return 1;
   const size_t count = platform().client().addressable_devices().size();
   return static_cast<int>(std::min<size_t>(count, kMostDevices - 1));
 }

@@ -68,6 +68,9 @@ class Program {
   Tier nearest_to(Tier tier) const { return evaluator_ && !has(tier) ? Tier::kEvaluated : tier; }
   int64_t needed_bytes(Tier tier) const { return has(tier) ? executable(tier)->needed_bytes() : 0; }
   const std::optional<FirstCall>& first_call() const { return first_call_; }
+  const Partitioning* partitioning() const {
+    return compiled_ ? compiled_->partitioning() : nullptr;
+  }
   bool has_checks() const { return has_checks_; }
   // Whether a program with effects would be launched at all.
   bool can_run(const Launch& launch) const;

@@ -159,6 +159,8 @@ Outcome Runner::salvage(const Program& program, const Launch& launch) {
       launch, std::make_exception_ptr(OutOfMemory(
                   "a program needs " + std::to_string(program.needed_bytes(launch.tier)) +
                   " more bytes. Its largest values, and those computed from them, are lost.")));
+  // A smaller program might choose other tilings than those that the outputs were promised.
+  if (program.partitioning() != nullptr) return outcome;
   const graph::Function function = unfold(program, launch);
   const auto bytes = [](const graph::Node* node) {
     return node->op == graph::Op::kData ? 0 : node->shape().bytes();

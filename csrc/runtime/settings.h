@@ -39,6 +39,8 @@ struct Settings {
   // Whether the user has asked for deterministic algorithms. Any thread may call it.
   std::function<bool()> is_deterministic = [] { return false; };
   std::optional<Pretence> pretence;
+  // Whether all devices of the job are one, among which the plugin partitions each program.
+  bool partitions = false;
 };
 
 // Programs set these three around a part of their work, so each is looked up where it applies. A

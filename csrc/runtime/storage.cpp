@@ -47,11 +47,33 @@ Value join(std::span<const Segment> segments, int64_t begin, int64_t end, DType 
   return concatenate(parts, 0);
 }
 
+// A slice of what is stored may move from step to step, as a batch does through its data.
+bool fixes_offsets(const Value& memory) {
+  return Storage::keeps_tilings.load(std::memory_order_relaxed) && memory.is_pending();
+}
+
+void keep_tiling(const Segment& old, Segment& next) {
+  const graph::Tiling* tiling = tiling_of(old.value);
+  if (tiling == nullptr || old.begin != next.begin || old.value.size() != next.value.size() ||
+      old.value.dtype() != next.value.dtype())
+    return;
+  next.value = reshape(next.value, old.value.dims());
+  if (tiling_of(next.value) != tiling) next.value = tile(next.value, tiling);
+}
+
 }  // namespace
 
 Value Storage::read(const View& view) {
+  if (marks_.empty()) return read_unmarked(view);
+  const Value value = read_unmarked(view);
+  const graph::Tiling* given = mark(view);
+  return given == nullptr || given == tiling_of(value) ? value : tile(value, given);
+}
+
+Value Storage::read_unmarked(const View& view) {
   if (const auto segment = segment_holding(view)) {
-    return read_view(segment->value, view.relative_to(segment->begin));
+    return read_view(segment->value, view.relative_to(segment->begin),
+                     fixes_offsets(segment->value));
   }
   const Segments near = overlapping(view.begin(), view.end());
   if (near.empty()) return graph::zeros({view.dtype, view.sizes});
@@ -77,7 +99,8 @@ void Storage::write(const View& view, const Value& value) {
   std::optional<Segment> target = segment_holding(view);
   if (!target) target = merge(0, std::max(bytes_, view.end()), view.dtype);
   replace(overlapping(target->begin, target->end()),
-          {target->begin, write_view(target->value, view.relative_to(target->begin), value)});
+          {target->begin, write_view(target->value, view.relative_to(target->begin), value,
+                                     fixes_offsets(target->value))});
 }
 
 std::optional<Segment> Storage::segment_holding(const View& view) const {
@@ -113,6 +136,37 @@ void Storage::write_pieces(const View& view, std::span<const Value> pieces) {
     write({view.dtype, piece.dims(), graph::row_major_strides(piece.dims()), offset}, piece);
     offset += piece.size();
   }
+}
+
+bool Storage::is_all(const View& view) const {
+  return view.begin() == 0 && view.end() >= bytes_ && view.is_dense();
+}
+
+const graph::Tiling* Storage::tiling(const View& view) const {
+  if (const graph::Tiling* given = mark(view)) return given;
+  const std::optional<Segment> segment = segment_holding(view);
+  if (!segment || !view.is_dense() || segment->value.size() != graph::product(view.sizes))
+    return nullptr;
+  const graph::Ints order = view.memory_order();
+  return transposed(
+      reshaped(tiling_of(segment->value), segment->value.dims(), graph::pick(view.sizes, order)),
+      graph::inverse_permutation(order));
+}
+
+const graph::Tiling* Storage::mark(const View& view) const {
+  const auto found = std::ranges::find(marks_, encoding::encode(view), &Mark::view);
+  return found != marks_.end() ? found->tiling : nullptr;
+}
+
+void Storage::set_mark(const View& view, const graph::Tiling* tiling) {
+  graph::Ints words = encoding::encode(view);
+  std::erase_if(marks_, [&](const Mark& old) { return old.view == words; });
+  if (tiling != nullptr) marks_.push_back({std::move(words), tiling});
+}
+
+void Storage::reset(Value value) {
+  marks_.clear();
+  segments_ = {{0, std::move(value)}};
 }
 
 void Storage::resize(int64_t bytes) {
@@ -151,6 +205,7 @@ Segment Storage::merge(int64_t begin, int64_t end, DType dtype) const {
 void Storage::replace(Segments old, Segment segment) {
   const auto first = segments_.begin() + (old.data() - segments_.data());
   if (old.size() == 1) {
+    if (keeps_tilings.load(std::memory_order_relaxed)) keep_tiling(*first, segment);
     *first = std::move(segment);
   } else {
     segments_.insert(segments_.erase(first, first + std::ssize(old)), std::move(segment));

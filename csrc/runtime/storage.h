@@ -25,6 +25,9 @@ class Storage final : public Holder {
  public:
   explicit Storage(int64_t bytes) : bytes_(bytes) {}
 
+  // Set if programs are partitioned. A write then leaves the tiling of a segment as it was.
+  static inline std::atomic<bool> keeps_tilings{false};
+
   graph::Value read(const graph::View& view);
   void write(const graph::View& view, const graph::Value& value);
 
@@ -37,13 +40,33 @@ class Storage final : public Holder {
   // `pieces` are shaped as read_pieces returned them.
   void write_pieces(const graph::View& view, std::span<const graph::Value> pieces);
 
+  // Whether `view` has each of the storage's elements once.
+  bool is_all(const graph::View& view) const;
+  // Null if it has none, or none that is known yet.
+  const graph::Tiling* tiling(const graph::View& view) const;
+  // The tiling that the user has given to that very view, which its reads have from then on.
+  const graph::Tiling* mark(const graph::View& view) const;
+  void set_mark(const graph::View& view, const graph::Tiling* tiling);
+  bool has_marks() const { return !marks_.empty(); }
+  // Forgets all marks, and makes `value` the only segment, whatever its tiling.
+  void reset(graph::Value value);
+
   // Keeps the contents, as far as they fit.
   void resize(int64_t bytes);
 
   void append_pending(graph::Values& values) const override;
 
+  // That of the first node that was made after it.
+  const uint64_t birth = graph::Node::now();
+
  private:
   using Segments = std::span<const Segment>;
+  struct Mark {
+    graph::Ints view;
+    const graph::Tiling* tiling;
+  };
+
+  graph::Value read_unmarked(const graph::View& view);
 
   Segments overlapping(int64_t begin, int64_t end) const;
   Segment merge(int64_t begin, int64_t end, graph::DType dtype) const;
@@ -51,6 +74,7 @@ class Storage final : public Holder {
 
   int64_t bytes_;
   std::vector<Segment, graph::Recycler<Segment>> segments_;  // In order of position.
+  std::vector<Mark> marks_;
 };
 
 }  // namespace lockstep::runtime

@@ -19,6 +19,11 @@ bool stays_hollow(const Platform& platform, graph::Shape shape) {
   return platform.settings().pretence && pretence::is_hollow(shape);
 }
 
+int rank_of(const Platform& platform, PJRT_Device* device) {
+  const std::vector<int>& ids = platform.device_ids();
+  return static_cast<int>(std::ranges::find(ids, platform.client().id_of(device)) - ids.begin());
+}
+
 }  // namespace
 
 PJRT_Buffer_Type buffer_type(graph::DType dtype) { return kBufferTypes[dtype]; }
@@ -27,19 +32,30 @@ Target::Target(const Platform& platform, int index)
     : platform(platform),
       index(index),
       device(platform.client().addressable_devices()[index]),
-      rank(static_cast<int>(
-          std::ranges::find(platform.device_ids(), platform.client().id_of(device)) -
-          platform.device_ids().begin())) {}
+      rank(rank_of(platform, device)) {
+  if (!platform.settings().partitions || platform.settings().pretence) return;
+  for (PJRT_Device* each : platform.client().addressable_devices())
+    members.push_back({rank_of(platform, each), each});
+  std::ranges::sort(members, {}, &Member::rank);
+}
 
 Memory Target::upload(graph::Shape shape, const void* row_major) const {
   if (stays_hollow(platform, shape)) return Memory::hollow();
   platform.before_allocating();
-  if (!platform.evaluates())
+  // A partitioned one waits on the host, in case it is given a tiling before it is used.
+  if (!platform.evaluates() && members.empty())
     return Memory(
         platform.client().upload(device, row_major, buffer_type(shape.dtype()), shape.dims()));
   Memory memory = Memory::on_host(shape.bytes());
   std::copy_n(static_cast<const std::byte*>(row_major), shape.bytes(), memory.host_data());
   return memory;
+}
+
+Memory Target::upload(graph::Shape shape, const graph::Tiling* tiling,
+                      const std::byte* row_major) const {
+  if (members.empty()) return upload(shape, row_major);
+  platform.before_allocating();
+  return Memory(Shards::cut(*this, shape, tiling, row_major));
 }
 
 Memory Target::zeros(graph::Shape shape) const {

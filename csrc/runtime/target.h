@@ -1,4 +1,4 @@
-// One of a platform's devices.
+// One of a platform's devices or, where programs are partitioned, all of this process's as one.
 #pragma once
 
 #include "runtime/platform.h"
@@ -15,6 +15,8 @@ struct Target {
   Target(const Platform& platform, int index);
 
   Memory upload(graph::Shape shape, const void* row_major) const;
+  // Each device gets only its tile.
+  Memory upload(graph::Shape shape, const graph::Tiling* tiling, const std::byte* row_major) const;
   Memory zeros(graph::Shape shape) const;
   Memory copy(graph::Shape shape, const Memory& of_another_device) const;
   bool has_room(int64_t bytes) const {
@@ -25,6 +27,13 @@ struct Target {
   int index;
   PJRT_Device* device;
   int rank;
+
+  struct Member {
+    int rank;
+    PJRT_Device* device;
+  };
+  // In the order of their ranks. Empty unless partitioned programs run here.
+  std::vector<Member> members;
 };
 
 }  // namespace lockstep::runtime

@@ -1,9 +1,12 @@
 #include "stablehlo/printer.h"
 
+#include <algorithm>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "graph/builder.h"
 #include "stablehlo/scopes.h"
+#include "stablehlo/sharding.h"
 #include "stablehlo/syntax.h"
 
 namespace lockstep::stablehlo {
@@ -27,10 +30,17 @@ Values broadcast_scalars(const Node& node, Values operands) {
 
 class Printer {
  public:
+  explicit Printer(bool is_partitioned) : is_partitioned_(is_partitioned) {}
+
   string module(const Function& function, IntSpan donations) {
     const string signature = parameters(function, donations);
-    return "module @program {\nfunc.func public @main(" + signature + ") -> (" +
-           types(function.outputs) + ") {\n" + body(function, "func.return") + "}\n}\n";
+    const string results = listed(function.outputs, [&](const Value& output) {
+      const bool is_pinned = output.node().op == Op::kRetile;
+      return type(output.shape()) +
+             (is_pinned ? " {" + sharding_attribute(tiling_of(output)) + "}" : "");
+    });
+    return "module @program {\nfunc.func public @main(" + signature + ") -> (" + results + ") {\n" +
+           body(function, "func.return") + "}\n}\n";
   }
 
  private:
@@ -43,10 +53,13 @@ class Printer {
   string parameters(const Function& function, IntSpan donations) {
     size_t index = 0;
     return listed(function.parameters, [&](const Value& value) {
-      string text = define(value.result()) + ": " + type(value.shape());
-      const int64_t output = donations.empty() ? -1 : donations[index++];
-      if (output >= 0) text += " {tf.aliasing_output = " + to_string(output) + " : i32}";
-      return text;
+      const string text = define(value.result()) + ": " + type(value.shape());
+      if (donations.empty()) return text;
+      std::vector<string> attributes;
+      if (const int64_t output = donations[index++]; output >= 0)
+        attributes.push_back("tf.aliasing_output = " + to_string(output) + " : i32");
+      if (is_partitioned_) attributes.push_back(sharding_attribute(tiling_of(value)));
+      return attributes.empty() ? text : text + " {" + listed(attributes, std::identity()) + "}";
     });
   }
 
@@ -73,8 +86,19 @@ class Printer {
            "  }";
   }
 
+  // The partitioner aborts on some ops if it has to infer that they are manual.
+  bool note_if_manual(const Node& node) {
+    const auto is_local = [&](const Value& x) {
+      return is_manual(tiling_of(x)) || manual_.contains(&x.node());
+    };
+    return node.op != Op::kRetile && std::ranges::any_of(node.operands, is_local) &&
+           manual_.insert(&node).second;
+  }
+
   string operation(const Scopes& scopes, const Node& node) {
-    const auto [op, attributes, region] = syntax(node);
+    auto [op, attributes, region] = syntax(node);
+    if (is_partitioned_ && note_if_manual(node))
+      attributes += (attributes.empty() ? "" : ", ") + manual_attribute(node.results().size());
     const bool is_loop = node.op == Op::kLoopEnd;
     const Values& operands = is_loop ? start_of(node).operands : node.operands;
     string text = "  " +
@@ -86,18 +110,22 @@ class Printer {
       text += is_loop ? ", " + loop_body(scopes, node) + ")" : ")";
     }
     if (!attributes.empty()) text += " {" + attributes + "}";
-    return text + " : (" + types(operands) + ") -> (" +
-           listed(node.results(), [](const Result& value) { return type(value.shape); }) + ")\n";
+    text += " : (" + types(operands) + ") -> (" +
+            listed(node.results(), [](const Result& value) { return type(value.shape); }) + ")";
+    if (is_partitioned_ && node.origin >= 0) text += " loc(\"" + to_string(node.origin) + "\")";
+    return text + "\n";
   }
 
+  bool is_partitioned_;
   std::unordered_map<const Result*, string> names_;
+  std::unordered_set<const Node*> manual_;
   int64_t count_ = 0;
 };
 
 }  // namespace
 
-string print(const Function& function, IntSpan donations) {
-  return Printer().module(rewrite(function, broadcast_scalars), donations);
+string print(const Function& function, IntSpan donations, bool is_partitioned) {
+  return Printer(is_partitioned).module(rewrite(function, broadcast_scalars), donations);
 }
 
 }  // namespace lockstep::stablehlo

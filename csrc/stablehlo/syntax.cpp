@@ -8,6 +8,7 @@
 #include <sstream>
 
 #include "graph/arithmetic.h"
+#include "stablehlo/sharding.h"
 
 namespace lockstep::stablehlo {
 namespace {
@@ -123,23 +124,31 @@ Ints sorted(IntSpan given) {
   return numbers;
 }
 
+string batching(const string& of_table, const string& of_indices, IntSpan dims) {
+  if (dims.empty()) return {};
+  return ", " + of_table + "_batching_dims = " + list(dims) + ", " + of_indices +
+         "_batching_dims = " + list(dims);
+}
+
 string gather_attributes(const Node& node) {
-  const IntSpan dims = node.as<op::Gather>().dims;
+  const auto [dims, batch_dims] = node.as<op::Gather>();
   const int64_t index_rank = node.operands[1].rank() - 1;
   Ints sizes = node.operands[0].dims();
-  for (const int64_t dim : dims) sizes[dim] = 1;
+  for (const int64_t dim : joined(dims, batch_dims)) sizes[dim] = 1;
   return "dimension_numbers = #stablehlo.gather<offset_dims = " +
          list(range(index_rank, node.shape().rank())) +
-         ", collapsed_slice_dims = " + list(sorted(dims)) + ", start_index_map = " + list(dims) +
+         ", collapsed_slice_dims = " + list(sorted(dims)) +
+         batching("operand", "start_indices", batch_dims) + ", start_index_map = " + list(dims) +
          ", index_vector_dim = " + to_string(index_rank) + ">, slice_sizes = " + array(sizes);
 }
 
 string scatter_attributes(const Node& node) {
-  const IntSpan dims = node.as<op::Scatter>().dims;
+  const auto [combiner, dims, batch_dims] = node.as<op::Scatter>();
   const int64_t index_rank = node.operands[1].rank() - 1;
   return "scatter_dimension_numbers = #stablehlo.scatter<update_window_dims = " +
          list(range(index_rank, node.operands[2].rank())) +
          ", inserted_window_dims = " + list(sorted(dims)) +
+         batching("input", "scatter_indices", batch_dims) +
          ", scatter_dims_to_operand_dims = " + list(dims) +
          ", index_vector_dim = " + to_string(index_rank) + ">";
 }
@@ -179,6 +188,13 @@ string custom_call_attributes(const Node& node) {
          ", backend_config = {" + (parameters.empty() ? "" : "parameters = " + array(parameters)) +
          "}, has_side_effect = " + (node.has_effect() ? "true" : "false") +
          layout_attributes(node) + ", output_operand_aliases = [" + aliases + "]";
+}
+
+string retile_attributes(const Node& node) {
+  constexpr std::array kTargets{"Sharding", "SPMDFullToShardShape", "SPMDShardToFullShape"};
+  const auto [kind, tiling] = node.as<op::Retile>();
+  return "call_target_name = \"" + string(kTargets.at(static_cast<size_t>(kind))) + "\", " +
+         sharding_attribute(tiling);
 }
 
 Function combining(std::optional<Combiner> combiner, DType dtype) {
@@ -309,6 +325,7 @@ Syntax syntax(const Node& node) {
     case Op::kPluginCall: return {"stablehlo.custom_call", plugin_call_attributes(node)};
     case Op::kCustomCall: return {"stablehlo.custom_call", custom_call_attributes(node)};
     case Op::kCollective: return collective_syntax(node);
+    case Op::kRetile: return {"stablehlo.custom_call", retile_attributes(node)};
     case Op::kData:
     case Op::kScalar:
     case Op::kParameter:

@@ -8,6 +8,7 @@
 
 #include "graph/arithmetic.h"
 #include "tensor/allocation.h"
+#include "tensor/tiles.h"
 #include "tensor/values.h"
 
 namespace lockstep::tensor {
@@ -38,6 +39,16 @@ Source locate(runtime::Device& device, const Tensor& tensor) {
   });
 }
 
+// Other processes' tiles must be gathered first, so all processes must read the value.
+Value readable(runtime::Device& device, Value value) {
+  const runtime::Target& target = device.target();
+  if (target.members.empty() || std::ssize(target.members) == target.platform.partition_count())
+    return value;
+  return device.inspect([&] {
+    return value.is_pending() || !is_whole(tiling_of(value)) ? tile(value, nullptr) : value;
+  });
+}
+
 // Calls `use` with each tensor's index and a CPU view of its contents, which is valid only then.
 // The tensors are on one device.
 void visit_on_host(at::TensorList tensors, const std::function<void(size_t, const Tensor&)>& use) {
@@ -47,7 +58,8 @@ void visit_on_host(at::TensorList tensors, const std::function<void(size_t, cons
   graph::Values values;
   for (const Tensor& tensor : tensors) {
     if (tensor.numel() == 0) continue;
-    values.push_back(std::move(sources.emplace_back(locate(device, tensor)).value));
+    values.push_back(
+        readable(device, std::move(sources.emplace_back(locate(device, tensor)).value)));
   }
   std::vector<runtime::HostContents> contents;
   try {
@@ -81,8 +93,9 @@ void upload(const Tensor& self, const Tensor& source) {
                           .resolve_conj()
                           .resolve_neg()
                           .contiguous();
-  write(target,
-        broadcast(owner_of(self).upload(shape_of(host), host.const_data_ptr()), target.sizes()));
+  const graph::Tiling* tiling = host.sizes() == target.sizes() ? tiling_of(target) : nullptr;
+  write(target, broadcast(owner_of(self).upload(shape_of(host), host.const_data_ptr(), tiling),
+                          target.sizes()));
 }
 
 void copy_on_devices(const Tensor& self, const Tensor& source) {

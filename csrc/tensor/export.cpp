@@ -76,6 +76,7 @@ Exported export_stablehlo(at::TensorList inputs, at::TensorList outputs) {
 
 void run_stablehlo(const std::string& text, at::TensorList inputs, at::TensorList outputs) {
   const runtime::Target& target = runtime::device().target();
+  TORCH_CHECK_NOT_IMPLEMENTED(target.members.empty(), "exported StableHLO cannot run in SPMD mode");
   std::vector<runtime::Memory> arguments;
   std::vector<PJRT_Buffer*> handles;
   for (const at::Tensor& input : inputs) {

@@ -6,7 +6,8 @@
 #include <cstring>
 
 #include "graph/arithmetic.h"
-#include "runtime/device.h"
+#include "runtime/process.h"
+#include "tensor/open_loop.h"
 #include "tensor/values.h"
 
 namespace lockstep::tensor {
@@ -106,11 +107,20 @@ uint64_t state_of(const at::Generator& generator) { return reserve(generator, 0)
 graph::Value random_bits(graph::IntSpan dims, const std::optional<at::Generator>& generator) {
   const int64_t count = graph::product(dims);
   const graph::Value reserved = reserve_random_bits(count, generator);
-  return reshape(random_bits_at(reserved, graph::iota({reserved.dtype(), {count}}, 0)), dims);
+  if (!runtime::platform().settings().partitions || dims.empty())
+    return reshape(random_bits_at(reserved, graph::iota({reserved.dtype(), {count}}, 0)), dims);
+  // Counted in each dim, any tile of them can be made by itself.
+  const graph::Shape shape(reserved.dtype(), dims);
+  graph::Value places = iota(shape, 0);
+  for (int64_t dim = 1; dim < shape.rank(); ++dim)
+    places = (places * graph::integer_constant(shape.dtype(), dims[dim])) + iota(shape, dim);
+  return random_bits_at(reserved, places);
 }
 
 graph::Value reserve_random_bits(int64_t count, const std::optional<at::Generator>& generator) {
-  return graph::scalar(graph::DType::kU64, reserve(generator, count) + kStep);
+  const graph::Value first = graph::scalar(graph::DType::kU64, reserve(generator, count) + kStep);
+  const OpenLoop* loop = OpenLoop::innermost();
+  return loop != nullptr ? first + loop->stream_offset : first;
 }
 
 graph::Value random_bits_at(const graph::Value& reserved, const graph::Value& places) {

@@ -7,8 +7,10 @@
 #include <cstring>
 
 #include "graph/arithmetic.h"
+#include "runtime/diagnosis/events.h"
 #include "runtime/process.h"
 #include "tensor/allocation.h"
+#include "tensor/open_loop.h"
 
 namespace lockstep::tensor {
 namespace {
@@ -115,6 +117,12 @@ void write(const at::Tensor& tensor, const Value& value) {
   if (tensor.numel() == 0) return;
   const Value stored = apply_view_bits(tensor, value);
   const std::shared_ptr<Storage>& storage = storage_of(tensor);
+  const OpenLoop* loop = OpenLoop::innermost();
+  TORCH_CHECK(loop == nullptr || storage->birth > loop->since,
+              "the body of a loop on the device cannot change a tensor from outside, here ",
+              describe(tensor), ". Carry it through the loop.");
+  if (runtime::events::explaining > 0 && Storage::keeps_tilings)
+    runtime::events::tell({.kind = runtime::events::Kind::kOp, .birth = graph::Node::now()});
   owner_of(tensor).update(storage, stored, [&] { storage->write(view_of(tensor), stored); });
 }
 

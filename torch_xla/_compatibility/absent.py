@@ -7,10 +7,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import NoReturn
 
-_SHARD = "Shard with PyTorch's own DTensor and FSDP2, on a mesh from init_device_mesh('xla', ...)."
 _USE_OPS = "Write it in PyTorch's ops, which join the step's program."
 _ATTEND = "Use scaled_dot_product_attention, or flex_attention."
-_LOOP = "Write the loop in Python."
 _EXPLAIN = "Use torch_xla.explain, and torch_xla.debug.metrics."
 _PLUMB = "Use Python's standard library."
 _EXPORT = "Export with torch_xla.stablehlo, for fixed shapes."
@@ -18,22 +16,12 @@ _EXPORT = "Export with torch_xla.stablehlo, for fixed shapes."
 # Whole modules below torch_xla, and all below them.
 MODULES = {
     **dict.fromkeys(
-        """distributed.fsdp distributed.spmd experimental.distributed_checkpoint
-        experimental.dynamo_mark_sharding experimental.spmd_fully_sharded_data_parallel""".split(),  # noqa: SIM905
-        _SHARD,
-    ),
-    **dict.fromkeys(
         """core.xla_builder core.xla_op_registry experimental.assume_pure experimental.pytreeify
         experimental.quantized experimental.stablehlo_custom_call experimental.xla_quantized_matmul
         """.split(),  # noqa: SIM905
         _USE_OPS,
     ),
     **dict.fromkeys(("experimental.pallas_kernels", "experimental.splash_attention"), _ATTEND),
-    **dict.fromkeys(
-        """experimental.fori_loop experimental.gradient_accumulation experimental.scan
-        experimental.scan_layers""".split(),  # noqa: SIM905
-        _LOOP,
-    ),
     **dict.fromkeys(
         """debug.frame_parser_util debug.graph_saver debug.metrics_compare_utils debug.metrics_saver
         debug.model_comparator""".split(),  # noqa: SIM905
@@ -55,6 +43,9 @@ MODULES = {
         "Leave it out: memory that nothing else refers to is always reused.",
     ),
     "distributed.data_parallel": "Use torch_xla.launch with DistributedDataParallel.",
+    "distributed.fsdp.xla_flatten_params_wrapper": "Pass flatten_parameters=True to FSDP.",
+    "experimental.dynamo_mark_sharding": "Use torch_xla.distributed.spmd.mark_sharding.",
+    "experimental.gradient_accumulation": "Write the loop in Python, or with scan.",
     "experimental.callback": "Use xm.add_step_closure.",
     "experimental.plugins": "Set PJRT_DEVICE and PJRT_LIBRARY_PATH.",
     "utils.dlpack": "Copy through the CPU, with .cpu() and .to('xla').",

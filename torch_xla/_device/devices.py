@@ -5,7 +5,7 @@ import torch
 from torch_xla import _plugins
 from torch_xla._device.dynamo import constant_when_traced
 from torch_xla._extension import _C
-from torch_xla._job import membership
+from torch_xla._job import membership, spmd_mode
 from torch_xla._settings import places
 
 DeviceLike = torch.device | str | int | None
@@ -18,6 +18,8 @@ def is_rank() -> bool:
 @constant_when_traced
 def device_count() -> int:
     """A rank has its own devices, and any other process all those of its host."""
+    if spmd_mode.is_on():
+        return 1
     if membership.replica_count() > 1:
         return membership.replica_count()
     if is_rank():

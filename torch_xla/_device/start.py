@@ -33,6 +33,7 @@ class Settings:
     compiling: _C.Compiling
     has_peers: bool
     pretence: Pretence | None
+    partitions: bool
 
 
 def start() -> None:
@@ -40,7 +41,8 @@ def start() -> None:
     plugin = platform.find_plugin()
     place = membership.process_place() if devices.is_rank() else None
     has_peers = place is not None and place.world_size > 1
-    environment.set_default("TF_CPP_MIN_LOG_LEVEL", "1")  # The plugin logs every client it makes.
+    # The plugin logs every client that it makes, and warns of its partitioner at every compile.
+    environment.set_default("TF_CPP_MIN_LOG_LEVEL", "2" if choices.partitions() else "1")
     client_options, compiler_options = platform.prepare(plugin, place)
     chosen = choices.AtStart.read()
     _warn_of_narrowing()
@@ -56,6 +58,7 @@ def start() -> None:
         compiling=getattr(_C.Compiling, chosen.compiling.upper()),
         has_peers=has_peers,
         pretence=platform.pretence,
+        partitions=choices.partitions(),
     )
     # Ranks that this process launches later must not inherit its count.
     with environment.overridden({} if chosen.plugin_threads else {"PJRT_NPROC": threads}):

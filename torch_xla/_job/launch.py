@@ -15,7 +15,7 @@ from torch._C._distributed_c10d import TCPStore
 from torch_xla import _plugins
 from torch_xla._execution import ending
 from torch_xla._extension import _C
-from torch_xla._job import membership, rank, supervisor, threads
+from torch_xla._job import membership, rank, spmd_mode, supervisor, threads
 from torch_xla._plugins.platform import Pretence
 from torch_xla._settings import choices, environment, places
 
@@ -38,9 +38,14 @@ def launch(
         start_ranks(fn, tuple(args), 1 if debug_single_process else None, start_method)
 
 
+def _refuse_in_spmd_mode() -> None:
+    spmd_mode.refuse("launch", "Call the function directly.")
+
+
 def run_as_rank(
     fn: Callable[..., object], args: tuple[Any, ...], index_of: Callable[[places.Place], int]
 ) -> None:
+    _refuse_in_spmd_mode()
     if getattr(multiprocessing.current_process(), "_inheriting", False):
         raise RuntimeError(
             "a new rank called launch while it imported the main module. Put the call under "
@@ -79,6 +84,7 @@ def start_ranks(
     fn: Callable[..., object], args: tuple[Any, ...], count: int | None, start_method: str
 ) -> None:
     """A `count` of 1 runs in this process, and None means a process for each device."""
+    _refuse_in_spmd_mode()
     platform = _plugins.current()
     platform.find_plugin()  # One error here is clearer than one from each rank.
     if start_method == "thread" and count != 1 and not platform.pretence:

@@ -11,7 +11,7 @@ from torch._C._distributed_c10d import PrefixStore, Store
 
 from torch_xla import _plugins
 from torch_xla._extension import _C
-from torch_xla._job import hosts, stores
+from torch_xla._job import hosts, spmd_mode, stores
 from torch_xla._settings import choices, places
 from torch_xla._settings.places import Place
 
@@ -53,7 +53,8 @@ def join(has_threads: bool = False) -> Place:
         return place()
     with _lock:
         own = process_place()
-        if not _replicas and own.world_size > 1 and _plugins.current().connects_processes:
+        has_replicas = _plugins.current().connects_processes and not spmd_mode.is_on()
+        if not _replicas and own.world_size > 1 and has_replicas:
             _join_devices(own, has_threads)
         return place() if _replicas else _join_processes()
 

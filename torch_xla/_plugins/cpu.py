@@ -8,7 +8,7 @@ from pathlib import Path
 from torch_xla._extension import _C
 from torch_xla._plugins import cuda, packages, tpu
 from torch_xla._plugins.platform import MOST_DEVICES, Platform
-from torch_xla._settings import environment
+from torch_xla._settings import choices, environment
 from torch_xla._settings.environment import Options
 from torch_xla._settings.places import Place
 
@@ -48,6 +48,11 @@ class Cpu(Platform):
         _check_flags(plugin)
         count = min(self.host_device_count(), MOST_DEVICES)
         if place is not None and place.world_size > 1:
+            if choices.partitions():
+                raise RuntimeError(
+                    f"SPMD mode cannot span {place.world_size} processes on the CPU, whose plugin "
+                    "does not connect them. Run one process, with CPU_NUM_DEVICES devices."
+                )
             count = 1
         if count > 1:
             environment.add_flag("XLA_FLAGS", _ABORT_AFTER, "1000000")

@@ -7,7 +7,7 @@ from pathlib import Path
 from torch_xla._extension import _C
 from torch_xla._plugins import cpu, cuda
 from torch_xla._plugins.platform import Platform, Pretence
-from torch_xla._settings import environment
+from torch_xla._settings import choices, environment
 from torch_xla._settings.environment import Options
 from torch_xla._settings.places import Place
 
@@ -68,6 +68,8 @@ class Pretended(Platform):
         return cpu.Cpu("CPU").find_plugin()
 
     def prepare(self, plugin: Path, place: Place | None) -> tuple[Options, Options]:
+        if self.pretence and place is None and choices.partitions():
+            self.pretence.device_count = self.process_count()
         return {"cpu_device_count": 1}, {}
 
     def process_count(self) -> int:

@@ -14,7 +14,7 @@ Body = Callable[..., Sequence[Tensor]]
 
 
 def repeat(passes: int, body: Body, *initial: Tensor) -> list[Tensor]:
-    return _C.loop(passes, list(initial), lambda given: list(body(*given)), False)
+    return _C.loop(passes, list(initial), lambda given: list(body(*given)), False, False)
 
 
 def repeat_while(body: Body, condition: Tensor, *initial: Tensor) -> list[Tensor]:
@@ -24,4 +24,4 @@ def repeat_while(body: Body, condition: Tensor, *initial: Tensor) -> list[Tensor
     def without_condition(given: list[Tensor]) -> list[Tensor]:
         return list(body(given[0], *given[2:]))
 
-    return _C.loop(most_passes, [condition, *initial], without_condition, True)[1:]
+    return _C.loop(most_passes, [condition, *initial], without_condition, True, False)[1:]

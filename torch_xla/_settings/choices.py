@@ -66,6 +66,14 @@ def choose_device(name: str) -> None:
     environment.update({"PJRT_DEVICE": name})
 
 
+def partitions() -> bool:
+    return environment.read_flag("XLA_USE_SPMD", False)
+
+
+def choose_partitioning() -> None:
+    environment.update({"XLA_USE_SPMD": "1"})
+
+
 def selects_default_device() -> bool:
     return environment.read_flag("PJRT_SELECT_DEFAULT_DEVICE", True)
 

@@ -12,7 +12,9 @@ from torch import Tensor
 
 from torch_xla._device import ranks
 from torch_xla._device.dynamo import constant_when_traced
-from torch_xla._job import membership
+from torch_xla._extension import _C
+from torch_xla._job import membership, spmd_mode
+from torch_xla._training import manual_collectives
 
 REDUCE_SUM = "sum"
 REDUCE_MUL = "mul"
@@ -40,6 +42,23 @@ def own_group(groups: Groups, name: str) -> list[int]:
     if len(own) != 1:
         raise ValueError(f"{name}: rank {rank} must be in exactly one of the groups {groups}")
     return list(own[0])
+
+
+@constant_when_traced
+def _is_spmd() -> bool:
+    return spmd_mode.is_on()
+
+
+def _calls_for(tensors: list[Tensor], groups: Groups, name: str) -> tuple[Any, list[int]]:
+    """What makes the calls, and their members."""
+    if not _is_spmd():
+        return torch.ops.lockstep, own_group(groups, name)
+    if any(len(group) > 1 for group in groups or ()) or (
+        not torch.compiler.is_compiling() and any(x.is_xla and _C.is_manual(x) for x in tensors)
+    ):
+        among = manual_collectives.AmongDevices(groups, name)
+        return among, among.members
+    return manual_collectives.Alone, [0]
 
 
 def _op(reduce_type: str, name: str) -> str:
@@ -126,10 +145,10 @@ def all_reduce(
     _check_scale(tensors, scale, "all_reduce")
     if not tensors:
         return inputs
-    results = torch.ops.lockstep.all_reduce(tensors, op, own_group(groups, "all_reduce"))
-    results = [_scaled(result, scale) for result in results]
+    calls, members = _calls_for(tensors, groups, "all_reduce")
+    results = [_scaled(result, scale) for result in calls.all_reduce(tensors, op, members)]
     if isinstance(inputs, Tensor):
-        return results[0]  # type: ignore[no-any-return]
+        return results[0]  # type: ignore[return-value]
     _deliver(results, tensors, inputs)
     return inputs
 
@@ -148,10 +167,11 @@ def all_gather(
     tensors = [
         each.reshape(1) if each.dim() == 0 else each for each in _as_list(value, "all_gather")
     ]
-    outputs, members = _outputs_for(tensors, output, "all_gather"), own_group(groups, "all_gather")
+    outputs = _outputs_for(tensors, output, "all_gather")
+    calls, members = _calls_for(tensors, groups, "all_gather")
     dims = [_wrap_dim(tensor, dim, "all_gather") for tensor in tensors]
     results = [
-        _join_blocks(torch.ops.lockstep.all_gather(tensor, members), along)
+        _join_blocks(calls.all_gather(tensor, members), along)
         for tensor, along in zip(tensors, dims, strict=True)
     ]
     return _deliver(results, outputs, value)  # type: ignore[no-any-return]
@@ -172,11 +192,12 @@ def reduce_scatter(
 ) -> _Tensors:
     """Reduces, scales, and gives member i the i-th equal slice along `scatter_dim`."""
     name = "reduce_scatter"
-    tensors, op, members = _as_list(input, name), _op(reduce_type, name), own_group(groups, name)
+    tensors, op = _as_list(input, name), _op(reduce_type, name)
+    calls, members = _calls_for(tensors, groups, name)
     outputs = _outputs_for(tensors, output, name)
     _check_scale(tensors, scale, name)
     stacks = [_stack_blocks(tensor, scatter_dim, shard_count, members, name) for tensor in tensors]
-    results = [_scaled(torch.ops.lockstep.reduce_scatter(s, op, members), scale) for s in stacks]
+    results = [_scaled(calls.reduce_scatter(s, op, members), scale) for s in stacks]
     return _deliver(results, outputs, input)  # type: ignore[no-any-return]
 
 
@@ -190,10 +211,10 @@ def all_to_all(
     pin_layout: bool = True,
 ) -> Tensor:
     """Sends block j to member j, and concatenates what arrives in the senders' order."""
-    members = own_group(groups, "all_to_all")
+    calls, members = _calls_for([value], groups, "all_to_all")
     concat_dimension = _wrap_dim(value, concat_dimension, "all_to_all")
     stacked = _stack_blocks(value, split_dimension, split_count, members, "all_to_all")
-    return _join_blocks(torch.ops.lockstep.all_to_all(stacked, members), concat_dimension)
+    return _join_blocks(calls.all_to_all(stacked, members), concat_dimension)
 
 
 @torch.no_grad()

@@ -54,7 +54,7 @@ class PerDeviceLoader:
             if not has_synced:
                 steps.sync()
             raise
-        return transfers.to_device(batch, self._device)
+        return transfers.to_device(batch, self._device, self._source.input_sharding)
 
     next = __next__
 
@@ -64,7 +64,8 @@ class ParallelLoader:
 
     Several devices take the batches in turn, and an incomplete last round is dropped.
     A batch is uploaded when the loop takes it, so the options for upload threads change nothing.
-    `buckets` pads each batch first.
+    `buckets` pads each batch first. `input_sharding` is a `ShardingSpec`, which applies to the
+    tensors of its rank, or a dict with one for each key of a batch.
     """
 
     def __init__(
@@ -76,7 +77,7 @@ class ParallelLoader:
         loader_prefetch_size: int = 16,
         device_prefetch_size: int = 8,
         host_to_device_transfer_threads: int = 1,
-        input_sharding: None = None,
+        input_sharding: transfers.InputSharding = None,
         buckets: Buckets | None = None,
     ) -> None:
         if not devices:
@@ -85,7 +86,7 @@ class ParallelLoader:
             raise ValueError(
                 f"batches_per_execution must be at least 1, but is {batches_per_execution}"
             )
-        transfers.refuse_sharding(input_sharding)
+        self.input_sharding = input_sharding
         self.batches_per_execution = batches_per_execution
         self._cpu_loader: Any = cpu_loader
         self._batches = iter(cpu_loader) if buckets is None else map(buckets, cpu_loader)

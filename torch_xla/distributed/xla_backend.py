@@ -10,7 +10,7 @@ from torch.distributed.rendezvous import register_rendezvous_handler
 
 from torch_xla._compatibility import absent
 from torch_xla._extension import _C
-from torch_xla._job import membership, stores
+from torch_xla._job import membership, spmd_mode, stores
 from torch_xla._settings.environment import bounded
 
 __getattr__ = absent.refusing(
@@ -35,6 +35,7 @@ def _refuse_threads() -> None:
 
 
 def _make_backend(group: _DistributedBackendOptions, _: object) -> Backend:
+    spmd_mode.refuse("the xla backend", "Use 'gloo' for what the processes exchange themselves.")
     _refuse_threads()
     members = list(group.global_ranks_in_group)
     if not members:

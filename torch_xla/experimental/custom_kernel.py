@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+import torch_xla.distributed.spmd as xs
 from torch_xla._compatibility import absent
 
 __getattr__ = absent.refusing(
@@ -25,8 +26,11 @@ def flash_attention(
     mesh: object = None,
 ) -> Tensor:
     """`ab` is added to the scores before they are scaled. Positions attend within their segment."""
-    if partition_spec is not None or mesh is not None:
-        raise NotImplementedError("flash_attention: Lockstep has no SPMD mesh. Pass DTensors.")
+    if partition_spec is not None:
+        mesh = mesh or xs.get_global_mesh()
+        q, k, v = (
+            xs.MarkShardingFunction.apply(x.clone(), mesh, partition_spec) for x in (q, k, v)
+        )
     if (q_segment_ids is None) != (kv_segment_ids is None):
         raise ValueError("flash_attention: give both q_segment_ids and kv_segment_ids, or neither")
     if ab is None and q_segment_ids is None:

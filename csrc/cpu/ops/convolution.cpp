@@ -69,6 +69,7 @@ bool convolution_backward(Arguments arguments, Outputs& out, const graph::Window
 
 void specialise_convolution(KernelPlatform& platform) {
   platform.specialise(hooks::convolve, convolve_by_kernel);
+  if (platform.settings().partitions) return;  // ATen would get the whole batch on every device.
   platform.specialise(hooks::convolution, convolution);
   platform.specialise(hooks::convolution_backward, convolution_backward);
 }

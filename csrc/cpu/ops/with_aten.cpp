@@ -77,6 +77,7 @@ void specialise_with_aten(KernelPlatform& platform) {
   platform.add_kernel(kAtenCall, aten_call);
   platform.add_kernel(kAtenAttempt, aten_attempt);
   platform.specialise(hooks::library_call, library_call);
+  if (platform.settings().partitions) return;  // ATen would get the whole batch on every device.
   platform.specialise(hooks::pooling, pooling);
   platform.specialise(hooks::accumulate, accumulate);
   // ATen's products use these instructions, and Lockstep's kernel does not.

@@ -112,27 +112,6 @@ std::pair<Value, Ints> as_strided(const Value& operand, const Ints& order) {
   return {operand, graph::pick(graph::row_major_strides(operand.dims()), order)};
 }
 
-graph::Values matmul_by_kernel(const graph::Node& node, graph::Values operands) {
-  const graph::Shape result = node.shape();
-  const auto [batch_rank, left_dim, right_dim, precision] = node.as<graph::op::Dot>();
-  const int64_t depth = operands[0].dim(left_dim);
-  // XLA's own loops suit a product with a vector or little more.
-  if (operands[0].rank() != batch_rank + 2 || operands[1].rank() != batch_rank + 2 ||
-      result.size() == 0 ||
-      std::min({result.dims()[batch_rank], depth, result.dims().back()}) < 4) {
-    return rebuild(node, std::move(operands));
-  }
-  const auto order = [&](bool swapped) {
-    Ints dims = graph::range(0, batch_rank + 2);
-    if (swapped) std::swap(dims[batch_rank], dims.back());
-    return dims;
-  };
-  const auto [left, left_strides] = as_strided(operands[0], order(left_dim == batch_rank));
-  const auto [right, right_strides] = as_strided(operands[1], order(right_dim != batch_rank));
-  return graph::custom_call(kernels::kMatmul, {left, right}, {&result, 1},
-                            kernels::MatmulParameters{depth, left_strides, right_strides}.encode());
-}
-
 // XLA splits the sum along a long dim into windows, which it neither vectorises nor fuses. The
 // kernel takes the last run of adjacent dims, and leaves any others. It also takes sums of columns
 // whose terms are no products: XLA would compute such terms again for each of their users.
@@ -197,6 +176,27 @@ void unpack(const kernels::Call& call) {
 }
 
 }  // namespace
+
+graph::Values matmul_by_kernel(const graph::Node& node, graph::Values operands) {
+  const graph::Shape result = node.shape();
+  const auto [batch_rank, left_dim, right_dim, precision] = node.as<graph::op::Dot>();
+  const int64_t depth = operands[0].dim(left_dim);
+  // XLA's own loops suit a product with a vector or little more.
+  if (operands[0].rank() != batch_rank + 2 || operands[1].rank() != batch_rank + 2 ||
+      result.size() == 0 ||
+      std::min({result.dims()[batch_rank], depth, result.dims().back()}) < 4) {
+    return rebuild(node, std::move(operands));
+  }
+  const auto order = [&](bool swapped) {
+    Ints dims = graph::range(0, batch_rank + 2);
+    if (swapped) std::swap(dims[batch_rank], dims.back());
+    return dims;
+  };
+  const auto [left, left_strides] = as_strided(operands[0], order(left_dim == batch_rank));
+  const auto [right, right_strides] = as_strided(operands[1], order(right_dim != batch_rank));
+  return graph::custom_call(kernels::kMatmul, {left, right}, {&result, 1},
+                            kernels::MatmulParameters{depth, left_strides, right_strides}.encode());
+}
 
 graph::Function reduce_in_lanes(const graph::Function& function) {
   return rewrite(function, fold_into_lanes);

@@ -13,6 +13,9 @@ graph::Function reduce_in_lanes(const graph::Function& function);
 // read where it lies. It also bounds what XLA fuses.
 graph::Function call_kernels(const graph::Function& function);
 
+// The part of that which is for one f32 product.
+graph::Values matmul_by_kernel(const graph::Node& node, graph::Values operands);
+
 // A graph::Unpack. Slicing a thousand scalars in the graph makes the compiler 15 times slower.
 graph::Values unpack_by_kernel(const graph::Value& packed, std::span<const graph::Shape> shapes);
 

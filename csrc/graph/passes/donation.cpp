@@ -13,7 +13,8 @@ const Value* updated_operand(const Value& value) {
     return index < node.as<op::CustomCall>().in_place ? &node.operands[index] : nullptr;
   }
   const bool updates = node.op == Op::kElementwise || node.op == Op::kReshape ||
-                       node.op == Op::kDynamicUpdateSlice || node.op == Op::kScatter;
+                       node.op == Op::kDynamicUpdateSlice || node.op == Op::kScatter ||
+                       node.op == Op::kRetile;
   if (!updates) return nullptr;
   for (const Value& operand : node.operands) {
     if (operand.size() >= value.size() && operand.dtype() != DType::kBool) return &operand;

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <optional>
 
+#include "stablehlo/sharding.h"
+
 namespace lockstep::runtime {
 namespace {
 
@@ -65,12 +67,17 @@ std::string name_of(const Node* node) {
     case Op::kDot: return "a matrix product";
     case Op::kConvolution: return "a convolution";
     case Op::kCollective: return "a collective";
+    case Op::kRetile: return "a sharding";
     case Op::kSlice:
     case Op::kDynamicSlice: return "a slice";
     case Op::kGather:
     case Op::kScatter: return "indexing";
     default: return "a rearrangement";
   }
+}
+
+std::string sharding_of(const Value& input) {
+  return tiling_of(input) != nullptr ? stablehlo::sharding(tiling_of(input)) : "open";
 }
 
 std::string compare(const Decoded& was, const Decoded& now) {
@@ -80,6 +87,9 @@ std::string compare(const Decoded& was, const Decoded& now) {
     if (inputs[i].shape() != old_inputs[i].shape())
       return "input " + to_string(i) + " was " + old_inputs[i].shape().text() + ", now " +
              inputs[i].shape().text();
+    if (tiling_of(inputs[i]) != tiling_of(old_inputs[i]))
+      return "the sharding of input " + to_string(i) + " was " + sharding_of(old_inputs[i]) +
+             ", now " + sharding_of(inputs[i]);
   }
   const bool is_as_long = was.nodes.size() == now.nodes.size();
   for (size_t i = 0; i < std::min(was.nodes.size(), now.nodes.size()); ++i) {

@@ -8,11 +8,13 @@
 
 namespace lockstep::runtime::events {
 
-enum class Kind : uint8_t { kCut, kFallback, kUpload, kDownload };
+// The last two are told only of partitioned programs: that an op has been recorded, and that the
+// partitioner has added a collective to the program just cut.
+enum class Kind : uint8_t { kCut, kFallback, kUpload, kDownload, kOp, kCollective };
 
 struct Event {
   Kind kind;
-  // The cause of a cut, the op that fell back, or the shape that moved.
+  // The cause of a cut, the op that fell back, the shape that moved, or the collective's kind.
   std::string detail;
 
   // For a fallback that the user wants to hear of, what is lacking.
@@ -23,6 +25,9 @@ struct Event {
   bool is_new = false;
   // How many steps the device had ended before.
   int64_t step = 0;
+  // The birth of the first node after an op's, or of the node that a collective serves, or 0.
+  uint64_t birth = 0;
+  int64_t bytes = 0;
 };
 
 inline constexpr const char* kRead = "a read on the host";

@@ -120,7 +120,7 @@ TEST(Node, GivesBackItsAttributesAfterTheWayThroughAKey) {
   const Value index = iota({DType::kI64, {2}}, 0);
   const Value root = scatter_reduce(Combiner::kMax, input({3, 5}), {index}, Ints{1}, input({2, 3}));
   const Function function = decode(key_of(root));
-  const auto [combiner, dims] = function.outputs.back().node().as<op::Scatter>();
+  const auto [combiner, dims, batch_dims] = function.outputs.back().node().as<op::Scatter>();
   EXPECT_EQ(combiner, Combiner::kMax);
   EXPECT_THAT(dims, ElementsAre(1));
 }

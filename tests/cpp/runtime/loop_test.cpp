@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 
 #include "cpu/cpu_device.h"
+#include "graph/body.h"
 
 namespace lockstep::graph {
 namespace {
@@ -42,9 +43,14 @@ TEST(Loop, EndsAtItsConditionOrItsLimit) {
 TEST(Loop, RepeatsARecordedPassWhoseValuesStayTheFirsts) {
   CpuDevice device;
   const Value first = device.put({1, 2});
+  const uint64_t since = Node::now();
   const Values inputs{barrier(integer_constant(DType::kI64, 0)), barrier(first)};
   const Value next = (inputs[1] * 2) + convert(inputs[0], DType::kF32);
-  const Value last = loop(3, {first}, body_as_recorded(inputs, {next}))[0];
+  Values captured;
+  const Body body(inputs, {next}, since, captured);
+  const Value last = loop(3, {first}, [&](const Value& index, const Values& carried) {
+    return Values{body({index, carried[0]}).front()};
+  })[0];
   EXPECT_THAT(device.get(last), ElementsAre(12, 20));
   EXPECT_THAT(device.get(next), ElementsAre(2, 4));
 }

@@ -1,0 +1,154 @@
+#include "graph/passes/partitioning.h"
+
+#include <algorithm>
+#include <map>
+#include <unordered_set>
+
+#include "graph/builder.h"
+#include "graph/tiling.h"
+
+namespace lockstep::graph {
+namespace {
+
+bool counts_along(const Value& column, const Value& table, int64_t dim) {
+  const Node* node = &column.node();
+  if (node->op != Op::kReshape || node->operands[0].rank() + 1 != column.rank()) return false;
+  node = &node->operands[0].node();
+  return node->op == Op::kIota && node->as<op::Iota>().dim == dim &&
+         column.dim(dim) == table.dim(dim);
+}
+
+template <class Indexing>
+Values batched(const Node& node, Values operands) {
+  auto how = node.as<Indexing>();
+  const Node& stack = operands[1].node();
+  if (stack.op != Op::kConcatenate) return rebuild(node, std::move(operands));
+  Ints dims;
+  Ints batch_dims;
+  Values columns;
+  for (size_t i = 0; i < how.dims.size(); ++i) {
+    const bool is_batch = counts_along(stack.operands[i], operands[0], how.dims[i]);
+    (is_batch ? batch_dims : dims).push_back(how.dims[i]);
+    if (!is_batch) columns.push_back(stack.operands[i]);
+  }
+  if (columns.empty()) return rebuild(node, std::move(operands));
+  std::ranges::sort(batch_dims);
+  how.dims = dims;
+  how.batch_dims = batch_dims;
+  operands[1] = concatenate(columns, operands[1].rank() - 1);
+  return {Node::make(how, node.shape(), std::move(operands))};
+}
+
+const Value& untransposed(const Value& x) {
+  return x.node().op == Op::kTranspose ? untransposed(x.node().operands.front()) : x;
+}
+
+// The partitioner would spread manual tilings to whatever such an op shares with the others.
+class ManualRegions {
+ public:
+  Values operator()(const Node& node, Values operands) {
+    const bool takes_manual = std::ranges::any_of(
+        node.operands, [&](const Value& operand) { return is_manual_value(operand); });
+    if (node.op == Op::kRetile) return retile(node, std::move(operands), takes_manual);
+    if (!takes_manual) return rebuild(node, std::move(operands));
+    if (node.op == Op::kLoopStart || node.op == Op::kLoopEnd)
+      throw std::invalid_argument("a loop cannot carry a manual value. Write it in Python");
+    manual_.insert(&node);
+    for (size_t i = 0; i < operands.size(); ++i) {
+      if (!is_manual_value(node.operands[i])) operands[i] = on_each_device(operands[i]);
+    }
+    return rebuild(node, std::move(operands));
+  }
+
+  bool is_manual_value(const Value& x) const {
+    return manual_.contains(&x.node()) || is_manual(tiling_of(x));
+  }
+
+ private:
+  Values retile(const Node& node, Values operands, bool takes_manual) {
+    const auto [kind, tiling] = node.as<op::Retile>();
+    if (kind != op::Retile::Kind::kIdentity) return rebuild(node, std::move(operands));
+    if (takes_manual && !is_manual(tiling)) {
+      throw std::invalid_argument("a manual value of " + node.shape().text() +
+                                  " was given a sharding, or written to a tensor that has one. "
+                                  "Call disable_manual_sharding on it first");
+    }
+    if (!takes_manual && is_manual(tiling)) return {on_each_device(operands.front())};
+    return rebuild(node, std::move(operands));
+  }
+
+  Value on_each_device(const Value& x) {
+    Value& local = locals_[&x.result()];
+    if (!local) local = to_local(x, nullptr);
+    return local;
+  }
+
+  std::unordered_set<const Node*> manual_;
+  std::map<const Result*, Value> locals_;
+};
+
+// The least and the greatest alternate.
+Value extremes_of_all(const Value& local, int64_t devices) {
+  const Split none = Split::none(devices);
+  const Value table = to_global(reshape(local, Ints{1, local.size() / 2, 2}),
+                                Tiling::of({{devices, range(0, devices)}, none, none}, devices),
+                                Ints{devices, local.size() / 2, 2});
+  const Values columns{reduce(Combiner::kMin, narrow(table, 2, 0, 1), Ints{0}),
+                       reduce(Combiner::kMax, narrow(table, 2, 1, 1), Ints{0})};
+  return tile(flatten(concatenate(columns, 1)), nullptr);
+}
+
+}  // namespace
+
+Function batch_indexing(const Function& function) {
+  return rewrite(function, [](const Node& node, Values operands) {
+    if (node.op == Op::kGather) return batched<op::Gather>(node, std::move(operands));
+    if (node.op == Op::kScatter) return batched<op::Scatter>(node, std::move(operands));
+    return rebuild(node, std::move(operands));
+  });
+}
+
+bool is_split_weight(const Value& x) {
+  const Node& node = x.node();
+  const bool converts =
+      node.op == Op::kElementwise && node.as<op::Elementwise>().primitive == Primitive::kConvert;
+  if (converts || node.op == Op::kTranspose) return is_split_weight(node.operands.front());
+  return node.op == Op::kParameter && !is_whole(tiling_of(x)) && !is_manual(tiling_of(x));
+}
+
+Function regather_weights(const Function& function) {
+  std::unordered_set<const Result*> used;
+  return rewrite(function, [&](const Node& node, Values operands) {
+    if (node.op == Op::kDot && is_split_weight(node.operands[1]) &&
+        !used.insert(&untransposed(node.operands[1]).result()).second) {
+      operands = Node::make_many(op::Barrier(),
+                                 std::array{operands[0].shape(), operands[1].shape()}, operands);
+    }
+    return rebuild(node, std::move(operands));
+  });
+}
+
+Function settle_tilings(const Function& function, size_t outputs_of_key, int64_t devices) {
+  std::vector<const Node*> tiled;
+  for (const Node* node : function.nodes()) {
+    if (given_tiling(*node) != nullptr) tiled.push_back(node);
+  }
+  const Ints dependents = find_dependents(function, tiled);
+  ManualRegions regions;
+  Function result = rewrite(function, std::ref(regions));
+  for (size_t i = 0; i < result.outputs.size(); ++i) {
+    Value& output = result.outputs[i];
+    if (output.node().op == Op::kRetile) continue;
+    const bool is_local = regions.is_manual_value(function.outputs[i]);
+    if (is_local && i >= outputs_of_key) {
+      output = extremes_of_all(output, devices);
+    } else if (is_local) {
+      output = tile(output, Tiling::manual());
+    } else if (i >= outputs_of_key || dependents[i] < 0 || output.node().op == Op::kParameter) {
+      output = tile(output, tiling_of(output));
+    }
+  }
+  return result;
+}
+
+}  // namespace lockstep::graph

@@ -1,0 +1,23 @@
+// What the plugin's partitioner needs of a function.
+#pragma once
+
+#include "graph/function.h"
+
+namespace lockstep::graph {
+
+// Finds the indices that only count along a dim, so that a split of that dim needs no gathering.
+Function batch_indexing(const Function& function);
+
+// Whether `x` is a parameter that no device has whole, perhaps converted or transposed.
+bool is_split_weight(const Value& x);
+
+// Has such a weight gathered anew for each product, so that the forward pass's copies are not all
+// kept for the backward pass.
+Function regather_weights(const Function& function);
+
+// The last pass. It keeps manual values apart from the others, and pins the tiling of each output
+// that depends on no tiled value, and of the checks' extremes, which come last. An output is free
+// unless it is then a kRetile.
+Function settle_tilings(const Function& function, size_t outputs_of_key, int64_t devices);
+
+}  // namespace lockstep::graph

@@ -1,0 +1,19 @@
+// The partitioner cannot split a kernel's call, and would gather its operands to run it whole on
+// every device. So each call is made on the devices' own tiles.
+#pragma once
+
+#include "graph/passes/factors.h"
+
+namespace lockstep::graph {
+
+struct Kernels {
+  CallFactors factors;
+  // Does the work of a call on arrays of other sizes.
+  Values (*remake)(const Node& node, Values operands, std::span<const Shape> shapes);
+  // Whether `remake` takes matrix products too.
+  bool (*takes_product)(const Node& product) = nullptr;
+};
+
+Function call_per_device(const Function& function, int64_t devices, const Kernels& kernels);
+
+}  // namespace lockstep::graph

@@ -1,0 +1,58 @@
+"""Runs a test in a process of its own, in SPMD mode on four devices."""
+
+import functools
+import importlib
+
+import pytest
+import torch
+
+import ranks
+import scripts
+import torch_xla.distributed.spmd as xs
+
+
+def _call(module, name, arguments):
+    try:
+        getattr(importlib.import_module(module), name).__wrapped__(**arguments)
+    except pytest.fail.Exception as failure:  # It cannot be pickled.
+        raise AssertionError(str(failure)) from None
+
+
+def in_spmd_mode(test):
+    """An argument called `kernels` sets LOCKSTEP_HOST_KERNELS."""
+
+    @functools.wraps(test)
+    def run(**arguments):
+        variables = {"XLA_USE_SPMD": 1, "LOCKSTEP_HOST_KERNELS": arguments.get("kernels", 1)}
+        call = _call, test.__module__, test.__name__, arguments
+        ranks.in_process(*call, devices=4, **variables, **scripts.QUICK_COMPILES)
+
+    return run
+
+
+def mesh(order=range(4), **axes):
+    return xs.Mesh(order, tuple(axes.values()), tuple(axes))
+
+
+def sharded(tensor, grid, *spec):
+    return xs.mark_sharding(tensor.to("xla"), grid, spec).global_tensor
+
+
+def shard_shapes(tensor):
+    return {tuple(each.data.shape) for each in xs.wrap_as_sharded_tensor(tensor).local_shards}
+
+
+def llama(layers=2):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(0)
+    config = LlamaConfig(
+        vocab_size=64,
+        hidden_size=32,
+        intermediate_size=48,
+        num_hidden_layers=layers,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        use_cache=False,
+    )
+    return LlamaForCausalLM(config)

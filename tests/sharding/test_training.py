@@ -1,0 +1,142 @@
+"""Sharded training against CPU eager, and what it communicates and holds."""
+
+import functools
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import torch_xla
+import torch_xla.distributed.spmd as xs
+from meshes import in_spmd_mode, llama, mesh, shard_shapes, sharded
+from models import assert_close, compiles, randn, seeded
+from torch_xla.distributed.fsdp import checkpoint_module
+from torch_xla.distributed.fsdp.wrap import transformer_auto_wrap_policy
+from torch_xla.experimental.spmd_fully_sharded_data_parallel import (
+    SpmdFullyShardedDataParallel as FSDPv2,
+)
+
+
+def train(model, place=lambda tokens: tokens):
+    """Returns the losses, the optimizer and the last step's report."""
+    optimizer, losses, counts = torch.optim.AdamW(model.parameters(), 0.01, eps=1e-3), [], []
+    for step in range(4):
+        with torch_xla.explain(quiet=True) as report:
+            tokens = place((randn(8, 12, seed=step) * 100).long() % 64)
+            optimizer.zero_grad()
+            losses.append(model(tokens, labels=tokens).loss)
+            losses[-1].backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            torch_xla.sync()
+        counts.append(compiles())
+    assert counts[-1] == counts[1]
+    return losses, optimizer, report
+
+
+def kinds_in(report):
+    return {each.kind for each in report.collectives}
+
+
+@pytest.mark.parametrize("kernels", [0, 1])
+@in_spmd_mode
+def test_a_split_batch_needs_no_gathering(kernels):
+    line = mesh(data=4)
+    losses, _, report = train(llama(1).to("xla"), lambda x: sharded(x, line, "data", None))
+    assert_close(losses, train(llama(1))[0], 1e-4)
+    assert kinds_in(report) == {"all-reduce"}
+
+
+@in_spmd_mode
+def test_data_and_tensor_parallel():
+    grid, model = mesh(data=2, tensor=2), llama(1).to("xla")
+    for name, weight in model.named_parameters():
+        if weight.dim() == 2:
+            by_columns = name.split(".")[-2] in ("o_proj", "down_proj")
+            xs.mark_sharding(weight, grid, (None, "tensor") if by_columns else ("tensor", None))
+    losses, *_ = train(model, lambda x: sharded(x, grid, "data", None))
+    assert_close(losses, train(llama(1))[0], 1e-4)
+    assert shard_shapes(model.model.layers[0].mlp.up_proj.weight) == {(24, 32)}
+
+
+@in_spmd_mode
+def test_fsdp_keeps_a_quarter_on_each_device():
+    xs.set_global_mesh(line := mesh(fsdp=4))
+    model = llama()
+    model = FSDPv2(
+        model,
+        auto_wrap_policy=functools.partial(
+            transformer_auto_wrap_policy, transformer_layer_cls={type(model.model.layers[0])}
+        ),
+        auto_wrapper_callable=lambda layer, **options: FSDPv2(checkpoint_module(layer), **options),
+    )
+    losses, optimizer, report = train(model, lambda x: sharded(x, line, "fsdp", None))
+    assert_close(losses, train(llama())[0], 1e-4)
+    assert "all-gather" in kinds_in(report)
+    for weight in model.parameters():
+        state = optimizer.state[weight]
+        for each in weight, weight.grad, state["exp_avg"], state["exp_avg_sq"]:
+            assert {4 * torch.Size(shape).numel() for shape in shard_shapes(each)} == {
+                weight.numel()
+            }
+
+
+@pytest.mark.parametrize("device", ["xla", "meta"])
+@in_spmd_mode
+def test_a_model_is_never_whole_on_one_device(device):
+    xs.set_global_mesh(line := mesh(fsdp=4))
+    layers, width = 16, 256
+    with torch.device(device):
+        model = nn.Sequential(*(nn.Linear(width, width) for _ in range(layers)))
+    model = FSDPv2(model.to_empty(device="xla") if device == "meta" else model)
+    for layer in model.module if device == "meta" else ():
+        layer.reset_parameters()
+    torch_xla.sync(wait=True)
+    whole = 4 * layers * width * width
+    assert torch.xla.max_memory_allocated() < 0.3 * whole
+    assert 0.03 < model[3].weight.std().item() < 0.04
+    model(sharded(randn(16, width), line, "fsdp", None)).sum().backward()
+    torch_xla.sync(wait=True)
+    # The shares of the weights and of their gradients, and a few layers that are whole.
+    assert torch.xla.max_memory_allocated() < (0.5 + 5 / layers) * whole
+
+
+@pytest.mark.parametrize("samples", [8, 6])
+@in_spmd_mode
+def test_each_kernel_takes_split_operands(samples):
+    grid = mesh(data=2, model=2) if samples == 8 else mesh(data=4, model=1)
+
+    def gradients(device):
+        layers = nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.MaxPool2d(2), nn.LayerNorm(8)
+        model = seeded(nn.Sequential(*layers)).to(device)
+        x, mask = randn(samples, 2, 10, 18).to(device), randn(samples, 1, 4, 4).to(device)
+        y = model(sharded(x, grid, "data", None, None, None) if device == "xla" else x)
+        if device == "xla":
+            y = xs.mark_sharding_with_gradients(y, grid, ("data", "model", None, None))
+        y = nn.functional.scaled_dot_product_attention(y, y.cos(), y.sin(), mask).log_softmax(-1)
+        picked = y.gather(3, y.argsort(3)[..., :2])
+        found = torch.autograd.grad(picked.sum(), [*model.parameters()])
+        torch_xla.sync()
+        return y, found, model[1].running_var
+
+    assert_close(gradients("xla"), gradients("cpu"), 1e-3)
+
+
+@in_spmd_mode
+def test_explain_names_the_line_and_the_bytes_of_a_collective():
+    line = mesh(a=4)
+    x, weight = sharded(randn(8, 16), line, "a", None), randn(16, 4).to("xla").requires_grad_()
+    with torch_xla.explain(quiet=True) as report:
+        y = x @ weight
+        ordered = x.sort(0).values
+        y.backward(torch.ones_like(y))
+        torch_xla.sync()
+    lines = Path(__file__).read_text().splitlines()
+    found = {
+        (lines[int(each.line.split(":")[1].split(",")[0]) - 1].strip(), "backward" in each.line)
+        for each in report.collectives
+    }
+    assert found == {("y = x @ weight", True), ("ordered = x.sort(0).values", False)}
+    assert f"added all-reduce of {16 * 4 * 4} bytes" in str(report)
+    assert_close(ordered, randn(8, 16).sort(0).values)
