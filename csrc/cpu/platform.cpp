@@ -85,7 +85,7 @@ graph::Function KernelPlatform::lower(const graph::Function& function) const {
   lowered =
       keep_roundings(settings().partitions ? call_kernels_per_device(lowered, partition_count())
                                            : call_kernels(lowered));
-  return reduce_in_lanes(bind_scalars(lowered, unpack_by_kernel));
+  return reduce_in_lanes(bind_scalars(lowered, unpack_by_kernel), partition_count());
 }
 
 }  // namespace lockstep::cpu

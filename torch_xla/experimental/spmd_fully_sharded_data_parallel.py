@@ -23,16 +23,20 @@ def _shard_batch(output: Any, mesh: Mesh, axes: tuple[str, ...]) -> None:
         mark_sharding(first, mesh, (axes, *[None] * (first.dim() - 1)))
 
 
+def _shard_gradient_alike(tensor: Tensor) -> None:
+    if tensor.is_xla and tensor.requires_grad and (tiling := _C.tiling_of(tensor)):
+        tensor.register_hook(unserializable_hook(lambda given: Tiled.apply(given, tiling)))
+
+
 def _shard(weight: nn.Parameter, mesh: Mesh) -> None:
     """One that has been split already keeps its sharding."""
     tiling = _C.tiling_of(weight)
     if tiling is None or max(tiling.counts, default=1) == 1:
         longest = max(range(weight.dim()), key=weight.size, default=None)
         spec = tuple("fsdp" if dim == longest else None for dim in range(weight.dim()))
-        _C.mark(weight, tiling := mesh.tiling(spec, weight.shape))
+        _C.mark(weight, mesh.tiling(spec, weight.shape))
     # A gradient that waits for the next batch would otherwise be whole on each device.
-    if weight.requires_grad:
-        weight.register_hook(unserializable_hook(lambda given: Tiled.apply(given, tiling)))  # type: ignore[no-untyped-call]
+    _shard_gradient_alike(weight)
 
 
 class SpmdFullyShardedDataParallel(Wrapper):
@@ -88,4 +92,5 @@ class SpmdFullyShardedDataParallel(Wrapper):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         output = self._orig_module(*args, **kwargs)
         self._shard_output(output, self._mesh)
+        pytree.tree_map_only_(Tensor, _shard_gradient_alike, output)
         return output

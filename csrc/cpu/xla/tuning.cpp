@@ -8,6 +8,7 @@
 #include "cpu/kernels/vectorised.h"
 #include "cpu/xla/ffi.h"
 #include "graph/builder.h"
+#include "graph/passes/factors.h"
 
 namespace lockstep::cpu {
 namespace {
@@ -21,6 +22,8 @@ constexpr const char* kUnpack = "lockstep.unpack_scalars";
 
 // Its parameter is the number of rows, to each of which every operand adds its share.
 constexpr const char* kJoin = "lockstep.concatenate";
+// Its operands are an array and the number of the first row to copy.
+constexpr const char* kRows = "lockstep.rows";
 
 constexpr int64_t kLanes = 16;
 // XLA makes one function of a join, or of a chain of updates, and takes quadratic time over it.
@@ -142,7 +145,19 @@ graph::Values sum_by_kernel(const graph::Node& node, graph::Values operands) {
       graph::custom_call(kernels::kSum, {x}, {&shape, 1}, encoding::encode(sizes))[0], others)};
 }
 
+// A scan over layers has one of these for each gradient, and XLA would compile each by itself.
+bool takes_rows_of_a_loop(const graph::Node& node) {
+  if (node.op != graph::Op::kDynamicSlice || node.shape().size() == 0) return false;
+  const Value& x = node.operands.front();
+  const graph::Node* source = &x.node();
+  while (source->op == graph::Op::kReshape) source = &source->operands.front().node();
+  return source->op == graph::Op::kLoopEnd && node.operands[1].node().op == graph::Op::kScalar &&
+         node.shape().size() / node.shape().dims().front() == x.size() / x.dim(0);
+}
+
 graph::Values by_kernel(const graph::Node& node, graph::Values operands) {
+  if (takes_rows_of_a_loop(node))
+    return graph::custom_call(kRows, {operands[0], operands[1]}, node.shapes());
   if (const graph::Shape shape = node.shape();
       node.op == graph::Op::kConcatenate && operands.size() > kMostPieces && shape.size() > 0) {
     const int64_t dim = node.as<graph::op::Concatenate>().dim;
@@ -165,6 +180,14 @@ void join_rows(const kernels::Call& call) {
       next = std::copy_n(part.data + (row * bytes), bytes, next);
     }
   }
+}
+
+void copy_rows(const kernels::Call& call) {
+  const kernels::Array& all = call.operands[0];
+  const int64_t first = *reinterpret_cast<const int64_t*>(call.operands[1].data);
+  const std::span<std::byte> rows = call.results.front().bytes();
+  std::copy_n(all.data + (first * (std::ssize(all.bytes()) / all.dims.front())), rows.size(),
+              rows.data());
 }
 
 void unpack(const kernels::Call& call) {
@@ -198,8 +221,18 @@ graph::Values matmul_by_kernel(const graph::Node& node, graph::Values operands) 
                             kernels::MatmulParameters{depth, left_strides, right_strides}.encode());
 }
 
-graph::Function reduce_in_lanes(const graph::Function& function) {
-  return rewrite(function, fold_into_lanes);
+graph::Function reduce_in_lanes(const graph::Function& function, int64_t devices) {
+  if (devices == 0) return rewrite(function, fold_into_lanes);
+  const graph::TilingGuesser guesser(function, devices);
+  return rewrite(function, [&](const graph::Node& node, graph::Values operands) {
+    if (node.op != graph::Op::kReduce) return rebuild(node, std::move(operands));
+    const graph::Tiling* tiling = guesser.tiling(node.operands.front());
+    const bool is_safe =
+        is_manual(tiling) ||
+        (operands.front().rank() > 1 && (tiling == nullptr || tiling->splits.back().count == 1));
+    return is_safe ? fold_into_lanes(node, std::move(operands))
+                   : rebuild(node, std::move(operands));
+  });
 }
 
 graph::Function call_kernels(const graph::Function& function) {
@@ -214,6 +247,7 @@ void register_tuning_kernels(const pjrt::Plugin& plugin) {
   register_kernel(plugin, kIdentity, [](const kernels::Call& /*call*/) {});
   register_kernel(plugin, kUnpack, unpack);
   register_kernel(plugin, kJoin, join_rows);
+  register_kernel(plugin, kRows, copy_rows);
 }
 
 }  // namespace lockstep::cpu

@@ -6,8 +6,9 @@
 
 namespace lockstep::cpu {
 
-// Rewrites the reductions that XLA does not vectorise.
-graph::Function reduce_in_lanes(const graph::Function& function);
+// Rewrites the reductions that XLA does not vectorise. Where the function is partitioned among
+// `devices`, those along a split dim are spared, since lanes would have it gathered.
+graph::Function reduce_in_lanes(const graph::Function& function, int64_t devices = 0);
 
 // Hands f32 matrix products, long sums and wide joins to Lockstep's kernels. A transposed factor is
 // read where it lies. It also bounds what XLA fuses.

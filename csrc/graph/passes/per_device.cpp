@@ -1,5 +1,8 @@
 #include "graph/passes/per_device.h"
 
+#include <algorithm>
+#include <ranges>
+
 #include "graph/arithmetic.h"
 #include "graph/passes/partitioning.h"
 
@@ -11,7 +14,10 @@ using Plan = TilingGuesser::Plan;
 class Localiser {
  public:
   Localiser(const Function& function, int64_t devices, const Kernels& kernels)
-      : guesser_(function, devices, kernels.factors), kernels_(kernels) {}
+      : guesser_(function, devices, kernels.factors), kernels_(kernels) {
+    const std::vector<Node*> nodes = function.nodes();
+    for (const Node* node : nodes | std::views::reverse) note_destination(*node);
+  }
 
   Values rewrite_node(const Node& node, Values operands) {
     const bool is_product =
@@ -35,7 +41,7 @@ class Localiser {
       shapes.push_back(plan->tiling(plan->factors.results[i])->tile_shape(node.results()[i].shape));
     Values results = kernels_.remake(node, std::move(locals), shapes);
     for (size_t i = 0; i < results.size(); ++i)
-      results[i] = global(results[i], *plan, plan->factors.results[i], node.results()[i].shape);
+      results[i] = global(results[i], *plan, plan->factors.results[i], node.results()[i]);
     return results;
   }
 
@@ -50,15 +56,45 @@ class Localiser {
         to_local(x.node().operands.front(), transposed(tiling, inverse_permutation(order))), order);
   }
 
-  static Value global(const Value& local, const Plan& plan, IntSpan factors, Shape shape) {
+  void note_destination(const Node& node) {
+    const auto found = destinations_.find(node.results().data());
+    const Tiling* tiling = found != destinations_.end() ? found->second : given_tiling(node);
+    if (node.operands.empty() || tiling == nullptr || tiling->is_manual) return;
+    const Value& source = node.operands.front();
+    if (node.op == Op::kTranspose) {
+      destinations_[&source.result()] =
+          transposed(tiling, inverse_permutation(node.as<op::Transpose>().permutation));
+    } else if (source.dims() == node.shape().dims() &&
+               (node.op == Op::kRetile || node.op == Op::kElementwise)) {
+      destinations_[&source.result()] = tiling;
+    }
+  }
+
+  // The terms of a sum that ends up split go straight to the devices that will hold it. An
+  // all-reduce would give each device all of it, and the compiler joins those of a whole step.
+  Value scattered(const Value& terms, const Result& sum) const {
+    const auto found = destinations_.find(&sum);
+    if (found == destinations_.end() || found->second->is_whole() ||
+        !found->second->divides(sum.shape))
+      return terms;
+    std::vector<Split> splits = found->second->splits;
+    const int64_t devices = found->second->devices;
+    if (std::ranges::count(splits, tiling_of(terms)->splits.front()) == 0) return terms;
+    splits.insert(splits.begin(), Split::none(devices));
+    return tile(terms, Tiling::of(splits, devices));
+  }
+
+  Value global(const Value& local, const Plan& plan, IntSpan factors, const Result& result) const {
+    const Shape shape = result.shape;
     const Tiling* tiling = plan.tiling(factors);
     const Split terms = plan.lacking(factors);
     if (terms.count == 1 || shape.size() == 0) return to_global(local, tiling, shape.dims());
     std::vector<Split> splits = tiling->splits;
     splits.insert(splits.begin(), terms);
-    return sum(to_global(reshape(local, joined(Ints{1}, local.dims())),
-                         Tiling::of(splits, plan.devices), joined(Ints{terms.count}, shape.dims())),
-               Ints{0});
+    const Value stacked =
+        to_global(reshape(local, joined(Ints{1}, local.dims())), Tiling::of(splits, plan.devices),
+                  joined(Ints{terms.count}, shape.dims()));
+    return sum(scattered(stacked, result), Ints{0});
   }
 
   // A weight that must be gathered is made to depend on the other factor. Otherwise it would be
@@ -83,6 +119,8 @@ class Localiser {
 
   TilingGuesser guesser_;
   Kernels kernels_;
+  // The tilings that results are given soon after.
+  std::unordered_map<const Result*, const Tiling*> destinations_;
   Value truth_ = scalar(DType::kBool, 1);
 };
 
