@@ -57,7 +57,7 @@ Standing standing() {
   return {target.rank, static_cast<int>(target.platform.device_ids().size())};
 }
 
-void join(transport::Placement place, std::unique_ptr<transport::Wire> wire,
+void join(transport::Placement place, transport::Wires wires,
           const transport::Interrupt& interrupt) {
   [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, forget_in_child);
   if (runtime::Device* device = runtime::running_device();
@@ -67,7 +67,7 @@ void join(transport::Placement place, std::unique_ptr<transport::Wire> wire,
   }
   const std::string activity = "the start of the job";
   const transport::Deadline deadline(place.rank, activity, default_timeout(), interrupt);
-  current = new transport::Transport(std::move(place), std::move(wire), deadline);
+  current = new transport::Transport(std::move(place), std::move(wires), deadline);
 }
 
 bool has_joined_peers() {

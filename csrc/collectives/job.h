@@ -7,7 +7,7 @@
 namespace lockstep::collectives {
 
 // Waits for the other ranks of this host. Only a process that was alone so far may join again.
-void join(transport::Placement place, std::unique_ptr<transport::Wire> wire,
+void join(transport::Placement place, transport::Wires wires,
           const transport::Interrupt& interrupt);
 
 transport::Transport& job_transport();

@@ -18,11 +18,14 @@ namespace {
 namespace py = pybind11;
 
 void join(std::string job, int rank, int world_size, int first_local_rank, int local_size,
-          std::vector<int> host_starts,
-          const std::optional<c10::intrusive_ptr<c10d::Backend>>& gloo) {
-  collectives::join(
-      {std::move(job), rank, world_size, first_local_rank, local_size, std::move(host_starts)},
-      gloo ? collectives::make_gloo_wire(*gloo) : nullptr, check_interrupt);
+          std::vector<int> host_starts, std::vector<std::string> host_names,
+          const std::vector<c10::intrusive_ptr<c10d::Backend>>& gloos) {
+  transport::Wires wires;
+  if (!gloos.empty())
+    wires = {collectives::make_gloo_wire(gloos.at(0)), collectives::make_gloo_wire(gloos.at(1))};
+  collectives::join({std::move(job), rank, world_size, first_local_rank, local_size,
+                     std::move(host_starts), std::move(host_names)},
+                    std::move(wires), check_interrupt);
 }
 
 py::list rendezvous(const std::string& tag, const std::string& payload, transport::Ranks members) {

@@ -1,7 +1,5 @@
 #include "transport/algorithms.h"
 
-#include <numeric>
-
 namespace lockstep::transport {
 namespace {
 
@@ -118,36 +116,6 @@ void all_reduce_by_lending(Rounds& rounds, const Reduction& how, const Stream& i
   });
 }
 
-// Where each of a list of blocks starts, when they lie end to end.
-std::vector<size_t> block_offsets(const std::vector<int64_t>& lengths) {
-  std::vector<size_t> offsets(lengths.size());
-  std::exclusive_scan(lengths.begin(), lengths.end(), offsets.begin(), size_t{0});
-  return offsets;
-}
-
-// Every member checks every pair, so all raise if any two disagree. Returns the longest block.
-size_t agree_on_blocks(Rounds& rounds, const Call& call) {
-  std::vector<int64_t> lengths = call.send_bytes;
-  lengths.insert(lengths.end(), call.receive_bytes.begin(), call.receive_bytes.end());
-  const Stream own(std::as_writable_bytes(std::span(lengths)));
-  const std::vector<Bytes>& tables = share_chunk(rounds, own, 0, own.size());
-  const auto entry = [&](size_t member, size_t index) {
-    return reinterpret_cast<const int64_t*>(tables[member].data())[index];
-  };
-  int64_t longest = 0;
-  for (size_t from = 0; from < rounds.size(); ++from) {
-    for (size_t to = 0; to < rounds.size(); ++to) {
-      const int64_t sent = entry(from, to);
-      const int64_t expected = entry(to, rounds.size() + from);
-      if (sent != expected) {
-        rounds.give_up(explain_mismatch(call.members[from], sent, call.members[to], expected));
-      }
-      longest = std::max(longest, sent);
-    }
-  }
-  return longest;
-}
-
 }  // namespace
 
 void all_reduce(Rounds& rounds, const Reduction& how, const Stream& input, const Stream& output) {
@@ -170,6 +138,39 @@ void broadcast(Rounds& rounds, size_t root, const Stream& input, const Stream& o
   });
 }
 
+void hand_out(Rounds& rounds, size_t giver, const Stream& data) {
+  for_each_chunk(data.size(), kSlotBytes, [&](size_t offset, size_t length) {
+    if (rounds.position() != giver) {
+      data.write(offset, rounds.take(giver));
+      return;
+    }
+    const std::span<std::byte> part = rounds.begin().first(length);
+    data.read(offset, part);
+    rounds.give(part);
+  });
+}
+
+// Among more than two, sharing the work is worth its second copy.
+void reduce_to_first(Rounds& rounds, const Reduction& how, const Stream& input,
+                     const Stream& output) {
+  if (rounds.size() != 2) {
+    all_reduce(rounds, how, input, output);
+    return;
+  }
+  if (rounds.position() == 1) {
+    hand_out(rounds, 1, input);
+    return;
+  }
+  for_each_chunk(input.size(), kSlotBytes, [&](size_t offset, size_t length) {
+    const Bytes other = rounds.take(1);
+    input.for_each_run(offset, length, [&](Bytes own, size_t before) {
+      output.for_each_run(offset + before, own.size(), [&](std::span<std::byte> run, size_t done) {
+        reduce(how, std::array{own.data() + done, other.data() + before + done}, run);
+      });
+    });
+  });
+}
+
 void all_gather(Rounds& rounds, const Stream& input, const Stream& output) {
   for_each_chunk(input.size(), kSlotBytes, [&](size_t offset, size_t length) {
     const std::vector<Bytes>& parts = share_chunk(rounds, input, offset, length);
@@ -187,17 +188,54 @@ void reduce_scatter(Rounds& rounds, const Reduction& how, const Stream& input,
   });
 }
 
-void all_to_all(Rounds& rounds, const Call& call, const Stream& input, const Stream& output) {
-  const size_t longest = agree_on_blocks(rounds, call);
-  const std::vector<size_t> sent_at = block_offsets(call.send_bytes);
-  const std::vector<size_t> received_at = block_offsets(call.receive_bytes);
+// Every member checks every pair, so all raise if any two disagree.
+size_t agree_on_blocks(Rounds& rounds, const Call& call) {
+  std::vector<int64_t> lengths = call.send_bytes;
+  lengths.insert(lengths.end(), call.receive_bytes.begin(), call.receive_bytes.end());
+  const Stream own(std::as_writable_bytes(std::span(lengths)));
+  const std::vector<Bytes>& tables = share_chunk(rounds, own, 0, own.size());
+  const auto entry = [&](size_t member, size_t index) {
+    return reinterpret_cast<const int64_t*>(tables[member].data())[index];
+  };
+  int64_t longest = 0;
+  for (size_t from = 0; from < rounds.size(); ++from) {
+    for (size_t to = 0; to < rounds.size(); ++to) {
+      const int64_t sent = entry(from, to);
+      const int64_t expected = entry(to, rounds.size() + from);
+      if (sent != expected) {
+        rounds.give_up(explain_mismatch(call.members[from], sent, call.members[to], expected));
+      }
+      longest = std::max(longest, sent);
+    }
+  }
+  return longest;
+}
+
+std::vector<Stream> cut_into_blocks(const Stream& whole, const std::vector<int64_t>& lengths) {
+  std::vector<Stream> blocks;
+  size_t offset = 0;
+  for (const int64_t length : lengths)
+    blocks.push_back(whole.part(std::exchange(offset, offset + length), length));
+  return blocks;
+}
+
+void swap_blocks(Rounds& rounds, size_t longest, std::span<const Stream> sent,
+                 std::span<const Stream> received) {
   const size_t share = share_of_outbox(rounds);
   for (size_t offset = 0; offset < longest; offset += share) {
-    const std::vector<Bytes>& parts = deal(rounds, input, [&](size_t member) {
-      return Range{sent_at[member] + offset, chunk(call.send_bytes[member], offset, share)};
-    });
-    for (size_t i = 0; i < parts.size(); ++i) output.write(received_at[i] + offset, parts[i]);
+    const std::span<std::byte> outbox = rounds.begin();
+    const auto part_for = [&](size_t member) {
+      return outbox.subspan(member * share, chunk(sent[member].size(), offset, share));
+    };
+    for (size_t i = 0; i < rounds.size(); ++i) sent[i].read(offset, part_for(i));
+    const std::vector<Bytes>& parts = rounds.exchange(part_for);
+    for (size_t i = 0; i < parts.size(); ++i) received[i].write(offset, parts[i]);
   }
+}
+
+void all_to_all(Rounds& rounds, const Call& call, const Stream& input, const Stream& output) {
+  swap_blocks(rounds, agree_on_blocks(rounds, call), cut_into_blocks(input, call.send_bytes),
+              cut_into_blocks(output, call.receive_bytes));
 }
 
 // A full part means that more follows, so lengths need no round of their own.

@@ -15,6 +15,17 @@ void all_gather(Rounds& rounds, const Stream& input, const Stream& output);
 void reduce_scatter(Rounds& rounds, const Reduction& how, const Stream& input,
                     const Stream& output);
 void all_to_all(Rounds& rounds, const Call& call, const Stream& input, const Stream& output);
+// Its parts. The first checks the members' lengths, and returns the longest block.
+size_t agree_on_blocks(Rounds& rounds, const Call& call);
+std::vector<Stream> cut_into_blocks(const Stream& whole, const std::vector<int64_t>& lengths);
+void swap_blocks(Rounds& rounds, size_t longest, std::span<const Stream> sent,
+                 std::span<const Stream> received);
+
+// Stages of a call among members of one host. They are no barriers, and only the first member gets
+// the result of the second.
+void hand_out(Rounds& rounds, size_t giver, const Stream& data);
+void reduce_to_first(Rounds& rounds, const Reduction& how, const Stream& input,
+                     const Stream& output);
 
 // Every member's payload. Their lengths may differ.
 std::vector<std::string> gather_payloads(Rounds& rounds, std::string_view payload);

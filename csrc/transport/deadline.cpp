@@ -10,7 +10,7 @@ std::string explain_giving_up(int rank, const std::string& activity, const std::
   return "rank " + std::to_string(rank) + " cannot complete " + activity + ": " + cause;
 }
 
-void Deadline::check(const Ranks& absent) {
+void Deadline::check(const Ranks& absent, const std::string& whereabouts) {
   constexpr std::chrono::seconds kReportAfter(30);
   if (interrupt_) interrupt_();
   if (lookout_ != nullptr && *lookout_) {
@@ -21,8 +21,8 @@ void Deadline::check(const Ranks& absent) {
     std::ostringstream cause;
     cause << "timed out after " << std::chrono::duration<double>(timeout_).count() << " s, because "
           << name_ranks(absent) << " did not arrive"
-          << (origin_.empty() ? "" : " at the call from ") << origin_
-          << ". Look for a rank that is stuck or skips this call. If it is only "
+          << (origin_.empty() ? "" : " at the call from ") << origin_ << "." << whereabouts
+          << " Look for a rank that is stuck or skips this call. If it is only "
              "slow, raise the timeout of init_process_group or LOCKSTEP_TIMEOUT.";
     give_up(cause.str());
   }

@@ -43,8 +43,9 @@ class Deadline {
         interrupt_(interrupt),
         lookout_(lookout) {}
 
-  // Throws once the time is up. A long wait is reported once, so that no hang is silent.
-  void check(const Ranks& absent);
+  // Throws once the time is up. A long wait is reported once, so that no hang is silent. See
+  // Placement::whereabouts.
+  void check(const Ranks& absent, const std::string& whereabouts = {});
 
   // Throws an Error that names this rank and its activity, then `cause`.
   [[noreturn]] void give_up(const std::string& cause) const;

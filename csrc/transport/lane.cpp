@@ -5,15 +5,20 @@
 namespace lockstep::transport {
 namespace {
 
-// Long enough for a peer on another core to fill a slot, and short enough to cost little when
-// there are more ranks than cores.
+using Clock = std::chrono::steady_clock;
+
+// Long enough for a peer on another core to fill a slot.
 constexpr std::chrono::microseconds kSpinTime{60};
+// After this many spins in vain the peer probably shares this core, and most waits sleep at once.
+// Yielding instead would give a whole time slice to the rank's own computing.
+constexpr int kMostVainSpins = 4;
+constexpr int kWaitsBetweenTrials = 16;
 
 template <class Ready>
 bool spin_until(const Ready& is_ready) {
-  const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+  const auto deadline = Clock::now() + kSpinTime;
   while (!is_ready()) {
-    if (std::chrono::steady_clock::now() > deadline) return false;
+    if (Clock::now() > deadline) return false;
   }
   return true;
 }
@@ -28,7 +33,13 @@ Lane::Lane(Links& links, uint64_t key)
 template <class Arrived>
 void Lane::await(const Ranks& peers, const Arrived& has_arrived, Deadline& deadline) {
   const auto all_arrived = [&] { return std::ranges::all_of(peers, has_arrived); };
-  if (spin_until(all_arrived)) return;
+  if (all_arrived()) return;
+  const bool spins = vain_waits_ < kMostVainSpins || vain_waits_ % kWaitsBetweenTrials == 0;
+  if (spins && spin_until(all_arrived)) {
+    vain_waits_ = 0;
+    return;
+  }
+  ++vain_waits_;
   while (true) {
     area_of(place().rank).doorbell.sleep_unless(all_arrived, kPollInterval);
     if (all_arrived()) return;
@@ -57,7 +68,7 @@ Slot& Lane::claim_slot(Deadline& deadline) {
 
 void Lane::post(int peer, const Parcel& parcel) {
   if (!place().is_local(peer)) {
-    links_.network->post(key_, peer, parcel);
+    far_.try_emplace(peer, network(), key_, peer).first->second.post(parcel);
     return;
   }
   Channel& to_peer = channel(place().rank, peer);
@@ -78,7 +89,23 @@ void Lane::await_posts(const Ranks& near_peers, const Ranks& far_peers, Deadline
     return from_peer.posted > from_peer.released;
   };
   await(near_peers, has_posted, deadline);
-  if (!far_peers.empty()) links_.network->await_posts(key_, far_peers, deadline);
+  await_far_posts(far_peers, deadline);
+}
+
+void Lane::await_far_posts(const Ranks& peers, Deadline& deadline) {
+  for (auto next = peers.begin(); next != peers.end(); ++next) {
+    const auto find_absent = [&] {
+      Ranks absent{*next};
+      std::copy_if(next + 1, peers.end(), std::back_inserter(absent), [&](int peer) {
+        const std::unique_ptr<Transfer>& transfer = far_.at(peer).incoming().transfer;
+        return !transfer || !transfer->has_begun();
+      });
+      return absent;
+    };
+    network().await(far_.at(*next).incoming(), find_absent, peers, deadline);
+  }
+  for (const int peer : peers)
+    network().await(far_.at(peer).outgoing(), [peer] { return Ranks{peer}; }, peers, deadline);
 }
 
 std::span<std::byte> Lane::posted_by(int peer) const {
@@ -88,13 +115,13 @@ std::span<std::byte> Lane::posted_by(int peer) const {
 }
 
 Parcel Lane::peek(int peer) {
-  if (!place().is_local(peer)) return links_.network->peek(key_, peer);
+  if (!place().is_local(peer)) return far_.at(peer).peek();
   return {&area_of(peer).slots[next_message(peer).slot].signature, posted_by(peer)};
 }
 
 void Lane::release(int peer) {
   if (!place().is_local(peer)) {
-    links_.network->release(key_, peer);
+    far_.at(peer).release();
     return;
   }
   ++channel(peer, place().rank).released;

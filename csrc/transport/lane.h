@@ -3,6 +3,7 @@
 // calls outside any group share a lane, and every other group has its own.
 #pragma once
 
+#include "transport/far_channel.h"
 #include "transport/links.h"
 
 namespace lockstep::transport {
@@ -13,6 +14,8 @@ class Lane {
   Lane(Links& links, uint64_t key);
 
   const Placement& place() const { return links_.place; }
+  Network& network() const { return *links_.network; }
+  uint64_t key() const { return key_; }
 
   // Waits until the peers have released the slot that is next in turn, and returns it.
   Slot& claim_slot(Deadline& deadline);
@@ -35,6 +38,7 @@ class Lane {
     return from_peer.messages[from_peer.released % kSlots];
   }
 
+  void await_far_posts(const Ranks& peers, Deadline& deadline);
   template <class Arrived>
   void await(const Ranks& peers, const Arrived& has_arrived, Deadline& deadline);
 
@@ -42,9 +46,13 @@ class Lane {
   uint64_t key_;
   LaneArea area_;
   size_t slot_ = 0;
+  // In a row, that ended in sleep.
+  int64_t vain_waits_ = 0;
   // For each slot, its last readers, and how many messages each must have released to be done.
   std::array<Ranks, kSlots> readers_;
   std::array<std::vector<uint64_t>, kSlots> done_at_;
+  // Each is made at its first use.
+  std::map<int, FarChannel> far_;
 };
 
 }  // namespace lockstep::transport

@@ -7,10 +7,10 @@
 namespace lockstep::transport {
 
 struct Links {
-  Links(const Placement& place, std::unique_ptr<Wire> wire, Deadline& deadline)
+  Links(const Placement& place, Wires wires, Deadline& deadline)
       : place(place),
         host(place, deadline),
-        network(wire ? std::make_unique<Network>(place, std::move(wire)) : nullptr) {}
+        network(wires.for_calls ? std::make_unique<Network>(place, std::move(wires)) : nullptr) {}
 
   Link& to(int peer) { return place.is_local(peer) ? static_cast<Link&>(host) : *network; }
 

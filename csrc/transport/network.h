@@ -1,31 +1,32 @@
-// This rank's connection to the ranks of other hosts.
+// This rank's connection to the ranks of other hosts. Its threads do not grow with the job.
 #pragma once
 
-#include <condition_variable>
-#include <deque>
 #include <map>
-#include <mutex>
-#include <thread>
 
-#include "transport/link.h"
+#include "transport/memos.h"
 #include "transport/placement.h"
-#include "transport/wire.h"
 
 namespace lockstep::transport {
 
-// A thread for each peer takes whatever arrives. A send therefore never waits for a receive, and
-// a peer's failure is heard whichever call this rank is in.
+// A transfer that is part of a collective call.
+struct Passage {
+  int peer = 0;
+  bool is_outgoing = false;
+  std::unique_ptr<Transfer> transfer;
+};
+
 class Network final : public Link {
  public:
-  Network(const Placement& place, std::unique_ptr<Wire> wire);
-  // Waits until every connection has ended.
-  ~Network() override = default;
+  Network(const Placement& place, Wires wires);
 
-  // As a Lane's, for the one with that key.
-  void post(uint64_t lane, int peer, const Parcel& parcel);
-  void await_posts(uint64_t lane, const Ranks& peers, Deadline& deadline);
-  Parcel peek(uint64_t lane, int peer);
-  void release(uint64_t lane, int peer);
+  // A lane has this many series of messages to each peer.
+  static constexpr int kSeries = 4;
+  Passage start_send(int peer, uint64_t lane, int series, std::span<std::byte> message);
+  Passage start_receive(int peer, uint64_t lane, int series, std::span<std::byte> buffer);
+  // `find_absent` lists the peers that the call still needs, this passage's among them. If the wait
+  // is long and some of the `circle` show no sign of life, those are blamed instead.
+  void await(const Passage& passage, const std::function<Ranks()>& find_absent, const Ranks& circle,
+             Deadline& deadline);
 
   void send(int peer, const Letter::Envelope& envelope, const Stream& contents,
             Deadline& deadline) override;
@@ -39,31 +40,36 @@ class Network final : public Link {
   void await_delivery(std::chrono::milliseconds limit);
 
  private:
-  struct Header;
-  struct Arrival {
-    Signature signature;
-    Wire::Message message;
-  };
+  using Clock = std::chrono::steady_clock;
   struct Peer {
-    // By lane.
-    std::map<uint64_t, std::deque<Arrival>> parcels;
     std::optional<std::string> loss;
+    Clock::time_point lost_at;
+    // Transfers of calls. The last is known once the peer has left.
+    uint64_t sent = 0;
+    uint64_t received = 0;
+    uint64_t promised = 0;
+    bool is_owed_acknowledgement = false;
     bool needs_nothing = false;
+    Clock::time_point last_asked;
+    std::optional<Clock::time_point> unanswered_since;
   };
 
-  void transmit(int peer, const Header& header, const Stream& body, size_t offset, size_t length);
-  void listen(int peer);
-  template <class Change>
-  void publish(const Change& change);
+  void hear(int sender, Memo memo);
+  // The caller of these holds the mutex.
+  void note_loss(int rank, State state, const std::string& failure = {});
+  void acknowledge_if_due(int rank);
+  void ask_for_sign_of_life(int rank);
+  Ranks silent_among(const Ranks& circle);
 
-  std::unique_ptr<Wire> wire_;
-  // Keeps the parts of a letter together.
-  std::mutex sending_mutex_;
+  const Placement& place_;
+  std::unique_ptr<Wire> calls_;
   std::mutex mutex_;
   std::condition_variable changed_;
   std::map<int, Peer> peers_;
   std::list<Letter> letters_;
-  std::vector<std::jthread> listeners_;
+  bool has_announced_ = false;
+  Ticker ticker_;
+  Memos memos_;
 };
 
 }  // namespace lockstep::transport

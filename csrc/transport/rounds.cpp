@@ -39,20 +39,32 @@ const std::vector<Rounds::Bytes>& Rounds::exchange(const std::function<Bytes(siz
   }
   Deadline waiting = deadline();
   lane_.await_posts(near_peers_, far_peers_, waiting);
-  holding_ = true;
+  held_ = near_peers_;
+  held_.insert(held_.end(), far_peers_.begin(), far_peers_.end());
   if (auto* met = activity_.attendance.met) *met = std::min(*met, std::chrono::steady_clock::now());
-  for (size_t i = 0; i < size(); ++i) {
-    if (i == position_) {
-      parts_[i] = part_for(i);
-      continue;
-    }
-    const Parcel parcel = lane_.peek(members_[i]);
-    if (parcel.signature->fingerprint != activity_.fingerprint) {
-      give_up(explain_mismatch(members_[i], parcel.signature->text.get()));
-    }
-    parts_[i] = parcel.bytes;
-  }
+  for (size_t i = 0; i < size(); ++i)
+    parts_[i] = i == position_ ? part_for(i) : checked_part_of(members_[i]);
   return parts_;
+}
+
+Rounds::Bytes Rounds::checked_part_of(int peer) {
+  const Parcel parcel = lane_.peek(peer);
+  if (parcel.signature->fingerprint != activity_.fingerprint)
+    give_up(explain_mismatch(peer, parcel.signature->text.get()));
+  return parcel.bytes;
+}
+
+void Rounds::give(Bytes part) {
+  for (const int peer : near_peers_) lane_.post(peer, {signature_, part});
+}
+
+Rounds::Bytes Rounds::take(size_t giver) {
+  release();
+  const Ranks from{members_[giver]};
+  Deadline waiting = deadline();
+  lane_.await_posts(from, {}, waiting);
+  held_ = from;
+  return checked_part_of(from.front());
 }
 
 const std::vector<Rounds::Bytes>& Rounds::share(Bytes part) {
@@ -60,9 +72,8 @@ const std::vector<Rounds::Bytes>& Rounds::share(Bytes part) {
 }
 
 void Rounds::release() {
-  if (!std::exchange(holding_, false)) return;
-  for (const int peer : near_peers_) lane_.release(peer);
-  for (const int peer : far_peers_) lane_.release(peer);
+  for (const int peer : held_) lane_.release(peer);
+  held_.clear();
 }
 
 }  // namespace lockstep::transport

@@ -12,6 +12,10 @@ struct Activity {
   // `number` counts the calls of the call's group.
   Activity(const Call& call, uint64_t number, const Attendance& attendance);
 
+  Deadline deadline(int rank) const {
+    return {rank, text, timeout, attendance.interrupt, attendance.origin, &lookout};
+  }
+
   std::string text;
   uint64_t fingerprint;
   std::chrono::milliseconds timeout;
@@ -41,6 +45,11 @@ class Rounds {
   const std::vector<Bytes>& exchange(const std::function<Bytes(size_t)>& part_for);
   const std::vector<Bytes>& share(Bytes part);
 
+  // Half a round each, for members of one host that have met in this call. A giver may be a round
+  // ahead, which halves the turns that ranks on one core must take.
+  void give(Bytes part);
+  Bytes take(size_t giver);
+
   // Whether all members share this host's memory.
   bool can_borrow() const { return far_peers_.empty(); }
   // The part that another member offered to this one alone, for writing. Its owner may read it
@@ -50,11 +59,8 @@ class Rounds {
   [[noreturn]] void give_up(const std::string& cause) const { deadline().give_up(cause); }
 
  private:
-  Deadline deadline() const {
-    return {lane_.place().rank,          activity_.text,
-            activity_.timeout,           activity_.attendance.interrupt,
-            activity_.attendance.origin, &activity_.lookout};
-  }
+  Deadline deadline() const { return activity_.deadline(lane_.place().rank); }
+  Bytes checked_part_of(int peer);
   void release();
 
   Lane& lane_;
@@ -65,7 +71,7 @@ class Rounds {
   Ranks far_peers_;
   const Signature* signature_ = nullptr;
   std::vector<Bytes> parts_;
-  bool holding_ = false;
+  Ranks held_;
 };
 
 }  // namespace lockstep::transport

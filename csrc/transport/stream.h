@@ -23,7 +23,22 @@ class Stream {
     size_ += buffer.size();
   }
 
+  void append(const Stream& more) {
+    for (const Piece& piece : more.pieces_) append(piece.bytes);
+  }
+
   size_t size() const { return size_; }
+  // Empty unless it is one buffer.
+  std::span<std::byte> only_buffer() const {
+    return pieces_.size() == 1 ? pieces_.front().bytes : std::span<std::byte>();
+  }
+  // As much of that range as it has.
+  Stream part(size_t offset, size_t length) const {
+    Stream found;
+    for_each_run(offset, offset < size_ ? std::min(length, size_ - offset) : 0,
+                 [&](std::span<std::byte> run, size_t /*done*/) { found.append(run); });
+    return found;
+  }
 
   // Calls visit(run, bytes visited so far) for each contiguous run of the given range.
   template <class Visit>

@@ -6,36 +6,59 @@
 namespace lockstep::transport {
 namespace {
 
-void run_collective(Lane& lane, const Call& call, const Activity& activity, const Stream& input,
-                    const Stream& output) {
+// The same calls as a Hierarchy has.
+struct OnOneHost {
+  void all_reduce(const Reduction& how, const Stream& input, const Stream& output) {
+    transport::all_reduce(rounds, how, input, output);
+  }
+  void broadcast(size_t root, const Stream& input, const Stream& output) {
+    transport::broadcast(rounds, root, input, output);
+  }
+  void all_gather(const Stream& input, const Stream& output) {
+    transport::all_gather(rounds, input, output);
+  }
+  void reduce_scatter(const Reduction& how, const Stream& input, const Stream& output) {
+    transport::reduce_scatter(rounds, how, input, output);
+  }
+  void all_to_all(const Stream& input, const Stream& output) {
+    transport::all_to_all(rounds, call, input, output);
+  }
+
+  Rounds rounds;
+  const Call& call;
+};
+
+template <class Group>
+void run_in(Group group, const Call& call, const Stream& input, const Stream& output) {
   const Reduction how{call.op, call.dtype, static_cast<int>(call.members.size())};
-  const Hierarchy hierarchy(lane, call.members);
-  Rounds rounds(lane, activity, call.members);
   switch (call.kind) {
-    case Kind::kAllReduce:
-      hierarchy.saves_traffic() ? hierarchy.all_reduce(activity, how, input, output)
-                                : all_reduce(rounds, how, input, output);
-      return;
-    case Kind::kReduceScatter:
-      hierarchy.saves_traffic() ? hierarchy.reduce_scatter(activity, how, input, output)
-                                : reduce_scatter(rounds, how, input, output);
-      return;
+    case Kind::kAllReduce: group.all_reduce(how, input, output); return;
+    case Kind::kReduceScatter: group.reduce_scatter(how, input, output); return;
     case Kind::kBroadcast:
-      broadcast(rounds, std::ranges::find(call.members, call.peer) - call.members.begin(), input,
-                output);
+      group.broadcast(std::ranges::find(call.members, call.peer) - call.members.begin(), input,
+                      output);
       return;
-    case Kind::kAllToAll: all_to_all(rounds, call, input, output); return;
-    case Kind::kAllGather: all_gather(rounds, input, output); return;
+    case Kind::kAllToAll: group.all_to_all(input, output); return;
+    case Kind::kAllGather: group.all_gather(input, output); return;
     case Kind::kSend:
     case Kind::kReceive: break;
   }
   throw std::logic_error(call.description + " is no collective");
 }
 
+void run_collective(Lane& lane, const Call& call, const Activity& activity, const Stream& input,
+                    const Stream& output) {
+  if (Hierarchy::spans_hosts(lane.place(), call.members)) {
+    run_in(Hierarchy(lane, call, activity), call, input, output);
+  } else {
+    run_in(OnOneHost{{lane, activity, call.members}, call}, call, input, output);
+  }
+}
+
 }  // namespace
 
-Transport::Transport(Placement place, std::unique_ptr<Wire> wire, Deadline deadline)
-    : place_(std::move(place)), links_(place_, std::move(wire), deadline) {}
+Transport::Transport(Placement place, Wires wires, Deadline deadline)
+    : place_(std::move(place)), links_(place_, std::move(wires), deadline) {}
 
 Transport::GuardedLane& Transport::lane_of(const Call& call) {
   const uint64_t key = call.lane_key();

@@ -12,8 +12,8 @@ namespace lockstep::transport {
 // here and in the ranks that wait for this one, because calls would no longer pair up.
 class Transport {
  public:
-  // Waits for the other ranks of this host. A job on one host needs no wire.
-  Transport(Placement place, std::unique_ptr<Wire> wire, Deadline deadline);
+  // Waits for the other ranks of this host. A job on one host needs no wires.
+  Transport(Placement place, Wires wires, Deadline deadline);
 
   const Placement& placement() const { return place_; }
   // See Sockets::shared_file.

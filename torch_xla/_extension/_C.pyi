@@ -167,7 +167,8 @@ def join(
     first_local_rank: int,
     local_size: int,
     host_starts: Sequence[int],
-    gloo: Backend | None,
+    host_names: Sequence[str],
+    wires: Sequence[Backend],
 ) -> None: ...
 def join_devices(store: Store | None) -> None: ...
 def part_devices() -> None: ...

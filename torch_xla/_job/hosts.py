@@ -25,9 +25,10 @@ _REPORT_AFTER_SECONDS = 30
 @dataclasses.dataclass(frozen=True)
 class Layout:
     place: Place
-    # These two are for a job on several hosts: the first rank of each, and the wire between them.
+    # For a job on several hosts: the first rank and the name of each, and the wires between them.
     starts: Sequence[int] = ()
-    gloo: Backend | None = None
+    names: Sequence[str] = ()
+    wires: Sequence[Backend] = ()
 
 
 def meet(
@@ -39,16 +40,17 @@ def meet(
 ) -> Layout:
     """Every rank calls this. Only consecutive ranks count as sharing a host."""
     host = _machine_identity() if first_local_rank is None else str(first_local_rank)
-    card = f"{host} {_address_towards(places.master_address()[0])}"
+    card = f"{host} {_address_towards(places.master_address()[0])} {socket.gethostname()}"
     job, cards = _exchange(PrefixStore("lockstep", store), rank, world_size, card, timeout)
-    hosts, addresses = zip(*(each.split() for each in cards), strict=True)
+    hosts, addresses, names = zip(*(each.split(" ", 2) for each in cards), strict=True)
     starts = [i for i in range(world_size) if i == 0 or hosts[i] != hosts[i - 1]]
     index = bisect.bisect_right(starts, rank) - 1
     first, end = [*starts, world_size][index : index + 2]
     place = Place(job, rank, world_size, rank - first, end - first, index)
     if len(starts) == 1:
         return Layout(place)
-    return Layout(place, starts, _connect_gloo(store, place, addresses, timeout))
+    named = [f"{names[rank]} ({addresses[rank]})" for rank in starts]
+    return Layout(place, starts, named, _connect_gloo(store, place, addresses, timeout))
 
 
 def wait_for_all(store: Store, place: Place, timeout: timedelta) -> None:
@@ -128,17 +130,18 @@ def _wait(
 
 def _connect_gloo(
     store: Store, place: Place, addresses: Sequence[str], timeout: timedelta
-) -> Backend:
+) -> list[Backend]:
+    """A receive from any rank needs all connections from the start."""
     if interface := places.network_interface():
-        device = dist.ProcessGroupGloo.create_device(interface=interface)
+        device = dist.ProcessGroupGloo.create_device(interface=interface, lazy_init=False)
     else:
         address = addresses[place.rank]
         public = [each for each in addresses if not ipaddress.ip_address(each).is_loopback]
         # On the master's own host, its name often resolves to loopback.
         if public and address not in public:
             address = _address_towards(public[0])
-        device = dist.ProcessGroupGloo.create_device(hostname=address)
+        device = dist.ProcessGroupGloo.create_device(hostname=address, lazy_init=False)
     options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
     options._devices, options._timeout, options._threads = [device], timeout, 1
-    own_keys = PrefixStore(f"lockstep/{place.job}/gloo", store)
-    return dist.ProcessGroupGloo(own_keys, place.rank, place.world_size, options)
+    keys = (PrefixStore(f"lockstep/{place.job}/{use}", store) for use in ("calls", "memos"))
+    return [dist.ProcessGroupGloo(each, place.rank, place.world_size, options) for each in keys]

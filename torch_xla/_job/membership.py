@@ -170,7 +170,8 @@ def _connect(layout: hosts.Layout) -> Place:
         first_local_rank,
         own.local_size,
         layout.starts,
-        layout.gloo,
+        layout.names,
+        layout.wires,
     )
     _joined, _joined_from = own, places.from_environment()
     return own

@@ -1,75 +1,72 @@
 #include "collectives/c10d/gloo_wire.h"
 
+#include <ATen/ops/from_blob.h>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
-#include <cstring>
-
-#include "runtime/task_queue.h"
+#include "transport/call.h"
 
 namespace lockstep::collectives {
 namespace {
 
-// Gloo answers a timeout by closing every connection, so ours are kept by Deadline instead.
-constexpr std::chrono::hours kForever(24 * 365 * 10);
+using transport::Transfer;
 
-// Gloo takes a message that is shorter than the posted buffer, but does not tell its length.
-using Length = uint64_t;
+class GlooTransfer final : public Transfer {
+ public:
+  GlooTransfer(c10::intrusive_ptr<c10d::Work> work, std::byte* start)
+      : work_(std::move(work)), start_(start) {}
+
+  // Gloo answers a timeout by closing every connection, but survives an abort.
+  Outcome wait() override {
+    constexpr std::chrono::hours kForever(24 * 365 * 10);
+    try {
+      return work_->wait(kForever) ? Outcome::kDone : Outcome::kInterrupted;
+    } catch (const std::exception&) {
+      return Outcome::kBroken;
+    }
+  }
+  void interrupt() override { work_->abort(); }
+
+  int sender() const override { return work_->sourceRank(); }
+  // Gloo cannot be asked without waiting.
+  bool has_begun() const override { return std::atomic_ref(*start_).load() != std::byte(); }
+
+ private:
+  c10::intrusive_ptr<c10d::Work> work_;
+  std::byte* start_;
+};
 
 class GlooWire final : public transport::Wire {
  public:
   explicit GlooWire(c10::intrusive_ptr<c10d::Backend> gloo) : gloo_(std::move(gloo)) {}
 
-  void send(int peer, Message message) override {
-    const Length length = message.size();
-    std::vector<at::Tensor> framed{new_buffer(length)};
-    std::memcpy(framed[0].data_ptr(), &length, sizeof(length));
-    std::memcpy(contents(framed[0]), message.data(), length);
-    attempt([&] {
-      const std::scoped_lock lock(mutex_);
-      // The work owns the buffer, and must live until the bytes are on their way.
-      unfinished_.push(
-          [work = gloo_->send(framed, peer, 0)] { attempt([&] { work->wait(kForever); }); });
-    });
+  std::unique_ptr<Transfer> send(int peer, int tag, std::span<std::byte> message) override {
+    return start(message, [&](Tensors& tensors) { return gloo_->send(tensors, peer, tag); });
   }
 
-  std::optional<Message> receive(int peer) override {
-    std::vector<at::Tensor> framed{new_buffer(kMaxBytes)};
-    const bool arrived = attempt([&] {
-      std::unique_lock lock(mutex_);
-      const auto work = gloo_->recv(framed, peer, 0);
-      lock.unlock();
-      work->wait(kForever);
+  std::unique_ptr<Transfer> receive(int peer, int tag, std::span<std::byte> buffer) override {
+    return start(buffer, [&](Tensors& tensors) {
+      return peer == transport::kAnyRank ? gloo_->recvAnysource(tensors, tag)
+                                         : gloo_->recv(tensors, peer, tag);
     });
-    if (!arrived) return std::nullopt;
-    Length length = 0;
-    std::memcpy(&length, framed[0].data_ptr(), sizeof(length));
-    if (length > kMaxBytes) return std::nullopt;
-    return Message(contents(framed[0]), contents(framed[0]) + length);
   }
 
  private:
-  static at::Tensor new_buffer(size_t length) {
-    return at::empty({static_cast<int64_t>(sizeof(Length) + length)}, at::kByte);
-  }
-
-  static std::byte* contents(const at::Tensor& framed) {
-    return static_cast<std::byte*>(framed.data_ptr()) + sizeof(Length);
-  }
+  using Tensors = std::vector<at::Tensor>;
 
   // Gloo throws when a connection has ended.
-  template <class Action>
-  static bool attempt(const Action& action) {
+  template <class Start>
+  std::unique_ptr<Transfer> start(std::span<std::byte> bytes, const Start& start_work) {
+    Tensors tensors{at::from_blob(bytes.data(), std::ssize(bytes), at::kByte)};
     try {
-      action();
-      return true;
+      const std::scoped_lock lock(mutex_);
+      return std::make_unique<GlooTransfer>(start_work(tensors), bytes.data());
     } catch (const std::exception&) {
-      return false;
+      return nullptr;
     }
   }
 
   c10::intrusive_ptr<c10d::Backend> gloo_;
   std::mutex mutex_;
-  runtime::TaskQueue unfinished_{"xla-send"};
 };
 
 }  // namespace

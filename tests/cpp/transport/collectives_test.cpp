@@ -1,5 +1,7 @@
 #include <gmock/gmock.h>
 
+#include <cmath>
+#include <filesystem>
 #include <random>
 
 #include "job.h"
@@ -152,12 +154,56 @@ INSTANTIATE_TEST_SUITE_P(Jobs, Collectives,
                          ::testing::Values(Hosts{1}, Hosts{2}, Hosts{3}, Hosts{5}, Hosts{1, 1},
                                            Hosts{2, 2}, Hosts{1, 3, 1}));
 
-TEST(Hierarchy, TheNetworkCarriesOneContributionForEachHost) {
-  constexpr size_t kBytes = 4 * kSlotBytes;
-  const size_t carried = run_job({3, 3}, [](const Rank& rank) {
-    rank.run(rank.call(Kind::kAllReduce), Numbers(kBytes / 4), kBytes / 4);
-  });
-  EXPECT_NEAR(carried, 2 * kBytes, 0.01 * kBytes);
+// Several chunks of each stage are under way at once, in a group whose order mixes the hosts.
+TEST(Hierarchy, LongMessagesCrossOnceForEachHost) {
+  constexpr size_t kBlock = 1'400'003;
+  const Ranks members{3, 0, 2, 1};
+  const auto carried_blocks = [&](Kind kind, const auto& check) {
+    const size_t bytes = run_job({1, 2, 1}, [&](const Rank& rank) {
+      Call call = rank.call(kind, members);
+      call.peer = 1;
+      check(rank, call, std::ranges::find(members, rank.index) - members.begin());
+    });
+    return static_cast<double>(bytes) / (4 * kBlock);
+  };
+  const auto all_reduce = [&](const Rank& rank, const Call& call, size_t /*place*/) {
+    EXPECT_TRUE(rank.run(call, input_of(rank.index, 3 * kBlock), 3 * kBlock) ==
+                sum_of(members, 3 * kBlock));
+  };
+  const auto broadcast = [&](const Rank& rank, const Call& call, size_t /*place*/) {
+    EXPECT_TRUE(rank.run(call, input_of(rank.index, 2 * kBlock), 2 * kBlock) ==
+                input_of(1, 2 * kBlock));
+  };
+  const auto all_gather = [&](const Rank& rank, const Call& call, size_t /*place*/) {
+    Numbers expected;
+    for (const int member : members) append(expected, input_of(member, kBlock));
+    EXPECT_TRUE(rank.run(call, input_of(rank.index, kBlock), 4 * kBlock) == expected);
+  };
+  const auto reduce_scatter = [&](const Rank& rank, const Call& call, size_t place) {
+    EXPECT_TRUE(rank.run(call, input_of(rank.index, 4 * kBlock), kBlock) ==
+                sum_of(members, kBlock, place * kBlock));
+  };
+  EXPECT_NEAR(carried_blocks(Kind::kAllReduce, all_reduce), 2 * 2 * 3, 0.01);
+  EXPECT_NEAR(carried_blocks(Kind::kBroadcast, broadcast), 2 * 2, 0.01);
+  EXPECT_NEAR(carried_blocks(Kind::kAllGather, all_gather), 2 * 4, 0.01);
+  EXPECT_NEAR(carried_blocks(Kind::kReduceScatter, reduce_scatter), 2 * 4, 0.01);
+}
+
+TEST(Hierarchy, ARankHasAsManyThreadsAmongTwelveHostsAsAmongTwo) {
+  const auto threads_of_each = [](int hosts) {
+    const auto count = [] {
+      return std::ranges::distance(std::filesystem::directory_iterator("/proc/self/task"));
+    };
+    int64_t during = 0;
+    run_job(Hosts(hosts, 1), [&](const Rank& rank) {
+      const Call call = rank.call(Kind::kAllReduce);
+      EXPECT_EQ(rank.run(call, input_of(rank.index, 9000), 9000), sum_of(call.members, 9000));
+      if (rank.index == 0) during = count();
+      rank.run(call, {}, 0);
+    });
+    return std::round(static_cast<double>(during - count()) / hosts);
+  };
+  EXPECT_LE(threads_of_each(12), threads_of_each(2) + 1);
 }
 
 }  // namespace

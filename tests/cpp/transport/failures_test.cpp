@@ -37,7 +37,7 @@ class Failures : public ::testing::TestWithParam<Hosts> {
 };
 
 TEST_P(Failures, ARankDies) {
-  expect_error([](const Rank&) {}, "rank 3 has died");
+  expect_error([](const Rank& rank) { rank.board.unplug(rank.index); }, "rank 3 has died");
 }
 
 TEST_P(Failures, ARankLeavesEarly) {
@@ -97,6 +97,20 @@ TEST_P(Failures, AReceiveOfTheWrongSize) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Jobs, Failures, ::testing::Values(Hosts{4}, Hosts{2, 2}));
+
+// Most of them are then waiting for a leader that is only waiting itself.
+TEST(Failure, EverySurvivorNamesAHostThatIsCutOffWithinACall) {
+  constexpr size_t kSize = 3'000'000;
+  run_job({2, 1, 1, 1}, [](const Rank& rank) {
+    Call call = rank.call(Kind::kAllReduce);
+    call.timeout = std::chrono::milliseconds(1500);
+    rank.board.cut_after(20 << 20, 3);
+    const std::string error = error_of(rank, call, kSize);
+    if (rank.index != 3) {
+      EXPECT_THAT(error, HasSubstr("rank 3 did not arrive. Its host is node3."));
+    }
+  });
+}
 
 TEST(Failure, EndsAWaitOnAnotherThread) {
   run_job({1}, [](const Rank& rank) {

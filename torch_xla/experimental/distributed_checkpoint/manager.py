@@ -39,7 +39,7 @@ class CheckpointManager:
 
     `max_to_keep` of 0 keeps all. With `chkpt_on_preemption`, SIGTERM no longer ends the process:
     the next call of `save` saves, and `reached_preemption` tells the loop to stop. Several
-    processes need a gloo process group.
+    processes need a default process group, which in SPMD mode is gloo's.
     """
 
     def __init__(
@@ -61,7 +61,7 @@ class CheckpointManager:
             )
         if runtime.process_count() > 1 and not dist.is_initialized():
             raise RuntimeError(
-                "CheckpointManager: call init_process_group('gloo', init_method='xla://') first"
+                "CheckpointManager: several processes must call init_process_group first"
             )
         self._files, self._root = fsspec.url_to_fs(os.fspath(path).strip())
         self._is_local = "file" in self._files.protocol
@@ -73,12 +73,13 @@ class CheckpointManager:
         if dist.is_initialized() and dist.get_world_size(process_group) > 1:
             # The writer's thread and the caller's must not share one.
             members = dist.get_process_group_ranks(process_group)
-            self._signal_group, self._group = (
-                dist.new_group(members, backend="gloo", use_local_synchronization=True),
-                process_group or dist.new_group(members, backend="gloo"),
-            )
+            backend = dist.get_backend(process_group)
+            self._signal_group = dist.new_group(members, backend=backend)
+            self._group = process_group or dist.new_group(members, backend=backend)
         self._was_signalled = False
         self._preempted_at: int | None = None
+        # A step has one answer, so that it is never the last without having been saved.
+        self._last_asked: int | None = None
         self._listens = (
             chkpt_on_preemption and threading.current_thread() is threading.main_thread()
         )
@@ -92,7 +93,8 @@ class CheckpointManager:
 
     def reached_preemption(self, step: int) -> bool:
         """Whether any process had SIGTERM by then. All must ask at the same steps."""
-        if self._listens and self._preempted_at is None:
+        if self._listens and self._preempted_at is None and step != self._last_asked:
+            self._last_asked = step
             heard = torch.tensor(int(self._was_signalled))
             if self._signal_group:
                 dist.all_reduce(heard, group=self._signal_group)

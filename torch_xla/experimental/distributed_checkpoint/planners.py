@@ -103,8 +103,10 @@ def _in_blocks(flat: dict[str, Any]) -> dict[str, Any]:
 
 
 class SPMDSavePlanner(DefaultSavePlanner):
-    def set_up_planner(self, *args: Any, **kwargs: Any) -> None:
-        super().set_up_planner(*args, **kwargs)
+    def set_up_planner(
+        self, state_dict: dict[str, Any], storage_meta: Any = None, is_coordinator: bool = False
+    ) -> None:
+        super().set_up_planner(state_dict, storage_meta, is_coordinator)
         if any(map(is_on_device, self.state_dict.values())):
             self.state_dict = _in_blocks(self.state_dict)
 
