@@ -19,8 +19,8 @@ namespace {
 graph::Function lower(const Platform& platform, const graph::Function& function,
                       bool is_partitioned) {
   if (!is_partitioned) return platform.lower(function);
-  return settle_tilings(platform.lower(batch_indexing(function)), function.outputs.size(),
-                        platform.partition_count());
+  return settle_tilings(platform.lower(hide_fills(batch_indexing(function))),
+                        function.outputs.size(), platform.partition_count());
 }
 
 // A program that any of several local devices may run names none.

@@ -33,6 +33,14 @@ bool is_stored(const Value& value) {
              : !value.is_pending();
 }
 
+// What is about to be split need not be made whole first.
+Value unpinned(const Value& value) {
+  const graph::Node& node = value.node();
+  const bool is_pinned_whole = node.op == graph::Op::kRetile && is_whole(tiling_of(value)) &&
+                               !is_manual(tiling_of(node.operands.front()));
+  return is_pinned_whole ? node.operands.front() : value;
+}
+
 // Optimizers make their state in this way, and it should lie as its parameter does.
 template <auto make, class... Options>
 Tensor tiled_alike(const Tensor& self, Options... options) {
@@ -93,7 +101,7 @@ void mark(const Tensor& tensor, const Tiling* tiling) {
       return {};
     }
     if (segment && segment->begin == 0) on_host = waiting_on_host(segment->value);
-    return on_host != nullptr ? segment->value : storage->read(view_of(in_order));
+    return on_host != nullptr ? segment->value : unpinned(storage->read(view_of(in_order)));
   });
   if (!held) return;
   const Tiling* stored = transposed(tiling, order);

@@ -59,6 +59,23 @@ Value apply_view_bits(const at::Tensor& tensor, Value value) {
   return tensor.is_neg() ? -value : value;
 }
 
+// A weight that nobody has marked stays whole. The partitioner would split it to suit one step, and
+// every later step would then have to follow.
+Value before_partitioned_write(const at::Tensor& tensor, Value value) {
+  runtime::Device& device = owner_of(tensor);
+  const bool is_stored_weight = tensor.requires_grad() && tensor.is_leaf() && device.inspect([&] {
+    const auto old = storage_of(tensor)->segment_holding(view_of(tensor));
+    return old && !old->value.is_pending() && tiling_of(old->value) == nullptr;
+  });
+  if (is_stored_weight) {
+    value =
+        tile(value, graph::Tiling::whole(value.rank(), device.target().platform.partition_count()));
+  }
+  if (runtime::events::explaining > 0)
+    runtime::events::tell({.kind = runtime::events::Kind::kOp, .birth = graph::Node::now()});
+  return value;
+}
+
 bool has_view_bits(const at::Tensor& tensor) { return tensor.is_conj() || tensor.is_neg(); }
 
 }  // namespace
@@ -115,14 +132,13 @@ void write(const at::Tensor& tensor, const Value& value) {
   graph::expect(value.dtype() == dtype_of(tensor) && tensor.sizes().equals(value.dims()),
                 "a written value has its tensor's shape", {value.shape()});
   if (tensor.numel() == 0) return;
-  const Value stored = apply_view_bits(tensor, value);
+  Value stored = apply_view_bits(tensor, value);
   const std::shared_ptr<Storage>& storage = storage_of(tensor);
   const OpenLoop* loop = OpenLoop::innermost();
   TORCH_CHECK(loop == nullptr || storage->birth > loop->since,
               "the body of a loop on the device cannot change a tensor from outside, here ",
               describe(tensor), ". Carry it through the loop.");
-  if (runtime::events::explaining > 0 && Storage::keeps_tilings)
-    runtime::events::tell({.kind = runtime::events::Kind::kOp, .birth = graph::Node::now()});
+  if (Storage::keeps_tilings) stored = before_partitioned_write(tensor, std::move(stored));
   owner_of(tensor).update(storage, stored, [&] { storage->write(view_of(tensor), stored); });
 }
 

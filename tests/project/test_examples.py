@@ -152,3 +152,10 @@ def test_finetune_learns_a_text(tmp_path):
     before, after = map(float, re.search(r"text: (\S+) before, (\S+) after", output).groups())
     assert after < before - 2
     assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "tuned").config.n_embd == 32
+
+
+def test_the_sharded_llama_learns_and_gathers_nothing():
+    variables = {"CPU_NUM_DEVICES": 4, "LOCKSTEP_FALLBACK": "error"} | scripts.QUICK_COMPILES
+    status, output = scripts.run(EXAMPLES / "sharded.py", **variables)
+    assert (status, "added all-reduce" in output, "all-gather" in output) == (0, True, False)
+    assert float(output.split()[-1]) < 0.2

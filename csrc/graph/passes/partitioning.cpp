@@ -1,10 +1,11 @@
 #include "graph/passes/partitioning.h"
 
 #include <algorithm>
+#include <bit>
 #include <map>
 #include <unordered_set>
 
-#include "graph/builder.h"
+#include "graph/arithmetic.h"
 #include "graph/tiling.h"
 
 namespace lockstep::graph {
@@ -106,6 +107,31 @@ Function batch_indexing(const Function& function) {
     if (node.op == Op::kScatter) return batched<op::Scatter>(node, std::move(operands));
     return rebuild(node, std::move(operands));
   });
+}
+
+Function hide_fills(const Function& function) {
+  std::map<std::pair<DType, int64_t>, Value> hidden;
+  const auto hide = [&](const Value& x) {
+    const bool is_converted = x.node().op == Op::kElementwise &&
+                              x.node().as<op::Elementwise>().primitive == Primitive::kConvert;
+    const Value& source = is_converted ? x.node().operands.front() : x;
+    if (source.node().op != Op::kConstant || !is_float(source.dtype())) return x;
+    const int64_t word = source.node().as<op::Constant>().word;
+    Value& number = hidden[{source.dtype(), word}];
+    const auto narrow = std::bit_cast<uint32_t>(static_cast<float>(std::bit_cast<double>(word)));
+    if (!number) number = scalar(source.dtype(), source.dtype() == DType::kF64 ? word : narrow);
+    return convert(number, x.dtype());
+  };
+  Function result = rewrite(function, [&](const Node& node, Values operands) {
+    // A known exponent becomes products.
+    const bool fills =
+        node.op == Op::kBroadcast || node.op == Op::kCompare ||
+        (node.op == Op::kElementwise && node.as<op::Elementwise>().primitive != Primitive::kPower);
+    if (fills && node.shape().rank() > 0) std::ranges::transform(operands, operands.begin(), hide);
+    return rebuild(node, std::move(operands));
+  });
+  for (const auto& [bits, number] : hidden) result.scalars.push_back(number);
+  return result;
 }
 
 bool is_split_weight(const Value& x) {

@@ -8,6 +8,10 @@ namespace lockstep::graph {
 // Finds the indices that only count along a dim, so that a split of that dim needs no gathering.
 Function batch_indexing(const Function& function);
 
+// The compiler would merge equal constant arrays, and a tiling would spread through them to values
+// that only share a shape. So the floats that fill arrays become scalars.
+Function hide_fills(const Function& function);
+
 // Whether `x` is a parameter that no device has whole, perhaps converted or transposed.
 bool is_split_weight(const Value& x);
 
