@@ -8,6 +8,7 @@
 #include "graph/passes/partitioning.h"
 #include "graph/passes/precision.h"
 #include "graph/passes/scalars.h"
+#include "graph/passes/wrong_splits.h"
 #include "pjrt/compile_options.h"
 #include "runtime/diagnosis/metrics.h"
 #include "runtime/target.h"
@@ -19,8 +20,9 @@ namespace {
 graph::Function lower(const Platform& platform, const graph::Function& function,
                       bool is_partitioned) {
   if (!is_partitioned) return platform.lower(function);
-  return settle_tilings(platform.lower(hide_fills(batch_indexing(function))),
-                        function.outputs.size(), platform.partition_count());
+  const int64_t devices = platform.partition_count();
+  const graph::Function lowered = platform.lower(hide_fills(batch_indexing(function)));
+  return settle_tilings(avoid_wrong_splits(lowered, devices), function.outputs.size(), devices);
 }
 
 // A program that any of several local devices may run names none.

@@ -167,6 +167,39 @@ def test_preflight_weighs_a_step_against_the_card(tmp_path, rows, status):
     assert "Compiles: yes" in output
 
 
+SHARDED = """
+    from gpu_programs import steps
+    import torch_xla.distributed.spmd as xs
+    from torch_xla.experimental.scan_layers import scan_layers
+    from torch_xla.experimental.spmd_fully_sharded_data_parallel import SpmdFullyShardedDataParallel
+
+    xr.use_spmd()
+    xs.set_global_mesh(mesh := xs.get_1d_mesh("fsdp"))
+    with torch.device("xla"):
+        layers = torch.nn.Sequential(*(steps.Block(4096, 0.0) for _ in range(32)))
+    model = SpmdFullyShardedDataParallel(layers)
+    optimizer = torch.optim.AdamW(model.parameters())
+    while True:
+        x = xs.mark_sharding(torch.randn(8, 1024, 4096, device="xla"), mesh, ("fsdp", None, None))
+        optimizer.zero_grad()
+        with torch.autocast("xla", torch.bfloat16):
+            (scan_layers(layers, x) if sys.argv[1] == "scanned" else model(x)).sum().backward()
+        optimizer.step()
+        torch_xla.sync()
+"""
+
+
+@pytest.mark.parametrize("form", ["unrolled", "scanned"])
+def test_a_model_of_six_billion_weights_fits_eight_cards(tmp_path, form):
+    """With its gradients and AdamW's state it takes 103 GB."""
+    script = scripts.write(tmp_path, SHARDED)
+    arguments = "-m", "torch_xla.preflight", "--devices=8", script, form
+    status, output = scripts.run(*arguments, seconds=2000, PYTHONPATH=Path(__file__).parents[1])
+    assert status == 0
+    assert 103 / 8 < float(re.search(r"Peak device memory: (\S+) GB", output)[1]) < 45
+    assert re.search("Collectives in a step: .*all_gather", output)
+
+
 def _workload(name):
     from workloads import WORKLOADS
 

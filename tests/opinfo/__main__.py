@@ -38,8 +38,12 @@ def main():
     parser.add_argument("--verbose", action="store_true", help="also list the fallbacks")
     parser.add_argument("--reference", default="cpu", help="eager's device")
     parser.add_argument("--minutes", type=float, help="tries ops in a shuffled order for so long")
+    parser.add_argument("--sharded", type=int, metavar="SEED", help="splits inputs over 4 devices")
     args = parser.parse_args()
     checks.reference = args.reference
+    if args.sharded is not None:
+        os.environ.update(XLA_USE_SPMD="1", CPU_NUM_DEVICES="4")
+        checks.sharding_seed = args.sharded
 
     comparable = [name for name in checks.OPS if name not in exceptions.NOT_COMPARABLE]
     names = [name for name in comparable if re.search(args.ops, name)]
@@ -62,7 +66,7 @@ def main():
         torch_xla.runtime.device_type() == "CPU" and os.environ.get("LOCKSTEP_HOST_KERNELS") != "0"
     )
     is_whole = (names, args.checks, args.samples) == (comparable, list(checks.CHECKS), sys.maxsize)
-    if is_usual and is_whole:
+    if is_usual and is_whole and args.sharded is None:
         report.rewrite(Path(__file__).parents[2] / "docs" / "ops.md", results)
     return 1 if surprises else 0
 

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import torch_xla
 import torch_xla.core.xla_model as xm
+import torch_xla.distributed.spmd as xs
 from opinfo import exceptions
 from torch_xla._torch_patches import accelerator
 from torch_xla.debug import metrics
@@ -19,12 +20,21 @@ from torch_xla.debug import metrics
 OPS = {op.full_name: op for op in op_db}
 # The device of the eager run that is compared with.
 reference = "cpu"
+sharding_seed = 0
 SEED = 42  # The database seeds its random ops with this.
 TOLERANCES = {torch.bfloat16: 2e-2, torch.float16: 2e-3}
 
 
 class NotApplicableError(Exception):
     pass
+
+
+def shard_at_random(tensor, seed):
+    count = torch_xla.runtime.global_runtime_device_count()
+    spec, draw = [[] for _ in tensor.shape], random.Random(seed)
+    for axis in range(2 if spec else 0):
+        draw.choice([*spec, *spec, []]).append(axis)
+    xs.mark_sharding(tensor, xs.Mesh(range(count), (2, count // 2)), spec)
 
 
 def rebuilt(arguments, device, widen=False):
@@ -38,6 +48,8 @@ def rebuilt(arguments, device, widen=False):
             return item
         if id(item) not in tensors:
             tensors[id(item)] = move_tensor(item.detach()).requires_grad_(item.requires_grad)
+            if device == "xla" and torch_xla.runtime.is_spmd():
+                shard_at_random(tensors[id(item)], seed=len(tensors) + item.numel() + sharding_seed)
         return tensors[id(item)]
 
     def move_tensor(tensor):

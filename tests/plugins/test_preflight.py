@@ -87,3 +87,24 @@ def test_a_compiler_that_crashes_is_reported_and_started_again(tmp_path):
         for _ in range(2):
             with pytest.raises(compiler.CompileError, match="cannot load the PJRT plugin"):
                 gpu.compile("// devices: 0")
+
+
+def test_a_sharded_script_holds_its_share(tmp_path):
+    source = """
+        import torch_xla.distributed.spmd as xs
+
+        xr.use_spmd()
+        mesh = xs.get_1d_mesh("a")
+        with torch.device("xla"):
+            layer = torch.nn.Linear(WIDTH, WIDTH, bias=False)
+        xs.mark_sharding(layer.weight, mesh, ("a", None))
+        optimizer = torch.optim.SGD(layer.parameters())
+        while True:
+            layer(torch.ones(ROWS, WIDTH).to("xla")).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            torch_xla.sync()
+    """
+    _, output = preflight(tmp_path, "--devices=16", source=source, width=100_000)
+    assert f"Peak device memory: at least {4 * 100_000**2 / 16 / 1e9:.1f} GB" in output
+    assert "Collectives in a step: unknown" in output

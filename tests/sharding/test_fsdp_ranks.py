@@ -11,9 +11,9 @@ import torch_xla
 import torch_xla.core.xla_model as xm
 from models import assert_close, compiles, loss_of, seeded
 from torch_xla.distributed import fsdp
-from torch_xla.distributed.fsdp import XlaFullyShardedDataParallel as FSDP
 from torch_xla.distributed.fsdp import wrap
 
+FSDP = fsdp.XlaFullyShardedDataParallel
 EACH_LINEAR = functools.partial(wrap.lambda_auto_wrap_policy, lambda_fn=lambda m: "out" in repr(m))
 VARIANTS = {
     "plain": {},

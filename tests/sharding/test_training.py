@@ -140,3 +140,14 @@ def test_explain_names_the_line_and_the_bytes_of_a_collective():
     assert found == {("y = x @ weight", True), ("ordered = x.sort(0).values", False)}
     assert f"added all-reduce of {16 * 4 * 4} bytes" in str(report)
     assert_close(ordered, randn(8, 16).sort(0).values)
+
+
+@pytest.mark.parametrize("kernels", [0, 1])
+@in_spmd_mode
+def test_ops_that_the_partitioner_would_get_wrong(kernels):
+    from opinfo import checks
+
+    names = "nn.functional.conv1d nn.functional.conv_transpose1d index_reduce.prod masked.amax sort"
+    for name in names.split():
+        for check in "float32", "gradient":
+            checks.run_check(name, check, 6)

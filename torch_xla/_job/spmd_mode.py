@@ -4,13 +4,17 @@ from torch_xla._extension import _C
 from torch_xla._settings import choices
 
 
+class TooLateError(RuntimeError):
+    pass
+
+
 def is_on() -> bool:
     return _C.partitions() if _C.is_started() else choices.partitions()
 
 
 def turn_on() -> None:
     if _C.is_started() and not is_on():
-        raise RuntimeError(
+        raise TooLateError(
             "use_spmd must be called before the xla device is first used. Move the call to the top "
             "of the program, or set XLA_USE_SPMD=1."
         )

@@ -63,13 +63,15 @@ class Pretended(Platform):
     def __init__(self, card: Card) -> None:
         super().__init__("CUDA", Pretence("cuda", {"compute_capability": "9.0"}))
         self.card = card
+        # For SPMD mode.
+        self.mesh_size: int | None = None
 
     def find_plugin(self) -> Path:
         return cpu.Cpu("CPU").find_plugin()
 
     def prepare(self, plugin: Path, place: Place | None) -> tuple[Options, Options]:
-        if self.pretence and place is None and choices.partitions():
-            self.pretence.device_count = self.process_count()
+        if self.pretence and choices.partitions():
+            self.pretence.device_count = self.mesh_size or self.process_count()
         return {"cpu_device_count": 1}, {}
 
     def process_count(self) -> int:

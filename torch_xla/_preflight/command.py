@@ -2,15 +2,17 @@
 
 import argparse
 import contextlib
+import os
 import sys
 import traceback
 from pathlib import Path
 
 from torch_xla import _plugins
 from torch_xla._extension import _C
-from torch_xla._job import launch
+from torch_xla._job import launch, spmd_mode
 from torch_xla._plugins import described
 from torch_xla._preflight import compiler, recording, report, script
+from torch_xla._settings import choices
 
 _READY, _NOT_READY, _UNKNOWN = range(3)
 
@@ -38,7 +40,7 @@ def _parse() -> argparse.Namespace:
     add(
         "--devices",
         type=_positive,
-        help="runs the script as one of so many ranks, as torchrun does",
+        help="runs the script as one of so many ranks, or in SPMD mode on so many devices",
     )
     add("--steps", type=_positive, help="by default up to 30, until no new program comes")
     add("--install", action="store_true", help="first installs the GPU's compiler, of about 3 GB")
@@ -63,13 +65,21 @@ def _record(args: argparse.Namespace, card: described.Card) -> tuple[recording.R
     _plugins.pretend(platform := described.Pretended(card))
     found = recording.Recording(args.steps or 30, stops_when_settled=not args.steps)
     assert platform.pretence
-    job = launch.as_first_rank(platform.pretence, args.devices) if args.devices else None
+    job, own_arguments = None, sys.argv[1:]
+    if args.devices and spmd_mode.is_on():
+        platform.mesh_size = args.devices
+    elif args.devices:
+        job = launch.as_first_rank(platform.pretence, args.devices)
     try:
         with recording.into(found), job or contextlib.nullcontext():
             script.run(args.script, args.arguments)
             _C.sync()
         _C.wait_until_idle()
     except (Exception, SystemExit) as error:
+        if job and isinstance(error, spmd_mode.TooLateError):
+            # Pretending the ranks has started the runtime, and only a new process can undo that.
+            choices.choose_partitioning()
+            os.execv(sys.executable, [sys.executable, "-m", "torch_xla.preflight", *own_arguments])
         traceback.print_exc()
         found.ending = f"the script raised {error!r}, perhaps over a made-up number"
         return found, False
@@ -89,6 +99,7 @@ def _judge(found: recording.Recording, card: described.Card, folder: Path) -> in
     with compiler.for_card(card, folder) as gpu:
         for program in found.programs.values():
             outcome = _compile(gpu, program.stablehlo) if is_installed else None
+            program.hlo = outcome.hlo if isinstance(outcome, compiler.Compiled) else ""
             before = held.get(program.stablehlo, 0)
             print(*report.on_program(program, outcome, before), sep="\n", flush=True)
             refused += isinstance(outcome, str)

@@ -26,6 +26,12 @@ class Program:
     difference: str
     # The step of each run.
     steps: list[int] = dataclasses.field(default_factory=list)
+    # What the GPU's compiler has made of it, if it has.
+    hlo: str = ""
+
+    @property
+    def is_partitioned(self) -> bool:
+        return "\n// partitioned" in self.stablehlo
 
 
 @dataclasses.dataclass
@@ -63,7 +69,7 @@ class Recording:
         """A loop that only prepares the data or the weights multiplies no matrices."""
         last_new = max((each.steps[0] for each in self.programs.values()), default=0)
         heavy = (
-            x for x in self.programs.values() if re.search("dot_gen|convol|custom_c", x.stablehlo)
+            x for x in self.programs.values() if re.search("dot_gen|convol|cudnn", x.stablehlo)
         )
         later = {step for each in heavy for step in each.steps if step > last_new}
         return len(later) >= _STEPS_TO_SETTLE

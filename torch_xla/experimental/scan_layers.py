@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from torch_xla._extension import _C
+from torch_xla.distributed.spmd.xla_sharding import Tiled
 from torch_xla.experimental.scan import scan
 
 _SETTINGS = bool, int, float, str, tuple, types.NoneType, types.BuiltinFunctionType
@@ -84,10 +85,15 @@ def scan_layers(
                 )
     states = [dict((*each.named_parameters(), *each.named_buffers())) for each in layers]
     stacked = {name: torch.stack([state[name] for state in states]) for name in states[0]}
+    # The partitioner would otherwise gather all layers' weights before the loop.
+    tilings = {name: _C.tiling_of(each) for name, each in states[0].items()}
+    split = {name: each for name, each in tilings.items() if each and not each.is_manual}
+    stacked |= {name: Tiled.apply(stacked[name], each.stacked()) for name, each in split.items()}
     buffers = [name for name, _ in layers[0].named_buffers()]
 
     def run_layer(carry: Any, row: tuple[dict[str, Tensor], Tensor]) -> tuple[Any, Any]:
-        state = row[0] | {name: row[0][name].clone() for name in buffers}
+        state = row[0] | {name: Tiled.apply(row[0][name], each) for name, each in split.items()}
+        state |= {name: row[0][name].clone() for name in buffers}
         carry = torch.func.functional_call(layers[0], state, (carry,))
         return carry, {name: state[name] for name in buffers if not _C.is_placeholder(state[name])}
 

@@ -10,6 +10,7 @@ using graph::Unknown;
 
 Value convolve_by_kernel(Unknown unknown, const Value& first, const Value& second,
                          const graph::Window& window, graph::IntSpan dims) {
+  if (first.dtype() != DType::kF32 || first.rank() > 4 || window.groups > 1) return {};
   const auto planar = [](graph::IntSpan given) {
     return Ints{given[0], given[1], given.size() == 3 ? 1 : given[2], given.back()};
   };

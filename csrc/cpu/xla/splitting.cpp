@@ -90,12 +90,14 @@ graph::Values remake(const Node& node, graph::Values operands,
   return node.op == graph::Op::kDot ? matmul_by_kernel(local, local.operands) : results;
 }
 
-bool takes_product(const Node& product) { return product.shape().dtype() == graph::DType::kF32; }
+bool is_float32_product(const Node& node) {
+  return node.op == graph::Op::kDot && node.shape().dtype() == graph::DType::kF32;
+}
 
 }  // namespace
 
 graph::Function call_kernels_per_device(const graph::Function& function, int64_t devices) {
-  return call_per_device(function, devices, {factors_of_kernel, remake, takes_product});
+  return call_per_device(function, devices, {factors_of_kernel, remake, is_float32_product});
 }
 
 }  // namespace lockstep::cpu

@@ -60,7 +60,10 @@ Factors of_dot(const Node& node) {
 
 Factors of_convolution(const Node& node) {
   Factors factors = without_operands(node);
-  if (node.as<op::Convolution>().unknown != Unknown::kWeight) factors.operands[0][0] = 0;
+  const bool sums_samples = node.as<op::Convolution>().unknown == Unknown::kWeight;
+  const int64_t samples = sums_samples ? node.shape().rank() : 0;
+  factors.operands[0][0] = samples;
+  if (sums_samples) factors.operands[1][0] = samples;
   return factors;
 }
 

@@ -20,9 +20,8 @@ class Localiser {
   }
 
   Values rewrite_node(const Node& node, Values operands) {
-    const bool is_product =
-        node.op == Op::kDot && kernels_.takes_product != nullptr && kernels_.takes_product(node);
-    if (!is_product && node.op != Op::kCustomCall && node.op != Op::kPluginCall)
+    const bool is_taken = kernels_.also_takes != nullptr && kernels_.also_takes(node);
+    if (!is_taken && node.op != Op::kCustomCall && node.op != Op::kPluginCall)
       return rebuild(node, std::move(operands));
     const Plan* plan = guesser_.plan(node);
     if (plan == nullptr) return kernels_.remake(node, std::move(operands), node.shapes());
@@ -31,7 +30,7 @@ class Localiser {
     Values locals;
     for (size_t i = 0; i < operands.size(); ++i)
       locals.push_back(local(operands[i], plan->tiling(plan->factors.operands[i])));
-    for (size_t i = 0; is_product && i < 2; ++i) {
+    for (size_t i = 0; node.op == Op::kDot && i < 2; ++i) {
       const Tiling* wanted = plan->tiling(plan->factors.operands[i]);
       if (const Value late = late_weight(node.operands[i], operands[i], wanted, locals[1 - i]))
         locals[i] = local(late, wanted);

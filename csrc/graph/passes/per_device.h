@@ -10,8 +10,8 @@ struct Kernels {
   CallFactors factors;
   // Does the work of a call on arrays of other sizes.
   Values (*remake)(const Node& node, Values operands, std::span<const Shape> shapes);
-  // Whether `remake` takes matrix products too.
-  bool (*takes_product)(const Node& product) = nullptr;
+  // Which nodes `remake` takes besides calls.
+  bool (*also_takes)(const Node& node) = nullptr;
 };
 
 Function call_per_device(const Function& function, int64_t devices, const Kernels& kernels);

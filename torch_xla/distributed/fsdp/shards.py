@@ -55,7 +55,7 @@ class Shard:
 
 
 class Gathered:
-    """The whole parameters of one call. Autograd keeps their tensors, whose contents come and go."""
+    """The whole parameters of one call. Autograd keeps their tensors, but not the contents."""
 
     def __init__(self, shards: Sequence[Shard], sharing: Sharing) -> None:
         self._shards, self._sharing, self._is_filled = shards, sharing, True

@@ -109,7 +109,7 @@ class Mesh:
         if len(axes := self.axes_of(spec)) != len(shape):
             raise ShardingError(
                 f"the spec {spec} on {self!r} is for {len(axes)} dims, but the tensor has the "
-                f"shape {tuple(shape)}. Give each dim an entry, with None for those that stay whole."
+                f"shape {tuple(shape)}. Give each dim an entry, with None for one that stays whole."
             )
         return _C.Tiling.of([self.split_by(entry) for entry in axes], self.size())
 

@@ -83,7 +83,7 @@ class Tiled(torch.autograd.Function):
 
 
 def mark_sharding_with_gradients(t: Tensor, mesh: Mesh, partition_spec: PartitionSpec) -> Tensor:
-    """Also shards the gradient that passes through the result, which must be used in place of `t`."""
+    """Also shards the gradient that passes through the result, so use that in place of `t`."""
     tiling = _tiling_for(t, mesh, partition_spec, "mark_sharding_with_gradients")
     _C.mark(t, tiling)
     result: Tensor = Tiled.apply(t, tiling)
@@ -103,7 +103,7 @@ def annotate_custom_sharding(
 
 
 def shard_as(a: Any, b: Any) -> tuple[Any, Any]:
-    """Two like trees of tensors, in which each pair shares a sharding that either is known to have."""
+    """Two like trees of tensors, in which each pair shares whatever sharding either has."""
     (firsts, structure), seconds = pytree.tree_flatten(a), pytree.tree_leaves(b)
     for i, (x, y) in enumerate(zip(firsts, seconds, strict=True)):
         if x.shape != y.shape:

@@ -172,7 +172,7 @@ class CheckpointManager:
             self._pending.popleft().result()
 
     def restore(self, step: int, state_dict: dict[str, Any]) -> None:
-        """Loads in place. An optimizer needs `prime_optimizer` before, and `load_state_dict` after."""
+        """In place. An optimizer needs `prime_optimizer` before, and `load_state_dict` after."""
         self.join()
         if step not in (steps := self.all_steps()):
             raise FileNotFoundError(

@@ -1,0 +1,13 @@
+// Keeps from the partitioner what it would silently get wrong:
+// - Some convolutions, such as those with groups. They are split here, and only by sample.
+// - Scatters of products and extremes whose terms are split unevenly. They run whole.
+// - The extreme of several devices' values, which may lose a NaN. That is put back.
+#pragma once
+
+#include "graph/function.h"
+
+namespace lockstep::graph {
+
+Function avoid_wrong_splits(const Function& function, int64_t devices);
+
+}  // namespace lockstep::graph
