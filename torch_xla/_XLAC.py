@@ -53,7 +53,7 @@ def _replace_xla_tensor(destination: torch.Tensor, source: torch.Tensor) -> torc
 
 def _get_xla_sharding_spec(tensor: torch.Tensor) -> str:
     """Empty if it has none, or is pending and was not marked."""
-    return str(_C.tiling_of(tensor) or "") if tensor.is_xla else ""
+    return str(_C.tiling_of(tensor) or "") if tensor.device.type == "xla" else ""
 
 
 def _xla_metrics_report() -> str:

@@ -32,6 +32,7 @@ print(json.dumps({
     "flex_attention": "xla" not in inspect.getsource(flex_attention._validate_device),
     "generator": not hasattr(torch, "xla") and "xla" not in inspect.getsource(torch.random),
     "groups": "_new_process_group_helper(" in inspect.getsource(c10d._new_group_with_tag),
+    "loops": "XLA" not in str(torch.ops.higher_order.while_loop.py_kernels),
     "optimizers": "xla" not in lists._get_fused_kernels_supported_devices()
         + lists._get_foreach_kernels_supported_devices(),
     "profiler": "_disable_profiler()" in inspect.getsource(torch.autograd.profiler.profile),

@@ -53,7 +53,7 @@ class _Lines:
 
     def note(self, end: int, line: str) -> None:
         if (node := torch._C._current_autograd_node()) is None:
-            self._by_autograd_number.setdefault(torch.autograd._get_sequence_nr() - 1, line)
+            self._by_autograd_number.setdefault(torch._C._autograd._get_sequence_nr() - 1, line)
         elif forward := self._by_autograd_number.get(node._sequence_nr()):
             line = f"{forward}, in its backward pass"
         self._ends.append(end)

@@ -27,8 +27,8 @@ class _Outsiders(TorchFunctionMode):
     the gradients of one pass end there."""
 
     def __init__(self, own: Sequence[Tensor]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._first_node = torch.autograd._get_sequence_nr()
+        super().__init__()
+        self._first_node = torch._C._autograd._get_sequence_nr()
         self._stand_ins = {id(each): (each, each) for each in own}
         self._outer: _Outsiders | None = getattr(_this_thread, "innermost", None)
         self.originals: Tensors = []
@@ -94,7 +94,7 @@ def _check_carried(name: str, before: Sequence[Tensor], after: Sequence[Tensor])
 
 def require_on_device(name: str, values: Sequence[object]) -> None:
     for each in values:
-        if not (isinstance(each, Tensor) and each.is_xla):
+        if not (isinstance(each, Tensor) and each.device.type == "xla"):
             found = f"a tensor on {each.device}" if isinstance(each, Tensor) else repr(each)
             raise ValueError(f"{name} takes tensors on xla, but got {found}")
 

@@ -54,7 +54,8 @@ def _calls_for(tensors: list[Tensor], groups: Groups, name: str) -> tuple[Any, l
     if not _is_spmd():
         return torch.ops.lockstep, own_group(groups, name)
     if any(len(group) > 1 for group in groups or ()) or (
-        not torch.compiler.is_compiling() and any(x.is_xla and _C.is_manual(x) for x in tensors)
+        not torch.compiler.is_compiling()
+        and any(x.device.type == "xla" and _C.is_manual(x) for x in tensors)
     ):
         among = manual_collectives.AmongDevices(groups, name)
         return among, among.members

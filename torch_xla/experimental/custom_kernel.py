@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-import torch_xla.distributed.spmd as xs
 from torch_xla._compatibility import absent
+from torch_xla.distributed.spmd.mesh import Mesh, PartitionSpec, given_or_global
+from torch_xla.distributed.spmd.xla_sharding import Tiled
 
 __getattr__ = absent.refusing(
     __name__, {"*": "Use scaled_dot_product_attention, flex_attention or grouped_mm."}
@@ -22,15 +23,13 @@ def flash_attention(
     sm_scale: float = 1.0,
     *,
     ab: Tensor | None = None,
-    partition_spec: object = None,
-    mesh: object = None,
+    partition_spec: PartitionSpec | None = None,
+    mesh: Mesh | None = None,
 ) -> Tensor:
     """`ab` is added to the scores before they are scaled. Positions attend within their segment."""
     if partition_spec is not None:
-        mesh = mesh or xs.get_global_mesh()
-        q, k, v = (
-            xs.MarkShardingFunction.apply(x.clone(), mesh, partition_spec) for x in (q, k, v)
-        )
+        mesh = given_or_global(mesh, "flash_attention")
+        q, k, v = (Tiled.apply(x, mesh.tiling(partition_spec, x.shape)) for x in (q, k, v))
     if (q_segment_ids is None) != (kv_segment_ids is None):
         raise ValueError("flash_attention: give both q_segment_ids and kv_segment_ids, or neither")
     if ab is None and q_segment_ids is None:

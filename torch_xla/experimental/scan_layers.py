@@ -26,7 +26,7 @@ class _Differing:
             f"scan_layers: the layers differ in {self._name}, and use it. Make it a buffer."
         )
 
-    __bool__ = __eq__ = __lt__ = __gt__ = __le__ = __ge__ = __hash__ = _refuse  # type: ignore[assignment]
+    __bool__ = __eq__ = __lt__ = __gt__ = __le__ = __ge__ = __hash__ = _refuse
     __index__ = __float__ = __call__ = __iter__ = __getitem__ = __getattr__ = _refuse
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __mod__ = __pow__ = _refuse
     __truediv__ = __rtruediv__ = __neg__ = _refuse

@@ -24,7 +24,7 @@ def _shard_batch(output: Any, mesh: Mesh, axes: tuple[str, ...]) -> None:
 
 
 def _shard_gradient_alike(tensor: Tensor) -> None:
-    if tensor.is_xla and tensor.requires_grad and (tiling := _C.tiling_of(tensor)):
+    if tensor.device.type == "xla" and tensor.requires_grad and (tiling := _C.tiling_of(tensor)):
         tensor.register_hook(unserializable_hook(lambda given: Tiled.apply(given, tiling)))
 
 

@@ -77,7 +77,7 @@ class Gathered:
     def fill(self) -> None:
         if not self._is_filled:
             for shard, whole in zip(self._shards, self._wholes, strict=True):
-                whole.untyped_storage().resize_(whole.nbytes)  # type: ignore[no-untyped-call]
+                whole.untyped_storage().resize_(whole.nbytes)
                 whole.data.copy_(_gather(shard.parameter.detach(), self._sharing))
         self._is_filled = True
         self._put_in_slots()

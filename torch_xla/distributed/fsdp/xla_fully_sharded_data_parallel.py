@@ -214,7 +214,7 @@ class XlaFullyShardedDataParallel(Wrapper):
                 engine.queue_callback(lambda: engine.queue_callback(steps.sync))
 
         for each in tracked:
-            each.register_hook(before_backward)  # type: ignore[no-untyped-call]
+            each.register_hook(before_backward)
         return output
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:

@@ -48,6 +48,6 @@ def visualize_sharding(
 
 def visualize_tensor_sharding(t: torch.Tensor, **kwargs: bool | float) -> rich.table.Table:
     """`kwargs` are those of `visualize_sharding`."""
-    if not t.is_xla:
+    if t.device.type != "xla":
         raise ValueError(f"visualize_tensor_sharding: the tensor is on {t.device}, not on xla")
     return visualize_sharding(str(_C.tiling_of(t) or ""), **kwargs)  # type: ignore[arg-type]

@@ -15,7 +15,7 @@ _has_begun = False
 
 
 def require_on_device(t: Tensor, caller: str) -> None:
-    if not (torch.is_tensor(t) and t.is_xla):
+    if not (torch.is_tensor(t) and t.device.type == "xla"):
         found = f"is on {t.device}" if torch.is_tensor(t) else f"is a {type(t).__name__}"
         raise ShardingError(f"{caller} takes a tensor on xla, but this {found}")
 

@@ -92,9 +92,9 @@ class XLAShardedTensor(torch.Tensor):
         return XLAShardedTensor(copied, self.mesh_shape, self.partition_spec)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.global_tensor.__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+        return self.global_tensor.__reduce_ex__(protocol)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"XLAShardedTensor({self.global_tensor!r})"
 
     @property

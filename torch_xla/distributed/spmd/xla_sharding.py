@@ -133,7 +133,7 @@ def unwrap_sharded_tensor(t: Tensor) -> Tensor:
 
 
 def wrap_if_sharded(x: Any) -> Any:
-    is_sharded = isinstance(x, Tensor) and x.is_xla and _C.tiling_of(x)
+    is_sharded = isinstance(x, Tensor) and x.device.type == "xla" and _C.tiling_of(x)
     return wrap_as_sharded_tensor(x) if is_sharded else x
 
 

@@ -10,10 +10,10 @@ import time
 from types import FrameType
 from typing import Any
 
-import fsspec
+import fsspec  # type: ignore[import-untyped]
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint import state_dict_loader, state_dict_saver
 from torch.distributed.checkpoint.stateful import Stateful
 
 from torch_xla import runtime
@@ -69,7 +69,8 @@ class CheckpointManager:
         self._most_pending = max_pending_async
         self._pending: collections.deque[concurrent.futures.Future[None]] = collections.deque()
         self._writer = concurrent.futures.ThreadPoolExecutor(1, "xla-checkpoint")
-        self._signal_group = self._group = None
+        self._signal_group: Any = None
+        self._group: Any = None
         if dist.is_initialized() and dist.get_world_size(process_group) > 1:
             # The writer's thread and the caller's must not share one.
             members = dist.get_process_group_ranks(process_group)
@@ -115,7 +116,7 @@ class CheckpointManager:
         names = [folder.rstrip("/").rpartition("/")[2] for folder in folders]
         seals = {int(name): f"{self._root}/{name}/{_SEAL}" for name in names if name.isdecimal()}
         found = {step: seal for step, seal in seals.items() if self._files.exists(seal)}
-        return {step: int(self._files.read_text(seal) or 0) for step, seal in found.items()}
+        return {step: int(self._files.cat_file(seal) or 0) for step, seal in found.items()}
 
     def _url(self, folder: str) -> str:
         return folder if self._is_local else str(self._files.unstrip_protocol(folder))
@@ -125,7 +126,7 @@ class CheckpointManager:
         final = f"{self._root}/{step}"
         draft = f"{final}.partial"
         planner, is_alone = planners.SPMDSavePlanner(), self._group is None
-        dcp.save(
+        state_dict_saver.save(
             state,
             checkpoint_id=self._url(draft),
             planner=planner,
@@ -178,7 +179,7 @@ class CheckpointManager:
             raise FileNotFoundError(
                 f"{self.base_path} has no checkpoint of step {step}, only those of {steps}"
             )
-        dcp.load(
+        state_dict_loader.load(
             state_dict,
             checkpoint_id=self._url(f"{self._root}/{step}"),
             planner=planners.SPMDLoadPlanner(),

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Size, Tensor
-from torch.distributed.checkpoint import DefaultLoadPlanner, DefaultSavePlanner
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
 from torch.distributed.checkpoint.metadata import (
     ChunkStorageMetadata,
     MetadataIndex,
@@ -94,7 +94,7 @@ class Blocks:
 
 def is_on_device(value: object) -> bool:
     plain = Tensor, torch.nn.Parameter, XLAShardedTensor
-    return isinstance(value, Tensor) and type(value) in plain and value.is_xla
+    return isinstance(value, Tensor) and type(value) in plain and value.device.type == "xla"
 
 
 def _in_blocks(flat: dict[str, Any]) -> dict[str, Any]:
