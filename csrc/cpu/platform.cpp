@@ -11,6 +11,7 @@
 #include "graph/passes/ordering.h"
 #include "graph/passes/rounding.h"
 #include "graph/passes/scalars.h"
+#include "stablehlo/printer.h"
 
 namespace lockstep::cpu {
 
@@ -24,13 +25,14 @@ pjrt::Options PlainPlatform::compiler_options() const {
 // XLA's usual order of work overlaps collectives with computing, but runs independent passes of a
 // loop side by side, and holds the values of all. So a program that needs much memory is compiled a
 // second time, in case ordering it for memory halves that. A partitioned one would gather all its
-// weights at once, and is always ordered for memory.
+// weights at once, and one with a loop on the device has little to overlap, so those always are.
 pjrt::Executable PlainPlatform::compile(const std::string& stablehlo,
                                         const pjrt::Launching& launching) const {
   constexpr int64_t kMuch = int64_t{256} << 20;
   pjrt::Options options = compiler_options();
   options.emplace("xla_cpu_enable_concurrency_optimized_scheduler", false);
-  if (launching.is_partitioned) return client().compile(stablehlo, launching, options);
+  if (launching.is_partitioned || stablehlo::has_loop(stablehlo))
+    return client().compile(stablehlo, launching, options);
   pjrt::Executable usual = Platform::compile(stablehlo, launching);
   if (usual.needed_bytes() < kMuch) return usual;
   pjrt::Executable lean = client().compile(stablehlo, launching, options);

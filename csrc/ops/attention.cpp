@@ -93,8 +93,13 @@ Tensor general_attention(Operands given, double dropout, bool causal, optional<d
   for (Tensor* each : {&given.query, &given.key, &given.value}) {
     if (!is_plain(*each) || each->dim() != rank) return {};
   }
+  // Without loops, only the platform's kernel is better than the decomposition.
+  const bool suits_hook = rank == 4 && given.share_heads() && dropout == 0 &&
+                          given.query.scalar_type() != at::kDouble &&
+                          given.key.sizes() == given.value.sizes() &&
+                          !(given.mask.defined() && given.mask.requires_grad());
   if ((given.mask.defined() && (causal || !is_plain(given.mask) || given.mask.dim() > rank)) ||
-      dropout < 0 || dropout > 1 || avoids_loops() ||
+      dropout < 0 || dropout > 1 || (avoids_loops() && !suits_hook) ||
       !at::globalContext().userEnabledMemEfficientSDP()) {
     return {};
   }

@@ -19,6 +19,7 @@ using graph::Tiling;
 
 const Tiling* make_tiling(const std::vector<std::pair<int64_t, Ints>>& given, int64_t devices) {
   std::vector<graph::Split> splits;
+  splits.reserve(given.size());
   for (const auto& [count, parts] : given) splits.push_back({count, parts});
   return Tiling::of(std::move(splits), devices);
 }

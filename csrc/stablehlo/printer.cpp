@@ -53,7 +53,7 @@ class Printer {
   string parameters(const Function& function, IntSpan donations) {
     size_t index = 0;
     return listed(function.parameters, [&](const Value& value) {
-      const string text = define(value.result()) + ": " + type(value.shape());
+      string text = define(value.result()) + ": " + type(value.shape());
       if (donations.empty()) return text;
       std::vector<string> attributes;
       if (const int64_t output = donations[index++]; output >= 0)
@@ -127,5 +127,7 @@ class Printer {
 string print(const Function& function, IntSpan donations, bool is_partitioned) {
   return Printer(is_partitioned).module(rewrite(function, broadcast_scalars), donations);
 }
+
+bool has_loop(const string& text) { return text.find("stablehlo.while") != string::npos; }
 
 }  // namespace lockstep::stablehlo

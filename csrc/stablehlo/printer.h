@@ -12,4 +12,7 @@ namespace lockstep::stablehlo {
 std::string print(const graph::Function& function, graph::IntSpan donations,
                   bool is_partitioned = false);
 
+// Of what `print` returned.
+bool has_loop(const std::string& text);
+
 }  // namespace lockstep::stablehlo

@@ -1,6 +1,7 @@
 #include "stablehlo/sharding.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace lockstep::stablehlo {
 
@@ -9,7 +10,8 @@ std::string sharding(const graph::Tiling* tiling) {
   if (is_whole(tiling)) return "{replicated}";
   const graph::Split tiles = tiling->tiles();
   graph::Ints devices = graph::range(0, tiling->devices);
-  std::ranges::stable_sort(devices, {}, [&](int64_t device) { return tiles.parts[device]; });
+  std::ranges::sort(devices, {},
+                    [&](int64_t device) { return std::pair(tiles.parts[device], device); });
   graph::Ints counts;
   for (const graph::Split& split : tiling->splits) counts.push_back(split.count);
   const int64_t copies = tiling->devices / tiles.count;

@@ -213,6 +213,7 @@ size_t agree_on_blocks(Rounds& rounds, const Call& call) {
 
 std::vector<Stream> cut_into_blocks(const Stream& whole, const std::vector<int64_t>& lengths) {
   std::vector<Stream> blocks;
+  blocks.reserve(lengths.size());
   size_t offset = 0;
   for (const int64_t length : lengths)
     blocks.push_back(whole.part(std::exchange(offset, offset + length), length));

@@ -261,6 +261,7 @@ void Hierarchy::reduce_scatter(const Reduction& how, const Stream& input, const 
     const Stream sums =
         reduced_within_host(how, by_host, chunk.allocate(is_alone ? 0 : by_host.size()));
     std::vector<int64_t> lengths;
+    lengths.reserve(places_.size());
     for (const auto& places : places_)
       lengths.push_back(static_cast<int64_t>(places.size() * chunk.length));
     const std::vector<Stream> shares = cut_into_blocks(sums, lengths);

@@ -253,3 +253,29 @@ def test_the_first_step_needs_no_program_of_its_own(optimizer, options):
         return model.state_dict(), steps.state_dict()["state"]
 
     assert_as_eager(train)
+
+
+def test_attention_with_shared_heads_and_masks_that_hide_whole_blocks():
+    draw = random.Random(0)
+
+    def case(kind):
+        key_heads, sharing = draw.randint(1, 3), draw.randint(1, 3)
+        rows, keys, width = draw.randint(50, 230), draw.randint(50, 230), draw.randint(1, 20)
+        rows = keys if kind == "window" else rows
+        places = torch.arange(rows)[:, None] - torch.arange(keys)
+        mask = {
+            "window": (places >= 0) & (places < draw.randint(1, 40)),
+            "padding": (torch.arange(keys) - torch.tensor([[7], [30]])).abs()[:, None, None] < 9,
+            "nothing seen": (places > 60) & (places < 70),
+        }.get(kind)
+
+        def attend(*inputs):
+            q, k, v = (x.transpose(1, 2) if kind != "padding" else x for x in inputs)
+            given = None if mask is None else mask.to(q.device)
+            return F.scaled_dot_product_attention(q, k, v, given, 0, mask is None, enable_gqa=True)
+
+        sizes = (rows, key_heads * sharing), (keys, key_heads), (keys, key_heads)
+        shapes = (each[::-1] if kind == "padding" else each for each in sizes)
+        return attend, *(randn(2, *each, width, seed=i) for i, each in enumerate(shapes))
+
+    assert_differentiates([*map(case, ["causal", "window", "padding", "nothing seen"] * 3)])

@@ -22,7 +22,7 @@ CPP["preflight"] = {"pjrt"}
 CPP["cpu/kernels"] = {"graph", "encoding"}
 CPP["cpu/xla"] = {"cpu/kernels", "runtime", "graph", "pjrt"}
 CPP["cpu/evaluator"] = {"cpu/kernels", "runtime", "graph"}
-CPP["cpu"] = {"cpu/evaluator", "cpu/xla", "cpu/kernels", "runtime", "graph"}
+CPP["cpu"] = {"cpu/evaluator", "cpu/xla", "cpu/kernels", "runtime", "graph", "stablehlo"}
 CPP["cpu/ops"] = {"cpu", "cpu/evaluator", "cpu/kernels", "ops", "collectives", "tensor", "encoding"}
 WITH_TORCH = {"tensor", "ops", "collectives", "cpu/ops", "python", "transport"}
 

@@ -151,3 +151,16 @@ def test_ops_that_the_partitioner_would_get_wrong(kernels):
     for name in names.split():
         for check in "float32", "gradient":
             checks.run_check(name, check, 6)
+
+
+@in_spmd_mode
+def test_split_heads_find_the_keys_that_they_share():
+    def results(q, k, v):
+        leaves = [x.requires_grad_() for x in (q, k, v)]
+        output = nn.functional.scaled_dot_product_attention(*leaves, enable_gqa=True)
+        return output, *torch.autograd.grad(output.square().sum(), leaves)
+
+    for key_heads in 1, 2, 4:
+        q, (k, v) = randn(2, 8, 9, 4), randn(2, 2, key_heads, 7, 4)
+        split = sharded(q, mesh(a=4), None, "a", None, None)
+        assert_close(results(split, k.to("xla"), v.to("xla")), results(q, k, v))

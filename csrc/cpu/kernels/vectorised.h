@@ -43,10 +43,13 @@ inline constexpr const char* kConvolutionWeightGradient = "lockstep.convolution_
 
 // Arrays are [batch, head, position, feature], with the middle two swapped if heads are inner. The
 // logs of the rows' totals are [batch, head, position]. A mask is [batch, head, query, key], in
-// which the first three may be 1.
+// which the first three may be 1. Keys and values may have fewer heads, which queries then share.
 struct AttentionParameters {
   bool is_causal;
   bool heads_are_inner;
+  // Whether the backward pass scales each row's weights to sum to one. They do not where a mask's
+  // large number fills the row, and has rounded the logarithm of its length away.
+  bool normalises = false;
 };
 //   query, key, value, scale, mask? -> output, log totals
 inline constexpr const char* kAttention = "lockstep.attention";

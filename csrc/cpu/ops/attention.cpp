@@ -9,7 +9,7 @@ namespace {
 
 // `more` are the operands between the scale and the mask.
 Values call(const char* kernel, const Heads& heads, const Values& more,
-            std::vector<graph::Shape> shapes) {
+            std::vector<graph::Shape> shapes, bool normalises = false) {
   // Between the op's order of dims and the kernel's, either way.
   const Ints order{0, 2, 1, 3};
   const auto swapped = [&](const Value& x) {
@@ -27,15 +27,14 @@ Values call(const char* kernel, const Heads& heads, const Values& more,
     if (heads.heads_are_inner && shape.rank() == 4)
       shape = {shape.dtype(), graph::pick(shape.dims(), order)};
   }
-  const kernels::AttentionParameters parameters{heads.is_causal, heads.heads_are_inner};
+  const kernels::AttentionParameters parameters{heads.is_causal, heads.heads_are_inner, normalises};
   Values results = custom_call(kernel, std::move(operands), shapes, encoding::encode(parameters));
   for (Value& result : results) result = swapped(result);
   return results;
 }
 
 bool suits_kernel(const Heads& heads) {
-  return suits_kernels(heads.q) && heads.dropout == 0 && heads.k.shape() == heads.v.shape() &&
-         heads.k.dim(1) == heads.q.dim(1);
+  return suits_kernels(heads.q) && heads.dropout == 0 && heads.k.shape() == heads.v.shape();
 }
 
 graph::Shape wide_shape(const Value& x) { return x.shape().with(DType::kF32); }
@@ -50,7 +49,8 @@ Values attention_backward(const Heads& heads, const AttentionGradient& given) {
   if (!suits_kernel(heads)) return {};
   return call(kernels::kAttentionBackward, heads,
               {to_math(given.grad), to_math(given.output), given.log_total},
-              {wide_shape(heads.q), wide_shape(heads.k), wide_shape(heads.v)});
+              {wide_shape(heads.q), wide_shape(heads.k), wide_shape(heads.v)},
+              heads.mask && given.has_all_keys);
 }
 
 }  // namespace

@@ -28,6 +28,7 @@ constexpr const char* kRows = "lockstep.rows";
 constexpr int64_t kLanes = 16;
 // XLA makes one function of a join, or of a chain of updates, and takes quadratic time over it.
 constexpr size_t kMostPieces = 32;
+constexpr size_t kMostJoined = 8;
 
 bool folds_into_lanes(int64_t length) { return length >= 2 * kLanes && length % kLanes == 0; }
 
@@ -159,7 +160,7 @@ graph::Values by_kernel(const graph::Node& node, graph::Values operands) {
   if (takes_rows_of_a_loop(node))
     return graph::custom_call(kRows, {operands[0], operands[1]}, node.shapes());
   if (const graph::Shape shape = node.shape();
-      node.op == graph::Op::kConcatenate && operands.size() > kMostPieces && shape.size() > 0) {
+      node.op == graph::Op::kConcatenate && operands.size() > kMostJoined && shape.size() > 0) {
     const int64_t dim = node.as<graph::op::Concatenate>().dim;
     return graph::custom_call(kJoin, std::move(operands), {&shape, 1},
                               Ints{graph::product(std::span(shape.dims()).first(dim))});

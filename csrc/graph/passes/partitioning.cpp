@@ -47,7 +47,7 @@ Values batched(const Node& node, Values operands) {
   return {Node::make(how, node.shape(), std::move(operands))};
 }
 
-const Value& untransposed(const Value& x) {
+Value untransposed(const Value& x) {
   return x.node().op == Op::kTranspose ? untransposed(x.node().operands.front()) : x;
 }
 
