@@ -194,7 +194,8 @@ def test_a_model_of_six_billion_weights_fits_eight_cards(tmp_path, form):
     """With its gradients and AdamW's state it takes 103 GB."""
     script = scripts.write(tmp_path, SHARDED)
     arguments = "-m", "torch_xla.preflight", "--devices=8", script, form
-    status, output = scripts.run(*arguments, seconds=2000, PYTHONPATH=Path(__file__).parents[1])
+    with scripts.Script(*arguments, PYTHONPATH=Path(__file__).parents[1]) as preflight:
+        status, output = preflight.finish(2000), preflight.output
     assert status == 0
     assert 103 / 8 < float(re.search(r"Peak device memory: (\S+) GB", output)[1]) < 45
     assert re.search("Collectives in a step: .*all_gather", output)
