@@ -139,7 +139,9 @@ def test_explain(tmp_path, capsys):
 
 
 def _profile(rank, folder):
-    os.environ["LOCKSTEP_COMPILE"] = "always"
+    # A program that an earlier run left on disk would not be compiled.
+    os.environ.update(LOCKSTEP_COMPILE="always", XLA_PERSISTENT_CACHE_PATH="")
+    dist.init_process_group("xla", init_method="xla://")
     xm.rendezvous("start")
     with torch.profiler.profile() as profile:
         with profiler.StepTrace("step"):
@@ -153,7 +155,7 @@ def _profile(rank, folder):
 
 @pytest.mark.serial
 def test_a_trace_shows_the_ranks_side_by_side_and_who_was_late(tmp_path):
-    assert "xla::run program_1" in ranks.run(_profile, 2, tmp_path)[0]
+    assert "xla::run program_1" in ranks.run(_profile, 2, tmp_path, group=False)[0]
     profiler.merge_traces([tmp_path / "0.json", tmp_path / "1.json"], tmp_path / "both.json")
     events = json.loads((tmp_path / "both.json").read_text())["traceEvents"]
     first, late = ({each["name"]: each for each in events if each["pid"] == i} for i in (0, 1))
