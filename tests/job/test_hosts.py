@@ -165,11 +165,25 @@ def test_an_elastic_job_loses_a_host_and_gains_another(hosts, tmp_path):
     assert_as_unbroken(tmp_path, 40)
 
 
+ANNOUNCING = f"""
+    sys.path.insert(0, {str(ELASTIC.parent)!r})
+    import elastic
+
+    def batch_of(step, batch_of=elastic.batch_of):
+        if step == 1:
+            say("in the loop")
+        return batch_of(step)
+
+    elastic.batch_of = batch_of
+    elastic.main()
+"""
+
+
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_sigterm_on_one_host_saves_the_step_of_all(hosts, tmp_path):
     options = f"--checkpoints={tmp_path}", "--steps=100000", "--save-every=100000"
-    with by_hand(hosts, ELASTIC, *options, layout=(0, 1)) as ranks:
-        ranks[0].wait_for("go on from step 0")
+    with by_hand(hosts, scripts.write(tmp_path, ANNOUNCING), *options, layout=(0, 1)) as ranks:
+        ranks[1].wait_for("in the loop")  # Before that, it may not be listening for the signal.
         ranks[1].process.terminate()
         assert [rank.finish() for rank in ranks] == [1, 1]
         (step,) = {re.search(r"has saved step (\d+)", rank.output)[1] for rank in ranks}
