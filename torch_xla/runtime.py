@@ -6,7 +6,6 @@ import warnings
 
 from torch_xla import _plugins
 from torch_xla._device import devices, ranks
-from torch_xla._device.dynamo import constant_when_traced
 from torch_xla._extension import _C
 from torch_xla._job import membership, spmd_mode
 from torch_xla._settings import choices, places
@@ -26,17 +25,12 @@ def set_device_type(pjrt_device: str) -> None:
     choices.choose_device(pjrt_device)
 
 
-@constant_when_traced
-def _is_one_replica() -> bool:
-    return spmd_mode.is_on()
-
-
 def world_size() -> int:
-    return 1 if _is_one_replica() else ranks.world_size()
+    return 1 if ranks.is_one_replica() else ranks.world_size()
 
 
 def global_ordinal() -> int:
-    return 0 if _is_one_replica() else ranks.rank()
+    return 0 if ranks.is_one_replica() else ranks.rank()
 
 
 def local_ordinal() -> int:

@@ -1,7 +1,13 @@
 """The calling thread's place in its job, as constants for torch.compile."""
 
 from torch_xla._device.dynamo import constant_when_traced
-from torch_xla._job import membership
+from torch_xla._job import membership, spmd_mode
+
+
+@constant_when_traced
+def is_one_replica() -> bool:
+    """As the whole job is in SPMD mode."""
+    return spmd_mode.is_on()
 
 
 @constant_when_traced

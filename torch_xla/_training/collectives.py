@@ -13,7 +13,7 @@ from torch import Tensor
 from torch_xla._device import ranks
 from torch_xla._device.dynamo import constant_when_traced
 from torch_xla._extension import _C
-from torch_xla._job import membership, spmd_mode
+from torch_xla._job import membership
 from torch_xla._training import manual_collectives
 
 REDUCE_SUM = "sum"
@@ -44,14 +44,9 @@ def own_group(groups: Groups, name: str) -> list[int]:
     return list(own[0])
 
 
-@constant_when_traced
-def _is_spmd() -> bool:
-    return spmd_mode.is_on()
-
-
 def _calls_for(tensors: list[Tensor], groups: Groups, name: str) -> tuple[Any, list[int]]:
     """What makes the calls, and their members."""
-    if not _is_spmd():
+    if not ranks.is_one_replica():
         return torch.ops.lockstep, own_group(groups, name)
     if any(len(group) > 1 for group in groups or ()) or (
         not torch.compiler.is_compiling()
