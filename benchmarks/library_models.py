@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import copy
+import itertools
 import json
 import os
 import statistics
@@ -54,6 +55,34 @@ class Classifier(nn.Module):
         return {"loss": F.cross_entropy(self.net(images), labels)}
 
 
+class UNet(nn.Module):
+    """A denoiser of the kind that diffusion models have, with group norm and upsampling."""
+
+    def __init__(self, widths: tuple[int, ...] = (32, 64, 128)) -> None:
+        super().__init__()
+        self.first = nn.Conv2d(3, widths[0], 3, padding=1)
+        pairs = list(itertools.pairwise(widths))
+        self.down = nn.ModuleList(self.block(outer, inner) for outer, inner in pairs)
+        self.up = nn.ModuleList(self.block(inner + outer, outer) for outer, inner in pairs[::-1])
+        self.last = nn.Conv2d(widths[0], 3, 3, padding=1)
+
+    @staticmethod
+    def block(inputs: int, outputs: int) -> nn.Module:
+        layers: list[nn.Module] = []
+        for width in (inputs, outputs):
+            layers += nn.GroupNorm(8, width), nn.SiLU(), nn.Conv2d(width, outputs, 3, padding=1)
+        return nn.Sequential(*layers)
+
+    def forward(self, images: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        x, skipped = self.first(images), []
+        for block in self.down:
+            skipped.append(x)
+            x = block(F.avg_pool2d(x, 2))
+        for block, mode in zip(self.up, itertools.cycle(("nearest", "bilinear"))):
+            x = block(torch.cat([F.interpolate(x, scale_factor=2, mode=mode), skipped.pop()], 1))
+        return {"loss": F.mse_loss(self.last(x), images)}
+
+
 def text(rows: int, shortest: int, longest: int, classes: int = 0) -> Callable[..., Batch]:
     """Each batch is as long as its longest row, as the usual collators pad it."""
 
@@ -98,6 +127,7 @@ JOBS = {
     "llama-long": Job(llama, text(1, 2048, 2048), steps=6),
     "bert": Job(bert, text(8, 96, 96, classes=2), is_random=True),
     "mobilenet": Job(mobilenet, images(8, 128)),
+    "unet": Job(UNet, images(4, 64)),
     "llama-ragged": Job(llama, text(4, 40, 128), steps=24),
     "llama-generate": Job(llama, text(1, 12, 40), steps=4, new_tokens=16),
 }

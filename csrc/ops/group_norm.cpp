@@ -1,6 +1,6 @@
-// Group norm. Sums run over each channel first and over a group's channels after, so the input is
-// never reshaped, and may stay channels-last.
+// Group norm. Sums run over each channel first, and over a group's channels after.
 
+#include "ops/channels.h"
 #include "ops/lowering.h"
 
 namespace lockstep::ops {
@@ -10,36 +10,32 @@ namespace {
 class Groups {
  public:
   Groups(const Value& input, int64_t samples, int64_t channels, int64_t area, int64_t groups)
-      : x(to_math(input)), space_(graph::range(2, input.rank())) {
+      : dtype_(math_type(input.dtype())), dims_{samples, channels} {
     require(is_float(input.dtype()) && input.rank() >= 2 && groups > 0 && channels > 0 &&
                 area > 0 && input.dim(0) == samples && input.dim(1) == channels &&
                 channels % groups == 0 && input.size() == samples * channels * area,
             kShapesOrDTypes);
     grouped_ = {samples, groups, channels / groups};
-    count_ = static_cast<double>(area * grouped_[2]);
   }
 
-  Value per_channel(const Value& terms) const { return sum(terms, space_); }
   // As [sample, group].
-  Value average(const Value& sums) const { return sum(reshape(sums, grouped_), Ints{2}) / count_; }
+  Value average(const Value& x) const {
+    return sum(reshape(x, grouped_), Ints{2}) / static_cast<double>(grouped_[2]);
+  }
   Value repeated(const Value& per_group) const {
     require(per_group.size() == grouped_[0] * grouped_[1], kShapes);
-    const Value table = reshape(convert(per_group, x.dtype()), Ints{grouped_[0], grouped_[1]});
-    return reshape(broadcast_in_dims(table, grouped_, Ints{0, 1}), Ints{x.dim(0), x.dim(1)});
+    const Value table = reshape(convert(per_group, dtype_), Ints{grouped_[0], grouped_[1]});
+    return reshape(broadcast_in_dims(table, grouped_, Ints{0, 1}), dims_);
   }
-  Value spread(const Value& statistic) const { return unreduce(statistic, x, space_); }
   Value for_each_sample(const Value& parameter, double absent) const {
-    require(!parameter || parameter.dims() == Ints{x.dim(1)}, kShapes);
-    return broadcast(parameter ? to_math(parameter) : constant_like(x, absent),
-                     Ints{x.dim(0), x.dim(1)});
+    require(!parameter || parameter.dims() == Ints{dims_[1]}, kShapes);
+    return broadcast(parameter ? to_math(parameter) : constant(dtype_, absent), dims_);
   }
-
-  Value x;
 
  private:
-  Ints space_;
+  DType dtype_;
+  Ints dims_;
   Ints grouped_;
-  double count_;
 };
 
 // They may be f32 beside a 16-bit input.
@@ -56,12 +52,14 @@ Values group_norm(Outputs& out, const Tensor& given, const Value& weight, const 
   const Value input = tensor::read(given);
   const Groups groups(input, samples, channels, area, count);
   const DType dtype = parameter_dtype(input, weight, bias);
-  const Value mean = groups.average(groups.per_channel(groups.x));
-  const Value centred = groups.x - groups.spread(groups.repeated(mean));
-  const Value inverse_std = rsqrt(groups.average(groups.per_channel(square(centred))) +
+  const Channels each(to_math(input), true);
+  const Values moments = each.moments();
+  const Value mean = groups.average(moments[0]);
+  const Value centre = groups.repeated(mean);
+  const Value inverse_std = rsqrt(groups.average(moments[1] + square(moments[0] - centre)) +
                                   tensor::scalar(epsilon, mean.dtype()));
   const Value scale = groups.repeated(inverse_std) * groups.for_each_sample(weight, 1);
-  const Value y = centred * groups.spread(scale) + groups.spread(groups.for_each_sample(bias, 0));
+  const Value y = each.scaled(centre, scale) + each.spread(groups.for_each_sample(bias, 0));
   out.declare_like(0, given, given.suggest_memory_format());
   return {y, convert(mean, dtype), convert(inverse_std, dtype)};
 }
@@ -76,16 +74,19 @@ Values group_norm_backward(Outputs& out, const Value& given_grad, const Tensor& 
   require(given_grad.shape() == input.shape(), kShapes);
   const Value grad = to_math(given_grad);
   const Value inverse_std = groups.repeated(given_inverse_std);
-  const Value z = (groups.x - groups.spread(groups.repeated(mean))) * groups.spread(inverse_std);
-  const Value of_bias = groups.per_channel(grad);
-  const Value of_weight = groups.per_channel(grad * z);
+  const Value centre = groups.repeated(mean);
+  const Channels each(to_math(input), true);
+  const Values sums = each.gradient_sums(grad, centre);
+  const Value& of_bias = sums[0];
+  const Value of_weight = sums[1] * inverse_std;
   const Value scale = groups.for_each_sample(weight, 1);
-  const auto averaged = [&](const Value& sums) {
-    return groups.spread(groups.repeated(groups.average(sums * scale)));
+  const auto averaged = [&](const Value& totals) {
+    return groups.repeated(groups.average(totals * scale)) / each.count();
   };
-  const Value of_z = grad * groups.spread(scale) - averaged(of_bias) - z * averaged(of_weight);
+  const Value of_z = grad * each.spread(scale) - each.spread(averaged(of_bias)) -
+                     each.scaled(centre, averaged(of_weight) * inverse_std);
   if (wanted[0]) out.declare_like(0, given, given.suggest_memory_format());
-  return {wanted[0] ? of_z * groups.spread(inverse_std) : Value(),
+  return {wanted[0] ? of_z * each.spread(inverse_std) : Value(),
           wanted[1] ? convert(sum(of_weight, Ints{0}), dtype) : Value(),
           wanted[2] ? convert(sum(of_bias, Ints{0}), dtype) : Value()};
 }

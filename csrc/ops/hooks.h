@@ -10,6 +10,7 @@
 namespace lockstep::ops {
 
 struct AttentionGradient;
+class Channels;
 struct Heads;
 struct Sweep;
 class OptimizerStep;
@@ -31,6 +32,10 @@ inline constexpr Hook<Values(V input, graph::IntSpan row, V weight, V bias, doub
 // Returns the gradients of the input, the weight and the bias.
 inline constexpr Hook<Values(V grad, V input, graph::IntSpan row, V mean, V inverse_std, V weight)>
     layer_norm_backward;
+
+// As the methods of channels.h.
+inline constexpr Hook<Values(const Channels&)> channel_moments;
+inline constexpr Hook<Values(const Channels&, V grad, V centre)> channel_gradient_sums;
 
 // Returns the output, and the log of each row's total weight.
 inline constexpr Hook<Values(const Heads&)> attention;

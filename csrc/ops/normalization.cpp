@@ -1,5 +1,6 @@
 // Batch norm and layer norm. Both standardise over some dims, then scale and shift along others.
 
+#include "ops/channels.h"
 #include "ops/hooks.h"
 
 namespace lockstep::ops {
@@ -7,101 +8,44 @@ namespace {
 
 using OutputMask = std::array<bool, 3>;
 
-class Norm {
- public:
-  // Statistics are taken over `reduced`. The weight and bias run along `affine`.
-  Norm(const Value& input, Ints reduced, Ints affine)
-      : input_dtype_(input.dtype()),
-        x_(to_math(input)),
-        reduced_(std::move(reduced)),
-        affine_(std::move(affine)) {
-    require(is_float(input_dtype_) && count() > 0, kShapesOrDTypes);
+// Checks the parameters, which may be f32 beside a 16-bit input, and returns their dtype.
+DType parameter_dtype(const Value& input, graph::IntSpan dims,
+                      std::initializer_list<Value> parameters) {
+  require(is_float(input.dtype()), kShapesOrDTypes);
+  optional<DType> dtype;
+  for (const Value& parameter : parameters) {
+    if (!parameter) continue;
+    require(
+        std::ranges::equal(parameter.dims(), dims) &&
+            parameter.dtype() == dtype.value_or(parameter.dtype()) &&
+            (parameter.dtype() == input.dtype() || parameter.dtype() == math_type(input.dtype())),
+        kShapesOrDTypes);
+    dtype = parameter.dtype();
   }
+  return dtype.value_or(input.dtype());
+}
 
-  double count() const {
-    return static_cast<double>(graph::product(graph::pick(x_.dims(), reduced_)));
-  }
-  Value average(const Value& x) const { return sum(x, reduced_) / count(); }
-  Value mean() const { return average(x_); }
-  // Takes out its rounding, so that the mean of equal numbers is that number.
-  Value refined(const Value& mean) const { return mean + average(x_ - spread(mean)); }
-  Value variance(const Value& mean) const { return average(square(x_ - spread(mean))); }
+// A saved statistic as the arithmetic on `x` takes it.
+Value restored(const Value& statistic, const Value& x, graph::IntSpan dims) {
+  require(statistic && statistic.size() == graph::product(dims), kShapes);
+  return reshape(convert(statistic, x.dtype()), dims);
+}
 
-  Value inverse_std(const Value& variance, double epsilon) const {
-    return rsqrt(variance + tensor::scalar(epsilon, x_.dtype()));
-  }
+Value inverse_std_of(const Value& variance, double epsilon) {
+  return rsqrt(variance + tensor::scalar(epsilon, variance.dtype()));
+}
 
-  // Checks the parameters, which may be f32 beside a 16-bit input, and returns their dtype.
-  DType parameter_dtype(std::initializer_list<Value> parameters) const {
-    optional<DType> dtype;
-    for (const Value& parameter : parameters) {
-      if (!parameter) continue;
-      require(parameter.dims() == graph::pick(x_.dims(), affine_) &&
-                  parameter.dtype() == dtype.value_or(parameter.dtype()) &&
-                  (parameter.dtype() == input_dtype_ || parameter.dtype() == x_.dtype()),
-              kShapesOrDTypes);
-      dtype = parameter.dtype();
-    }
-    return dtype.value_or(input_dtype_);
-  }
+// `results` are the gradients of the input, the weight and the bias.
+Values wanted_of(Values results, OutputMask wanted, const Value& input, DType parameter_dtype) {
+  for (size_t i = 0; i < results.size(); ++i)
+    results[i] =
+        wanted.at(i) ? convert(results[i], i == 0 ? input.dtype() : parameter_dtype) : Value();
+  return results;
+}
 
-  Value forward(const Value& mean, const Value& inverse_std, const Value& weight,
-                const Value& bias) const {
-    const Value y = weighted(standardised(mean, inverse_std), weight);
-    return convert(bias ? y + along_affine(bias) : y, input_dtype_);
-  }
-
-  // `own_statistics` says whether the mean and deviation were computed from this very input.
-  Values backward(const Value& grad_output, const Value& mean, const Value& inverse_std,
-                  const Value& weight, bool own_statistics, DType parameter_dtype,
-                  OutputMask wanted) const {
-    require(grad_output.dims() == x_.dims() && grad_output.dtype() == input_dtype_, kShapes);
-    const Value grad = to_math(grad_output);
-    const Value z = standardised(mean, inverse_std);
-    const Ints batch = graph::other_dims(x_.rank(), affine_);
-    const Value grad_weight = sum(grad * z, batch);
-    const Value grad_bias = sum(grad, batch);
-
-    Value g = weighted(grad, weight);
-    if (own_statistics && batch == reduced_) {
-      // The weight is constant over the reduced dims, so those two sums serve again.
-      g = weighted(grad - spread(grad_bias / count()) - z * spread(grad_weight / count()), weight);
-    } else if (own_statistics) {
-      g = g - spread(average(g)) - z * spread(average(g * z));
-    }
-    return {wanted[0] ? convert(g * spread(inverse_std), input_dtype_) : Value(),
-            wanted[1] ? convert(grad_weight, parameter_dtype) : Value(),
-            wanted[2] ? convert(grad_bias, parameter_dtype) : Value()};
-  }
-
- private:
-  Value spread(const Value& statistic) const {
-    const Ints dims = graph::pick(x_.dims(), graph::other_dims(x_.rank(), reduced_));
-    require(statistic && statistic.size() == graph::product(dims), kShapes);
-    return unreduce(reshape(convert(statistic, x_.dtype()), dims), x_, reduced_);
-  }
-
-  Value along_affine(const Value& parameter) const {
-    return broadcast_in_dims(to_math(parameter), x_.dims(), affine_);
-  }
-
-  Value weighted(const Value& x, const Value& weight) const {
-    return weight ? x * along_affine(weight) : x;
-  }
-
-  Value standardised(const Value& mean, const Value& inverse_std) const {
-    return (x_ - spread(mean)) * spread(inverse_std);
-  }
-
-  DType input_dtype_;
-  Value x_;
-  Ints reduced_;
-  Ints affine_;
-};
-
-Norm per_channel(const Tensor& input) {
-  require(input.dim() >= 2 && input.numel() > 0, kShapes);
-  return {tensor::read(input), graph::other_dims(input.dim(), Ints{1}), {1}};
+Channels channels_of(const Value& input) {
+  require(input.rank() >= 2 && input.size() > 0, kShapes);
+  return {to_math(input), false};
 }
 
 void update_running(const Tensor& running, const Value& old, const Value& latest, double momentum) {
@@ -110,27 +54,30 @@ void update_running(const Tensor& running, const Value& old, const Value& latest
   tensor::write(running, convert(to_math(old) * (1 - weight) + latest * weight, old.dtype()));
 }
 
-Values batch_norm(Outputs& out, const Tensor& input, const Value& weight, const Value& bias,
+Values batch_norm(Outputs& out, const Tensor& given, const Value& weight, const Value& bias,
                   const Tensor& running_mean, const Tensor& running_var, bool training,
                   double momentum, double epsilon) {
-  const Norm norm = per_channel(input);
+  const Value input = tensor::read(given);
+  const Channels channels = channels_of(input);
   const Value old_mean = running_mean.defined() ? tensor::read(running_mean) : Value();
   const Value old_var = running_var.defined() ? tensor::read(running_var) : Value();
-  const DType dtype = norm.parameter_dtype({weight, bias, old_mean, old_var});
+  const DType dtype = parameter_dtype(input, channels.dims(), {weight, bias, old_mean, old_var});
   require(training || (old_mean && old_var), "no running statistics");
-  out.declare_like(0, input, input.suggest_memory_format());
+  out.declare_like(0, given, given.suggest_memory_format());
+  const Values moments =
+      training ? channels.moments() : Values{to_math(old_mean), to_math(old_var)};
+  const Value inverse_std = inverse_std_of(moments[1], epsilon);
+  const Value scaled =
+      channels.scaled(moments[0], weight ? inverse_std * to_math(weight) : inverse_std);
+  const Value y = convert(bias ? scaled + channels.spread(to_math(bias)) : scaled, input.dtype());
   if (!training) {
     const Value nothing = graph::zeros({dtype, {0}});
-    return {norm.forward(old_mean, norm.inverse_std(to_math(old_var), epsilon), weight, bias),
-            nothing, nothing};
+    return {y, nothing, nothing};
   }
-  const Value mean = norm.mean();
-  const Value variance = norm.variance(mean);
-  const Value inverse_std = norm.inverse_std(variance, epsilon);
-  update_running(running_mean, old_mean, mean, momentum);
-  update_running(running_var, old_var, variance * (norm.count() / (norm.count() - 1)), momentum);
-  return {norm.forward(mean, inverse_std, weight, bias), convert(mean, dtype),
-          convert(inverse_std, dtype)};
+  update_running(running_mean, old_mean, moments[0], momentum);
+  update_running(running_var, old_var, moments[1] * (channels.count() / (channels.count() - 1)),
+                 momentum);
+  return {y, convert(moments[0], dtype), convert(inverse_std, dtype)};
 }
 
 Values batch_norm_without_stats(Outputs& out, const Tensor& input, const Value& weight,
@@ -148,54 +95,100 @@ Values batch_norm_with_update(Outputs& out, const Tensor& input, const Value& we
   return results;
 }
 
-Values batch_norm_backward(Outputs& out, const Value& grad, const Tensor& input,
+Values batch_norm_backward(Outputs& out, const Value& given_grad, const Tensor& given,
                            const Value& weight, const Value& running_mean, const Value& running_var,
                            const Value& saved_mean, const Value& saved_inverse_std, bool training,
                            double epsilon, OutputMask wanted) {
-  const Norm norm = per_channel(input);
-  const DType dtype = norm.parameter_dtype({weight, running_mean, running_var});
+  const Value input = tensor::read(given);
+  const Channels channels = channels_of(input);
+  const DType dtype = parameter_dtype(input, channels.dims(), {weight, running_mean, running_var});
   require(training || running_var, "no running statistics");
-  if (wanted[0]) out.declare_like(0, input, input.suggest_memory_format());
-  return norm.backward(
-      grad, training ? saved_mean : running_mean,
-      training ? saved_inverse_std : norm.inverse_std(to_math(running_var), epsilon), weight,
-      training, dtype, wanted);
+  require(given_grad.shape() == input.shape(), kShapes);
+  if (wanted[0]) out.declare_like(0, given, given.suggest_memory_format());
+  const Value mean = restored(training ? saved_mean : running_mean, channels.x(), channels.dims());
+  const Value inverse_std = training ? restored(saved_inverse_std, channels.x(), channels.dims())
+                                     : inverse_std_of(to_math(running_var), epsilon);
+  Value grad = to_math(given_grad);
+  const Values sums = channels.gradient_sums(grad, mean);
+  const Value of_weight = sums[1] * inverse_std;
+  if (training) {
+    grad = grad - channels.spread(sums[0] / channels.count()) -
+           channels.scaled(mean, of_weight / channels.count() * inverse_std);
+  }
+  grad = grad * channels.spread(weight ? inverse_std * to_math(weight) : inverse_std);
+  return wanted_of({grad, of_weight, sums[0]}, wanted, input, dtype);
 }
 
-Norm per_row(const Value& input, at::IntArrayRef row) {
-  const int64_t first = input.rank() - std::ssize(row);
-  require(!row.empty() && first >= 0 && at::IntArrayRef(input.dims()).slice(first) == row, kShapes);
-  const Ints dims = graph::range(first, input.rank());
-  return {input, dims, dims};
-}
+// Layer norm's input, as rows that span its last dims.
+class Rows {
+ public:
+  Rows(const Value& input, at::IntArrayRef row) : x(to_math(input)), count_(graph::product(row)) {
+    const int64_t first = input.rank() - std::ssize(row);
+    require(!row.empty() && first >= 0 && at::IntArrayRef(input.dims()).slice(first) == row,
+            kShapes);
+    require(count_ > 0, kShapesOrDTypes);
+    outer = graph::range(0, first);
+    inner_ = graph::range(first, input.rank());
+  }
+
+  Value average(const Value& terms) const {
+    return sum(terms, inner_) / static_cast<double>(count_);
+  }
+  Value spread(const Value& statistic) const {
+    return unreduce(restored(statistic, x, graph::pick(x.dims(), outer)), x, inner_);
+  }
+  Value each(const Value& parameter) const {
+    return broadcast_in_dims(to_math(parameter), x.dims(), inner_);
+  }
+  Value weighted(const Value& terms, const Value& weight) const {
+    return weight ? terms * each(weight) : terms;
+  }
+  Value standardised(const Value& mean, const Value& inverse_std) const {
+    return (x - spread(mean)) * spread(inverse_std);
+  }
+
+  Value x;
+  Ints outer;
+
+ private:
+  int64_t count_;
+  Ints inner_;
+};
 
 Values layer_norm(const Value& input, at::IntArrayRef row, const Value& weight, const Value& bias,
                   double epsilon) {
-  const Norm norm = per_row(input, row);
-  const DType dtype = norm.parameter_dtype({weight, bias});
-  Ints kept = input.dims();
-  std::fill(kept.end() - std::ssize(row), kept.end(), 1);
-  if (const Values results = hooks::layer_norm(input, row, weight, bias, epsilon);
-      !results.empty()) {
-    return {convert(results[0], input.dtype()), convert(results[1], dtype),
-            convert(results[2], dtype)};
+  const Rows rows(input, row);
+  const DType dtype = parameter_dtype(input, row, {weight, bias});
+  Values results = hooks::layer_norm(input, row, weight, bias, epsilon);
+  if (results.empty()) {
+    const Value rough = rows.average(rows.x);
+    // Takes out its rounding, so that the mean of equal numbers is that number.
+    const Value mean = rough + rows.average(rows.x - rows.spread(rough));
+    const Value inverse_std =
+        inverse_std_of(rows.average(square(rows.x - rows.spread(mean))), epsilon);
+    const Value y = rows.weighted(rows.standardised(mean, inverse_std), weight);
+    const Ints kept = graph::joined(mean.dims(), Ints(row.size(), 1));
+    results = {bias ? y + rows.each(bias) : y, reshape(mean, kept), reshape(inverse_std, kept)};
   }
-  const Value mean = norm.refined(norm.mean());
-  const Value inverse_std = norm.inverse_std(norm.variance(mean), epsilon);
-  return {norm.forward(mean, inverse_std, weight, bias), reshape(convert(mean, dtype), kept),
-          reshape(convert(inverse_std, dtype), kept)};
+  return {convert(results[0], input.dtype()), convert(results[1], dtype),
+          convert(results[2], dtype)};
 }
 
-Values layer_norm_backward(const Value& grad, const Value& input, at::IntArrayRef row,
+Values layer_norm_backward(const Value& given_grad, const Value& input, at::IntArrayRef row,
                            const Value& mean, const Value& inverse_std, const Value& weight,
                            const Value& bias, OutputMask wanted) {
-  const Norm norm = per_row(input, row);
-  const DType dtype = norm.parameter_dtype({weight, bias});
-  Values results = hooks::layer_norm_backward(grad, input, row, mean, inverse_std, weight);
-  if (results.empty()) return norm.backward(grad, mean, inverse_std, weight, true, dtype, wanted);
-  for (size_t i = 0; i < results.size(); ++i)
-    results[i] = wanted.at(i) ? convert(results[i], i == 0 ? input.dtype() : dtype) : Value();
-  return results;
+  const Rows rows(input, row);
+  const DType dtype = parameter_dtype(input, row, {weight, bias});
+  require(given_grad.shape() == input.shape(), kShapes);
+  Values results = hooks::layer_norm_backward(given_grad, input, row, mean, inverse_std, weight);
+  if (results.empty()) {
+    const Value grad = to_math(given_grad);
+    const Value z = rows.standardised(mean, inverse_std);
+    const Value g = rows.weighted(grad, weight);
+    const Value of_z = g - rows.spread(rows.average(g)) - z * rows.spread(rows.average(g * z));
+    results = {of_z * rows.spread(inverse_std), sum(grad * z, rows.outer), sum(grad, rows.outer)};
+  }
+  return wanted_of(std::move(results), wanted, input, dtype);
 }
 
 }  // namespace

@@ -65,6 +65,37 @@ def test_convolutions(rank, transposed):
     assert_differentiates(cases)
 
 
+def test_depthwise_convolutions():
+    chance, cases = random.Random(0), []
+    for _ in range(24):
+        rank, channels = chance.choice([1, 2, 2]), chance.choice([2, 7, 16, 43])
+        kernel, stride, dilation = (
+            [chance.choice(c) for _ in range(rank)] for c in ([1, 3, 4, 7], [1, 1, 2, 3], [1, 1, 2])
+        )
+        options = {"stride": stride, "dilation": dilation, "groups": channels}
+        options["padding"] = [chance.randrange(4) for _ in range(rank)]
+        function = getattr(F, f"conv{chance.choice(['', '', '_transpose'])}{rank}d")
+        image = randn(chance.choice([1, 3]), channels, *(chance.randrange(13, 24) for _ in kernel))
+        weight = randn(channels, 1, *kernel, seed=1) / 8
+        cases.append((with_options(function, **options), image, weight, randn(channels)))
+    assert_differentiates(cases)
+
+
+def test_convolutions_whose_taps_share_their_packing():
+    chance, cases = random.Random(0), []
+    for _ in range(12):
+        inputs, outputs = chance.choice([16, 21, 150]), chance.choice([1, 9, 140])
+        kernel, dilation, padding = (
+            [chance.choice(c) for _ in "yx"] for c in ([1, 2, 3], [1, 1, 3], [0, 1, 5])
+        )
+        image = randn(
+            chance.choice([1, 3]), inputs, chance.randrange(7, 12), chance.randrange(12, 30)
+        )
+        weight = randn(outputs, inputs, *kernel, seed=1) / 32
+        cases.append((with_options(F.conv2d, None, 1, padding, dilation), image, weight))
+    assert_differentiates(cases)
+
+
 def test_attention():
     chance, cases = random.Random(0), []
     for _ in range(16):
@@ -151,6 +182,32 @@ def test_group_norm():
     for x in (image, image.contiguous(memory_format=torch.channels_last)):
         cases.append((lambda x, w, b: F.group_norm(x, 4, w, b), x, randn(12), randn(12, seed=1)))
     assert_differentiates(cases)
+
+
+@pytest.mark.parametrize("name", ["batch", "frozen batch", "group"])
+def test_norms_of_channels(name):
+    def normalise(x, weight, bias):
+        if name == "group":
+            return F.group_norm(x, 3, weight, bias)
+        running = torch.full_like(weight, 4), torch.full_like(weight, 7)
+        y = F.batch_norm(x, *(each.detach() for each in running), weight, bias, name == "batch")
+        return torch.cat([y.flatten(), *running])
+
+    chance, cases = random.Random(0), []
+    for rank in [2, 3, 4, 5] * 3:
+        channels = chance.choice([3, 9, 24, 45])
+        space = [chance.randrange(2, {3: 300, 4: 20, 5: 7}[rank]) for _ in range(rank - 2)]
+        x = 3 * randn(chance.randrange(2, 4) if space else 131, channels, *space) + 5
+        if chance.random() < 0.5:
+            x = x.movedim(1, -1).contiguous().movedim(-1, 1)
+        cases.append((normalise, x, randn(channels), randn(channels, seed=1)))
+    assert_differentiates(cases)
+
+
+def test_a_channel_with_infinity_or_nan_spoils_no_other():
+    x = randn(2, 11, 150)
+    x[0, 1, 0], x[1, 4, 149], x[1, 10, 7] = torch.inf, -torch.inf, torch.nan
+    assert_as_eager(lambda device: F.batch_norm(x.to(device), None, None, training=True))
 
 
 def recurrent_case(kind, steps, batch, width, scale=1, **options):

@@ -40,6 +40,10 @@ inline constexpr const char* kConvolution = "lockstep.convolution";
 inline constexpr const char* kConvolutionInputGradient = "lockstep.convolution_input_gradient";
 //   output, input -> weight
 inline constexpr const char* kConvolutionWeightGradient = "lockstep.convolution_weight_gradient";
+// The same three where each channel has a filter of its own, and weights are [1, y, x, channel].
+inline constexpr const char* kDepthwise = "lockstep.depthwise";
+inline constexpr const char* kDepthwiseInputGradient = "lockstep.depthwise_input_gradient";
+inline constexpr const char* kDepthwiseWeightGradient = "lockstep.depthwise_weight_gradient";
 
 // Arrays are [batch, head, position, feature], with the middle two swapped if heads are inner. The
 // logs of the rows' totals are [batch, head, position]. A mask is [batch, head, query, key], in
@@ -60,6 +64,12 @@ inline constexpr const char* kAttentionBackward = "lockstep.attention_backward";
 inline constexpr const char* kLayerNorm = "lockstep.layer_norm";
 // grad, input, mean, inverse deviation, weight -> the gradients of input, weight and bias
 inline constexpr const char* kLayerNormBackward = "lockstep.layer_norm_backward";
+
+// The input is [sample, ..., channel], and a statistic is [channel] or [sample, channel].
+//   input -> mean, variance
+inline constexpr const char* kChannelMoments = "lockstep.channel_moments";
+//   grad, input, centre -> the sums of grad, and of its products with the input less the centre
+inline constexpr const char* kChannelGradientSums = "lockstep.channel_gradient_sums";
 
 // Both work along the last dim, and take this as their parameter. kSafe gives zeros for a row that
 // is -infinity throughout.

@@ -8,17 +8,30 @@ namespace {
 
 using graph::Unknown;
 
+// Of a weight's dims.
+bool is_depthwise(graph::IntSpan weight, const graph::Window& window) {
+  return window.groups > 1 && weight[0] == window.groups && weight[1] == 1;
+}
+
+bool has_kernel(DType dtype, graph::IntSpan weight, const graph::Window& window) {
+  return math_type(dtype) == DType::kF32 && weight.size() <= 4 &&
+         (window.groups == 1 || is_depthwise(weight, window));
+}
+
 Value convolve_by_kernel(Unknown unknown, const Value& first, const Value& second,
                          const graph::Window& window, graph::IntSpan dims) {
-  if (first.dtype() != DType::kF32 || first.rank() > 4 || window.groups > 1) return {};
+  const bool is_weight = unknown == Unknown::kWeight;
+  if (!has_kernel(first.dtype(), is_weight ? dims : second.dims(), window)) return {};
+  const bool is_dense = window.groups == 1;
   const auto planar = [](graph::IntSpan given) {
     return Ints{given[0], given[1], given.size() == 3 ? 1 : given[2], given.back()};
   };
-  const auto order = [](bool is_weight) {
-    return is_weight ? graph::range(0, 4) : channels_last_order(4);
+  const auto order = [&](bool of_weight) {
+    if (!of_weight) return channels_last_order(4);
+    return is_dense ? graph::range(0, 4) : Ints{1, 2, 3, 0};
   };
-  const auto operand = [&](const Value& x, bool is_weight) {
-    return transpose(reshape(x, planar(x.dims())), order(is_weight));
+  const auto operand = [&](const Value& x, bool of_weight) {
+    return transpose(reshape(x, planar(x.dims())), order(of_weight));
   };
   // A convolution in one dim runs along x.
   const auto y_of = [](const Ints& numbers, int64_t neutral) {
@@ -27,13 +40,15 @@ Value convolve_by_kernel(Unknown unknown, const Value& first, const Value& secon
   const kernels::ConvolutionParameters parameters{y_of(window.stride, 1),   window.stride.back(),
                                                   y_of(window.padding, 0),  window.padding.back(),
                                                   y_of(window.dilation, 1), window.dilation.back()};
-  constexpr std::array kKernels{kernels::kConvolution, kernels::kConvolutionInputGradient,
-                                kernels::kConvolutionWeightGradient};
-  const bool is_weight = unknown == Unknown::kWeight;
+  constexpr std::array kDepthwise{kernels::kDepthwise, kernels::kDepthwiseInputGradient,
+                                  kernels::kDepthwiseWeightGradient};
+  constexpr std::array kDense{kernels::kConvolution, kernels::kConvolutionInputGradient,
+                              kernels::kConvolutionWeightGradient};
   const graph::Shape shape(DType::kF32, graph::pick(planar(dims), order(is_weight)));
-  const Values results = graph::custom_call(kKernels.at(static_cast<size_t>(unknown)),
-                                            {operand(first, false), operand(second, !is_weight)},
-                                            {&shape, 1}, encoding::encode(parameters));
+  const Values results =
+      graph::custom_call((is_dense ? kDense : kDepthwise).at(static_cast<size_t>(unknown)),
+                         {operand(first, false), operand(second, !is_weight)}, {&shape, 1},
+                         encoding::encode(parameters));
   return reshape(transpose(results.front(), graph::inverse_permutation(order(is_weight))), dims);
 }
 
@@ -45,13 +60,13 @@ Layout image_layout(const Tensor& input, const Tensor& weight, const Tensor& out
                                                                          : Layout::kRowMajor;
 }
 
-bool needs_aten(const Tensor& input, const graph::Window& window) {
-  return input.scalar_type() == at::kDouble || input.dim() > 4 || window.groups > 1;
+bool needs_aten(const Tensor& weight, const graph::Window& window) {
+  return !has_kernel(tensor::dtype_of(weight), weight.sizes(), window);
 }
 
 bool convolution(Arguments arguments, Outputs& out, const graph::Window& window) {
   const Tensor& input = arguments[0].toTensor();
-  if (!needs_aten(input, window)) return false;
+  if (!needs_aten(arguments[1].toTensor(), window)) return false;
   call_aten({"aten::convolution", ""}, arguments, out,
             {.images = image_layout(input, arguments[1].toTensor(), out[0]), .weight_argument = 1});
   return true;
@@ -59,7 +74,7 @@ bool convolution(Arguments arguments, Outputs& out, const graph::Window& window)
 
 bool convolution_backward(Arguments arguments, Outputs& out, const graph::Window& window) {
   const Tensor& input = arguments[1].toTensor();
-  if (!needs_aten(input, window)) return false;
+  if (!needs_aten(arguments[2].toTensor(), window)) return false;
   const Layout images = image_layout(input, arguments[2].toTensor(), arguments[0].toTensor());
   call_aten({"aten::convolution_backward", ""}, arguments, out,
             {.images = images, .weight_argument = 2, .weight_output = 1});

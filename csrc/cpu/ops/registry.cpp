@@ -19,7 +19,7 @@ std::unique_ptr<runtime::Platform> make_platform(std::shared_ptr<const pjrt::Cli
   // cpu/xla/splitting.cpp cannot split the calls of these.
   if (settings.partitions) return platform;
   for (const auto specialise :
-       {specialise_collectives, specialise_optimizers, specialise_recurrence})
+       {specialise_channels, specialise_collectives, specialise_optimizers, specialise_recurrence})
     specialise(*platform);
   return platform;
 }

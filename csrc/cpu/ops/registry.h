@@ -19,6 +19,7 @@ inline bool suits_kernels(const Value& x) {
 }
 
 void specialise_attention(KernelPlatform& platform);
+void specialise_channels(KernelPlatform& platform);
 void specialise_collectives(KernelPlatform& platform);
 void specialise_convolution(KernelPlatform& platform);
 void specialise_optimizers(KernelPlatform& platform);

@@ -76,8 +76,11 @@ std::optional<Factors> factors_of_kernel(const Node& node) {
   if (target == kAttentionBackward) return of_attention(node, 7);
   if (target == kLayerNorm) return of_layer_norm(node, 1, {1, 2, 3});
   if (target == kLayerNormBackward) return of_layer_norm(node, 4, {4, 6, 7});
-  if (target == kConvolution || target == kConvolutionInputGradient) return of_convolution(node, 1);
-  if (target == kConvolutionWeightGradient) return of_convolution(node, 2);
+  if (target == kConvolution || target == kConvolutionInputGradient || target == kDepthwise ||
+      target == kDepthwiseInputGradient)
+    return of_convolution(node, 1);
+  if (target == kConvolutionWeightGradient || target == kDepthwiseWeightGradient)
+    return of_convolution(node, 2);
   if (target != kSoftmax && target != kSoftmaxBackward) return std::nullopt;
   return factors_by(
       node, [](size_t /*place*/, const Ints& dims) { return leading(dims, std::ssize(dims) - 1); });

@@ -1,120 +1,35 @@
 // Convolution as matrix products whose left rows are read from the images where they lie. Taps
 // that fall on the padding are skipped, and weights are never kept in another layout.
 
-#include <map>
+#include <ranges>
 
-#include "cpu/kernels/simd/entries.h"
 #include "cpu/kernels/simd/matmul.h"
+#include "cpu/kernels/simd/sum.h"
+#include "cpu/kernels/simd/windows.h"
 
 namespace lockstep::cpu::kernels::LOCKSTEP_ISA {
 namespace {
 
-// One spatial dim.
-struct Axis {
-  // The input position under a tap of an output position, or -1.
-  int64_t input_at(int64_t position, int64_t tap) const {
-    const int64_t found = (position * stride) - padding + (tap * dilation);
-    return found >= 0 && found < input ? found : -1;
-  }
-
-  int64_t output_at(int64_t position, int64_t tap) const {
-    const int64_t shifted = position + padding - (tap * dilation);
-    return shifted >= 0 && shifted % stride == 0 && shifted / stride < output ? shifted / stride
-                                                                              : -1;
-  }
-
-  int64_t input, output, taps, stride, padding, dilation;
-};
-
-struct Geometry {
-  Geometry(const FloatCall& call, const Array& input, const Array& weight, const Array& output)
-      : batch(input.dims[0]), inputs(input.dims[3]), outputs(output.dims[3]) {
-    const auto given = encoding::decode<ConvolutionParameters>(call.parameters);
-    y = {input.dims[1],  output.dims[1],  weight.dims[2],
-         given.stride_y, given.padding_y, given.dilation_y};
-    x = {input.dims[2],  output.dims[2],  weight.dims[3],
-         given.stride_x, given.padding_x, given.dilation_x};
-    taps = y.taps * x.taps;
-    tasks = call.task_count(output.size() * inputs * taps / kTermsPerElement);
-  }
-
-  int64_t batch, inputs, outputs, taps, tasks;
-  Axis y, x;
-};
-
-// Taps, each with its source relative to that of the first.
-using Pattern = std::vector<std::pair<int64_t, int64_t>>;
-
-// A pixel to compute, and the one under its first tap.
-struct Pixel {
-  int64_t target;
-  int64_t source;
-};
-
-std::map<Pattern, std::vector<Pixel>> sort_by_pattern(const Axis& axis, bool forward) {
-  std::map<Pattern, std::vector<Pixel>> groups;
-  for (int64_t target = 0; target < (forward ? axis.output : axis.input); ++target) {
-    Pattern pattern;
-    int64_t first = 0;
-    for (int64_t tap = 0; tap < axis.taps; ++tap) {
-      const int64_t source = forward ? axis.input_at(target, tap) : axis.output_at(target, tap);
-      if (source < 0) continue;
-      if (pattern.empty()) first = source;
-      pattern.emplace_back(tap, source - first);
-    }
-    groups[pattern].push_back({target, first});
-  }
-  return groups;
+int64_t task_count(const FloatCall& call, const Geometry& shape) {
+  return call.task_count(shape.batch * shape.y.output * shape.x.output * shape.outputs *
+                         shape.inputs * shape.taps / kTermsPerElement);
 }
 
-// Pixels that have the same taps can share a tile.
-struct Region {
-  Pattern pattern;
-  std::vector<Pixel> pixels;
-};
-
-std::vector<Region> find_regions(const Geometry& shape, bool forward) {
-  const auto ends = [&](const Axis& axis) {
-    return forward ? Pixel{axis.output, axis.input} : Pixel{axis.input, axis.output};
-  };
-  const Pixel height = ends(shape.y);
-  const Pixel width = ends(shape.x);
-  const auto columns = sort_by_pattern(shape.x, forward);
-  std::vector<Region> regions;
-  for (const auto& [down, ys] : sort_by_pattern(shape.y, forward)) {
-    for (const auto& [across, xs] : columns) {
-      Region& region = regions.emplace_back();
-      for (const auto& [tap_y, dy] : down) {
-        for (const auto& [tap_x, dx] : across)
-          region.pattern.emplace_back((tap_y * shape.x.taps) + tap_x, (dy * width.source) + dx);
-      }
-      region.pixels.reserve(shape.batch * ys.size() * xs.size());
-      for (int64_t image = 0; image < shape.batch; ++image) {
-        for (const Pixel& y : ys) {
-          for (const Pixel& x : xs) {
-            region.pixels.push_back(
-                {(((image * height.target) + y.target) * width.target) + x.target,
-                 (((image * height.source) + y.source) * width.source) + x.source});
-          }
-        }
-      }
-    }
+// Joins `run` to the last one if it follows on. `step` is from one term of a left row to the next.
+void append(std::vector<Run>& runs, const Run& run, int64_t step) {
+  if (!runs.empty() && runs.back().left + (runs.back().length * step) == run.left &&
+      runs.back().right + runs.back().length == run.right) {
+    runs.back().length += run.length;
+  } else {
+    runs.push_back(run);
   }
-  return regions;
 }
 
 // The panels hold `count` of the source's `channels` for each tap in turn.
 std::vector<Run> runs_of(const Pattern& pattern, int64_t channels, int64_t count) {
   std::vector<Run> runs;
-  for (const auto& [tap, offset] : pattern) {
-    const Run run{offset * channels, tap * count, count};
-    if (!runs.empty() && runs.back().left + runs.back().length == run.left &&
-        runs.back().right + runs.back().length == run.right) {
-      runs.back().length += count;
-    } else {
-      runs.push_back(run);
-    }
-  }
+  for (const auto& [tap, offset] : pattern)
+    append(runs, {offset * channels, tap * count, count}, 1);
   return runs;
 }
 
@@ -150,12 +65,13 @@ void slide(const FloatCall& call, const Geometry& shape, bool forward) {
   const int64_t width = even_block(targets, shape.taps == 1 ? 256 : 128, kPanelWidth);
   const int64_t depth = even_block(sources, parts(kPanelsSize, width * shape.taps));
   const int64_t across = parts(targets, width);
-  const int64_t down = parts(shape.tasks, across);
+  const int64_t tasks = task_count(call, shape);
+  const int64_t down = parts(tasks, across);
   const std::vector<Region> regions = find_regions(shape, forward);
   const auto [source, weight] = call.inputs<2>();
   const auto [target] = call.outputs<1>();
 
-  call.for_each(across * down, shape.tasks > 1, [&](int64_t task) {
+  call.for_each(across * down, tasks > 1, [&](int64_t task) {
     const int64_t column = task % across * width;
     const int64_t share = task / across;
     for (int64_t channel = 0; channel < sources; channel += depth) {
@@ -184,64 +100,134 @@ void slide(const FloatCall& call, const Geometry& shape, bool forward) {
 
 constexpr int64_t kPixelBlock = 256;
 
-// For each tap, the output pixels of one image at which it lies on the input.
-std::vector<std::vector<Pixel>> pixels_by_tap(const Geometry& shape) {
-  std::vector<std::vector<Pixel>> lists(shape.taps);
+// A block of the weight's gradient, with a matrix of sums for each tap. Pixels are numbered through
+// the whole batch.
+struct WeightBlock {
+  float* of_tap(int64_t tap) const { return sums + (tap * rows * columns); }
+
+  const float* grad;
+  const float* input;
+  int64_t rows;
+  int64_t columns;
+  float* sums;
+};
+
+// Each tap's runs, from strips of the output pixels [first, end) to the input pixels under it. The
+// stride along x is 1.
+void find_runs(const Geometry& shape, int64_t first, int64_t end,
+               std::span<std::vector<Run>> runs) {
   for (int64_t tap = 0; tap < shape.taps; ++tap) {
-    for (int64_t y = 0; y < shape.y.output; ++y) {
-      const int64_t from_y = shape.y.input_at(y, tap / shape.x.taps);
-      for (int64_t x = 0; from_y >= 0 && x < shape.x.output; ++x) {
-        const int64_t from_x = shape.x.input_at(x, tap % shape.x.taps);
-        if (from_x >= 0)
-          lists[tap].push_back({(y * shape.x.output) + x, (from_y * shape.x.input) + from_x});
-      }
+    runs[tap].clear();
+    const int64_t shift = (tap % shape.x.taps * shape.x.dilation) - shape.x.padding;
+    for (int64_t line = first / shape.x.output; line * shape.x.output < end; ++line) {
+      const int64_t y = shape.y.input_at(line % shape.y.output, tap / shape.x.taps);
+      const int64_t start = line * shape.x.output;
+      const int64_t begin = std::max({first - start, -shift, int64_t{0}});
+      const int64_t stop = std::min({end - start, shape.x.input - shift, shape.x.output});
+      if (y < 0 || begin >= stop) continue;
+      const int64_t source =
+          (((line / shape.y.output * shape.y.input) + y) * shape.x.input) + shift;
+      append(runs[tap], {(start + begin - first) * kTileRows, source + begin, stop - begin},
+             kTileRows);
     }
   }
-  return lists;
+}
+
+// Where the taps lie close and move by single pixels, all can share one packing of both operands.
+bool taps_share_packing(const Geometry& shape) {
+  constexpr int64_t kShortestLine = 6;
+  return shape.x.stride == 1 && shape.y.stride == 1 &&
+         (shape.x.output >= kShortestLine || shape.x.taps == 1) &&
+         shape.x.input * (shape.y.taps - 1) * shape.y.dilation <= 4 * kPixelBlock;
+}
+
+void sum_taps_together(const Geometry& shape, const WeightBlock& block) {
+  const int64_t pixels = shape.batch * shape.y.output * shape.x.output;
+  std::vector<std::vector<Run>> runs(shape.taps);
+  for (int64_t first = 0; first < pixels; first += kPixelBlock) {
+    const int64_t depth = std::min(kPixelBlock, pixels - first);
+    find_runs(shape, first, first + depth, runs);
+    int64_t lowest = shape.batch * shape.y.input * shape.x.input;
+    int64_t end = 0;
+    for (const Run& run : runs | std::views::join) {
+      lowest = std::min(lowest, run.right);
+      end = std::max(end, run.right + run.length);
+    }
+    for (Run& run : runs | std::views::join) run.right -= lowest;
+    const Strips strips(block.rows, depth);
+    const Panels panels(std::max<int64_t>(end - lowest, 0), block.columns);
+    for (int64_t k = 0; k < depth; ++k)
+      strips.put_column(k, block.grad + ((first + k) * shape.outputs));
+    for (int64_t k = lowest; k < end; ++k)
+      panels.put_row(k - lowest, block.input + (k * shape.inputs));
+    for (int64_t tap = 0; tap < shape.taps; ++tap)
+      strips.multiply(runs[tap], panels, block.of_tap(tap), block.columns, first > 0);
+  }
+}
+
+// The output pixels of one image at which a tap lies on the input.
+std::vector<Pixel> pixels_of_tap(const Geometry& shape, int64_t tap) {
+  std::vector<Pixel> list;
+  for (int64_t y = 0; y < shape.y.output; ++y) {
+    const int64_t from_y = shape.y.input_at(y, tap / shape.x.taps);
+    for (int64_t x = 0; from_y >= 0 && x < shape.x.output; ++x) {
+      const int64_t from_x = shape.x.input_at(x, tap % shape.x.taps);
+      if (from_x >= 0)
+        list.push_back({(y * shape.x.output) + x, (from_y * shape.x.input) + from_x});
+    }
+  }
+  return list;
+}
+
+void sum_taps_apart(const Geometry& shape, const WeightBlock& block) {
+  std::vector<std::vector<Pixel>> lists(shape.taps);
+  for (int64_t tap = 0; tap < shape.taps; ++tap) lists[tap] = pixels_of_tap(shape, tap);
+  const Pixel area{shape.y.output * shape.x.output, shape.y.input * shape.x.input};
+  for (int64_t first = 0; first < shape.batch * area.target; first += kPixelBlock) {
+    for (int64_t tap = 0; tap < shape.taps; ++tap) {
+      const std::vector<Pixel>& list = lists[tap];
+      const int64_t size = std::ssize(list);
+      const int64_t depth = std::min(kPixelBlock, (shape.batch * size) - first);
+      if (size == 0 && first == 0) std::fill_n(block.of_tap(tap), block.rows * block.columns, 0);
+      if (depth <= 0) continue;
+      const Strips strips(block.rows, depth);
+      const Panels panels(depth, block.columns);
+      for (int64_t k = 0, image = first / size, place = first % size; k < depth; ++k) {
+        const Pixel& pixel = list[place];
+        strips.put_column(k, block.grad + (((image * area.target) + pixel.target) * shape.outputs));
+        panels.put_row(k, block.input + (((image * area.source) + pixel.source) * shape.inputs));
+        if (++place == size) place = 0, ++image;
+      }
+      strips.multiply(panels, block.of_tap(tap), block.columns, first > 0);
+    }
+  }
 }
 
 void weight_gradient_by_tap(const FloatCall& call, const Geometry& shape) {
-  const auto lists = pixels_by_tap(shape);
-  const Pixel area{shape.y.output * shape.x.output, shape.y.input * shape.x.input};
+  const int64_t tasks = task_count(call, shape);
   const int64_t width = even_block(shape.inputs, shape.taps == 1 ? 256 : 128, kPanelWidth);
   const int64_t across = parts(shape.inputs, width);
   const int64_t most =
-      std::min(22 * kTileRows, parts(shape.outputs, parts(parts(shape.tasks, 2), across)));
+      std::min(22 * kTileRows, parts(shape.outputs, parts(parts(tasks, 2), across)));
   const int64_t height = even_block(shape.outputs, most, kTileRows);
-  const auto [grad, input] = call.inputs<2>();
 
-  call.for_each(parts(shape.outputs, height) * across, shape.tasks > 1, [&](int64_t task) {
+  call.for_each(parts(shape.outputs, height) * across, tasks > 1, [&](int64_t task) {
     const int64_t row = task / across * height;
     const int64_t column = task % across * width;
     const int64_t rows = std::min(height, shape.outputs - row);
     const int64_t columns = std::min(width, shape.inputs - column);
     thread_local Scratch scratch;
-    float* const sums = scratch.take(shape.taps * rows * columns);
-    for (int64_t first = 0; first < shape.batch * area.target; first += kPixelBlock) {
-      for (int64_t tap = 0; tap < shape.taps; ++tap) {
-        const std::vector<Pixel>& list = lists[tap];
-        const int64_t size = std::ssize(list);
-        float* const of_tap = sums + (tap * rows * columns);
-        const int64_t depth = std::min(kPixelBlock, (shape.batch * size) - first);
-        if (size == 0 && first == 0) std::fill_n(of_tap, rows * columns, 0);
-        if (depth <= 0) continue;
-        const Strips strips(rows, depth);
-        const Panels panels(depth, columns);
-        for (int64_t k = 0, image = first / size, place = first % size; k < depth; ++k) {
-          const Pixel& pixel = list[place];
-          strips.put_column(k,
-                            grad + (((image * area.target) + pixel.target) * shape.outputs) + row);
-          panels.put_row(k,
-                         input + (((image * area.source) + pixel.source) * shape.inputs) + column);
-          if (++place == size) place = 0, ++image;
-        }
-        strips.multiply(panels, of_tap, columns, first > 0);
-      }
-    }
+    const WeightBlock block{call.in(0) + row, call.in(1) + column, rows, columns,
+                            scratch.take(shape.taps * rows * columns)};
+    (taps_share_packing(shape) ? sum_taps_together : sum_taps_apart)(shape, block);
     for (int64_t i = 0; i < rows; ++i) {
       float* const out = call.out(0) + ((((row + i) * shape.inputs) + column) * shape.taps);
-      transpose(sums + (i * columns), rows * columns, shape.taps, columns,
-                [&](int64_t channel) { return out + (channel * shape.taps); });
+      if (shape.taps == 1) {
+        std::copy_n(block.sums + (i * columns), columns, out);
+      } else {
+        transpose(block.sums + (i * columns), rows * columns, shape.taps, columns,
+                  [&](int64_t channel) { return out + (channel * shape.taps); });
+      }
     }
   });
 }
@@ -252,11 +238,12 @@ void weight_gradient_by_patch(const FloatCall& call, const Geometry& shape) {
   const int64_t size = shape.outputs * length;
   const int64_t pixels = shape.batch * shape.y.output * shape.x.output;
   const int64_t blocks = parts(pixels, kPixelBlock);
-  const int64_t tasks = std::min(shape.tasks, blocks);
+  // Their number decides the order of the sums, and so must not depend on the threads.
+  const int64_t tasks = std::min<int64_t>(parts(blocks, 8), 16);
   const auto [grad, input] = call.inputs<2>();
   std::vector<float> sums(tasks * size);
 
-  call.for_each(tasks, tasks > 1, [&](int64_t task) {
+  call.for_each(tasks, task_count(call, shape) > 1, [&](int64_t task) {
     thread_local Scratch scratch;
     float* const patches = scratch.take(kPixelBlock * length);
     for (int64_t block = blocks * task / tasks; block < blocks * (task + 1) / tasks; ++block) {
@@ -282,22 +269,21 @@ void weight_gradient_by_patch(const FloatCall& call, const Geometry& shape) {
                {shape.outputs, depth, length}, sums.data() + (task * size), length, true);
     }
   });
-  for (int64_t i = size; i < tasks * size; ++i) sums[i % size] += sums[i];
-  std::copy_n(sums.data(), size, call.out(0));
+  add_up(sums, {call.out(0), static_cast<size_t>(size)});
 }
 
 }  // namespace
 
 void convolution(const FloatCall& call) {
-  slide(call, {call, call.operands[0], call.operands[1], call.results[0]}, true);
+  slide(call, {call, call.operands[0], call.operands[1].dims.last(2), call.results[0]}, true);
 }
 
 void convolution_input_gradient(const FloatCall& call) {
-  slide(call, {call, call.results[0], call.operands[1], call.operands[0]}, false);
+  slide(call, {call, call.results[0], call.operands[1].dims.last(2), call.operands[0]}, false);
 }
 
 void convolution_weight_gradient(const FloatCall& call) {
-  const Geometry shape(call, call.operands[1], call.results[0], call.operands[0]);
+  const Geometry shape(call, call.operands[1], call.results[0].dims.last(2), call.operands[0]);
   (shape.inputs < 16 ? weight_gradient_by_patch : weight_gradient_by_tap)(call, shape);
 }
 

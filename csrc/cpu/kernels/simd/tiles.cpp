@@ -32,19 +32,18 @@ void multiply_tile(const Rows& rows, std::span<const Run> runs, const float* pan
       }
     }
   }
-  alignas(Vector) float spare[kRows][kVectors * kLanes];
-  const bool is_whole = width == kVectors * kLanes;
+  const auto finish = [&](int64_t i, auto part) __attribute__((always_inline)) {
 #pragma GCC unroll 8
-  for (int64_t row = 0; row < kRows; ++row) {
-    float* out = is_whole ? rows.out[row] + column : spare[row];
+    for (int64_t row = 0; row < kRows; ++row)
+      part.put(rows.out[row], accumulate ? sums[row][i] + part.get(rows.out[row]) : sums[row][i]);
+  };
 #pragma GCC unroll 4
-    for (int64_t i = 0; i < kVectors; ++i, out += kLanes)
-      store(out, accumulate && is_whole ? sums[row][i] + load(out) : sums[row][i]);
-  }
-  for (int64_t row = 0; !is_whole && row < kRows; ++row) {
-    float* out = rows.out[row] + column;
-    for (int64_t i = 0; i < width; ++i)
-      out[i] = accumulate ? out[i] + spare[row][i] : spare[row][i];
+  for (int64_t i = 0; i < kVectors - 1; ++i) finish(i, Whole{column + (i * kLanes)});
+  constexpr int64_t kBeforeLast = (kVectors - 1) * kLanes;
+  if (width == kVectors * kLanes) {
+    finish(kVectors - 1, Whole{column + kBeforeLast});
+  } else {
+    finish(kVectors - 1, Tail{column + kBeforeLast, width - kBeforeLast});
   }
 }
 
@@ -68,20 +67,24 @@ void multiply(const Rows& rows, std::span<const Run> runs, const Panels& panels,
   }
 }
 
-Strips::Strips(int64_t rows, int64_t depth) : rows_(rows), depth_(depth) {
+// An odd number of lines keeps the tiles from sharing sets of the cache.
+Strips::Strips(int64_t rows, int64_t depth)
+    : rows_(rows),
+      depth_(depth),
+      tile_size_((parts((depth * kTileRows) + kMoved, kLine) | 1) * kLine) {
   thread_local Scratch scratch;
-  data_ = scratch.take(depth * round_up(rows, kTileRows));
+  data_ = scratch.take(tile_size_ * parts(rows, kTileRows));
 }
 
-void Strips::multiply(const Panels& panels, float* out, int64_t out_stride, bool accumulate) const {
-  const Run all{0, 0, depth_};
+void Strips::multiply(std::span<const Run> runs, const Panels& panels, float* out,
+                      int64_t out_stride, bool accumulate) const {
   for (int64_t first = 0; first < rows_; first += kTileRows) {
     Rows rows{.count = std::min(kTileRows, rows_ - first), .step = kTileRows};
     for (int64_t i = 0; i < rows.count; ++i) {
-      rows.left[i] = data_ + (first * depth_) + i;
+      rows.left[i] = data_ + (first / kTileRows * tile_size_) + i;
       rows.out[i] = out + ((first + i) * out_stride);
     }
-    LOCKSTEP_ISA::multiply(rows, {&all, 1}, panels, accumulate);
+    LOCKSTEP_ISA::multiply(rows, runs, panels, accumulate);
   }
 }
 

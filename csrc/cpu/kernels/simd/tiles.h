@@ -14,6 +14,8 @@ namespace lockstep::cpu::kernels::LOCKSTEP_ISA {
 inline constexpr int64_t kTileRows = 6;
 inline constexpr int64_t kTileVectors = kLanes == 16 ? 4 : 2;
 inline constexpr int64_t kPanelWidth = kTileVectors * kLanes;
+// How many floats a line of the cache holds.
+inline constexpr int64_t kLine = 16;
 
 constexpr int64_t parts(int64_t total, int64_t part) { return (total + part - 1) / part; }
 constexpr int64_t round_up(int64_t total, int64_t unit) { return parts(total, unit) * unit; }
@@ -27,14 +29,14 @@ constexpr int64_t even_block(int64_t total, int64_t most, int64_t unit = 1) {
 class Scratch {
  public:
   float* take(int64_t count) {
-    const auto lines = static_cast<size_t>(parts(count, std::ssize(Line().numbers)));
+    const auto lines = static_cast<size_t>(parts(count, kLine));
     if (lines > lines_.size()) lines_.resize(lines);
     return reinterpret_cast<float*>(lines_.data());
   }
 
  private:
   struct alignas(64) Line {
-    std::array<float, 16> numbers;
+    std::array<float, kLine> numbers;
   };
 
   std::vector<Line> lines_;
@@ -119,7 +121,8 @@ class Panels {
       for (int64_t lane = 0; lane < kPanelWidth; lane += kLanes)
         store(at(row, column) + lane, load(from + column + lane));
     }
-    if (column < columns_) std::copy(from + column, from + columns_, at(row, column));
+    along(columns_ - column,
+          [&](auto part) { store(at(row, column) + part.offset, part.get(from + column)); });
   }
 
   // For an operand whose columns are contiguous. Element i of a column goes to `row_of(i)`.
@@ -161,19 +164,30 @@ class Strips {
  public:
   Strips(int64_t rows, int64_t depth);
 
+  // In order of `column`, since each spills into the next.
   void put_column(int64_t column, const float* from) const {
     float* to = data_ + (column * kTileRows);
     int64_t row = 0;
-    for (; row + kTileRows <= rows_; row += kTileRows)
-      std::memcpy(to + (row * depth_), from + row, kTileRows * sizeof(float));
-    for (int64_t rest = row; rest < rows_; ++rest) to[(row * depth_) + rest - row] = from[rest];
+    for (; row + kMoved <= rows_; row += kTileRows, to += tile_size_)
+      std::memcpy(to, from + row, kMoved * sizeof(float));
+    for (; row + kTileRows <= rows_; row += kTileRows, to += tile_size_)
+      std::memcpy(to, from + row, kTileRows * sizeof(float));
+    for (int64_t i = 0; i < kTileRows - 1 && row + i < rows_; ++i) to[i] = from[row + i];
   }
 
-  void multiply(const Panels& panels, float* out, int64_t out_stride, bool accumulate) const;
+  // A run's `left` counts kTileRows for each column.
+  void multiply(std::span<const Run> runs, const Panels& panels, float* out, int64_t out_stride,
+                bool accumulate) const;
+  void multiply(const Panels& panels, float* out, int64_t out_stride, bool accumulate) const {
+    multiply(std::array{Run{0, 0, depth_}}, panels, out, out_stride, accumulate);
+  }
 
  private:
+  static constexpr int64_t kMoved = 8;
+
   int64_t rows_;
   int64_t depth_;
+  int64_t tile_size_;
   float* data_;
 };
 

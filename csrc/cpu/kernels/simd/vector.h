@@ -2,6 +2,8 @@
 // LOCKSTEP_ISA, with vectors of LOCKSTEP_LANES.
 #pragma once
 
+#include <immintrin.h>
+
 #include <algorithm>
 #include <bit>
 #include <cstdint>
@@ -48,6 +50,20 @@ struct Whole {
 
 // The end of a row, which fills only `count` lanes.
 struct Tail {
+  IntVector is_filled() const {
+    return [&]<int32_t... I>(std::integer_sequence<int32_t, I...>) {
+      return IntVector{I...} < static_cast<int32_t>(count);
+    }(std::make_integer_sequence<int32_t, kLanes>());
+  }
+#if LOCKSTEP_LANES == 16
+  __mmask16 mask() const { return (1U << count) - 1; }
+  Vector get(const float* row) const { return _mm512_maskz_loadu_ps(mask(), row + offset); }
+  void put(float* row, Vector vector) const { _mm512_mask_storeu_ps(row + offset, mask(), vector); }
+#elif LOCKSTEP_LANES == 8
+  auto mask() const { return std::bit_cast<__m256i>(is_filled()); }
+  Vector get(const float* row) const { return _mm256_maskload_ps(row + offset, mask()); }
+  void put(float* row, Vector vector) const { _mm256_maskstore_ps(row + offset, mask(), vector); }
+#else
   Vector get(const float* row) const {
     Vector vector{};
     std::memcpy(&vector, row + offset, count * sizeof(float));
@@ -56,10 +72,8 @@ struct Tail {
   void put(float* row, Vector vector) const {
     std::memcpy(row + offset, &vector, count * sizeof(float));
   }
-  Vector padded(Vector vector, float fill) const {
-    for (int64_t lane = count; lane < kLanes; ++lane) vector[lane] = fill;
-    return vector;
-  }
+#endif
+  Vector padded(Vector vector, float fill) const { return is_filled() ? vector : splat(fill); }
 
   int64_t offset;
   int64_t count;

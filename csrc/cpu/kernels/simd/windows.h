@@ -1,0 +1,53 @@
+// Which pixels the taps of a convolution join.
+#pragma once
+
+#include <vector>
+
+#include "cpu/kernels/simd/entries.h"
+
+namespace lockstep::cpu::kernels::LOCKSTEP_ISA {
+
+// One spatial dim.
+struct Axis {
+  // The input position under a tap of an output position, or -1.
+  int64_t input_at(int64_t position, int64_t tap) const {
+    const int64_t found = (position * stride) - padding + (tap * dilation);
+    return found >= 0 && found < input ? found : -1;
+  }
+
+  int64_t output_at(int64_t position, int64_t tap) const {
+    const int64_t shifted = position + padding - (tap * dilation);
+    return shifted >= 0 && shifted % stride == 0 && shifted / stride < output ? shifted / stride
+                                                                              : -1;
+  }
+
+  int64_t input, output, taps, stride, padding, dilation;
+};
+
+struct Geometry {
+  // `window` has the weight's two spatial dims.
+  Geometry(const FloatCall& call, const Array& input, graph::IntSpan window, const Array& output);
+
+  int64_t batch, inputs, outputs, taps;
+  Axis y, x;
+};
+
+// Taps, each with its source relative to that of the first.
+using Pattern = std::vector<std::pair<int64_t, int64_t>>;
+
+// A pixel to compute, and the one under its first tap.
+struct Pixel {
+  int64_t target;
+  int64_t source;
+};
+
+// Pixels that have the same taps can share a tile.
+struct Region {
+  Pattern pattern;
+  std::vector<Pixel> pixels;
+};
+
+// Forward the targets are outputs, and otherwise inputs.
+std::vector<Region> find_regions(const Geometry& shape, bool forward);
+
+}  // namespace lockstep::cpu::kernels::LOCKSTEP_ISA
