@@ -25,7 +25,8 @@ STEPS = {"mlp": 10 * TURNS, "gpt": TURNS, "resnet": TURNS, "moco": TURNS}
 TWO_CORES = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "PJRT_NPROC"), "2")
 COMPILED = {"LOCKSTEP_COMPILE": "always"}
 LIBRARY_JOBS = (
-    "llama", "llama-bf16", "llama-long", "bert", "mobilenet", "llama-ragged", "llama-generate",
+    "llama", "llama-bf16", "llama-long", "bert", "mobilenet", "unet", "llama-ragged",
+    "llama-generate",
 )  # fmt: skip
 # What Lockstep asks of malloc.
 KEPT_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}

@@ -116,7 +116,8 @@ void specialise_attention(runtime::Platform& platform) {
   });
   platform.specialise(
       hooks::attention_backward, [](const Heads& heads, const AttentionGradient& given) {
-        return suits_cudnn(heads) ? cudnn_attention_backward(heads, given) : Values();
+        return !given.is_for_mask && suits_cudnn(heads) ? cudnn_attention_backward(heads, given)
+                                                        : Values();
       });
 }
 

@@ -2,7 +2,7 @@
 //
 // Where eager would use its fused CPU op, so do we, since that op has a gradient formula and saves
 // only a vector for each row. Dropout, shared heads and the rest take the op that eager has for
-// them on a GPU, unless the platform's kernel suits PyTorch's decomposition better.
+// them on a GPU.
 
 #include "ops/attention.h"
 
@@ -93,14 +93,8 @@ Tensor general_attention(Operands given, double dropout, bool causal, optional<d
   for (Tensor* each : {&given.query, &given.key, &given.value}) {
     if (!is_plain(*each) || each->dim() != rank) return {};
   }
-  // Without loops, only the platform's kernel is better than the decomposition.
-  const bool suits_hook = rank == 4 && given.share_heads() && dropout == 0 &&
-                          given.query.scalar_type() != at::kDouble &&
-                          given.key.sizes() == given.value.sizes() &&
-                          !(given.mask.defined() && given.mask.requires_grad());
   if ((given.mask.defined() && (causal || !is_plain(given.mask) || given.mask.dim() > rank)) ||
-      dropout < 0 || dropout > 1 || (avoids_loops() && !suits_hook) ||
-      !at::globalContext().userEnabledMemEfficientSDP()) {
+      dropout < 0 || dropout > 1 || !at::globalContext().userEnabledMemEfficientSDP()) {
     return {};
   }
   if (rank == 3) {
@@ -156,11 +150,8 @@ Values backward(Outputs& out, const Operands& given, const Heads& heads,
   size_t index = 0;
   for (const Tensor* input : {&given.query, &given.key, &given.value})
     out.declare_like(index++, *input, at::MemoryFormat::Preserve);
-  if (gradient.is_for_mask) {
-    out.declare_like(index, given.mask, at::MemoryFormat::Contiguous);
-  } else if (Values results = hooks::attention_backward(heads, gradient); !results.empty()) {
-    return results;
-  }
+  if (gradient.is_for_mask) out.declare_like(index, given.mask, at::MemoryFormat::Contiguous);
+  if (Values results = hooks::attention_backward(heads, gradient); !results.empty()) return results;
   return attend_backward(heads, gradient, avoids_loops());
 }
 

@@ -33,6 +33,9 @@ struct AttentionGradient {
 graph::Values attend_backward(const Heads& heads, const AttentionGradient& given,
                               bool is_whole = false);
 
+// Sums gradients of scores over the dims along which the mask is broadcast, and keeps the rank.
+graph::Value summed_for_mask(const Heads& heads, const graph::Value& slopes);
+
 // What dropout multiplies each weight by.
 graph::Value dropout_factors(const Heads& heads);
 

@@ -165,12 +165,7 @@ class Blocks {
   }
 
   Value with_mask_gradient(const Value& done, const Value& index, const Value& slopes) const {
-    Ints repeated;
-    Ints dims = slopes.dims();
-    for (int64_t dim = 0; dim < slopes.rank(); ++dim) {
-      if (heads_.mask.dim(dim) == 1) dims[repeated.emplace_back(dim)] = 1;
-    }
-    const Value block = reshape(sum(slopes, repeated), dims);
+    const Value block = summed_for_mask(heads_, slopes);
     return heads_.mask.dim(kRows) == 1 ? done + block : with_block(done, kRows, index, block);
   }
 
@@ -187,6 +182,15 @@ Values attend(const Heads& heads, bool is_whole) { return Blocks(heads, is_whole
 
 Values attend_backward(const Heads& heads, const AttentionGradient& given, bool is_whole) {
   return Blocks(heads, is_whole).backward(given);
+}
+
+Value summed_for_mask(const Heads& heads, const Value& slopes) {
+  Ints repeated;
+  Ints dims = slopes.dims();
+  for (int64_t dim = 0; dim < slopes.rank(); ++dim) {
+    if (heads.mask.dim(dim) == 1) dims[repeated.emplace_back(dim)] = 1;
+  }
+  return reshape(sum(slopes, repeated), dims);
 }
 
 Value dropout_factors(const Heads& heads) {

@@ -39,7 +39,7 @@ inline constexpr Hook<Values(const Channels&, V grad, V centre)> channel_gradien
 
 // Returns the output, and the log of each row's total weight.
 inline constexpr Hook<Values(const Heads&)> attention;
-// Returns the gradients of the query, the key and the value.
+// Returns the gradients of the query, the key and the value, and of the mask if that is wanted.
 inline constexpr Hook<Values(const Heads&, const AttentionGradient&)> attention_backward;
 
 // As graph::dot of two matrices of `linear`, plus a bias for each column if there is one.

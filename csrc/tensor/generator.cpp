@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "graph/arithmetic.h"
+#include "graph/splitmix.h"
 #include "runtime/process.h"
 #include "tensor/open_loop.h"
 #include "tensor/values.h"
@@ -13,10 +14,8 @@
 namespace lockstep::tensor {
 namespace {
 
-// SplitMix64's published constants.
-constexpr uint64_t kStep = 0x9e3779b97f4a7c15U;
-constexpr uint64_t kFirstMultiplier = 0xbf58476d1ce4e5b9U;
-constexpr uint64_t kSecondMultiplier = 0x94d049bb133111ebU;
+using graph::splitmix::kStep;
+using graph::splitmix::mix;
 
 // Every rank starts here until it is seeded, as clients of torch_xla expect.
 constexpr uint64_t kDefaultSeed = 101;
@@ -79,14 +78,6 @@ uint64_t reserve(const std::optional<at::Generator>& given, uint64_t count) {
   return impl->advance(count);
 }
 
-// `T` is a number on the host or a graph value, and `number` makes one from a constant.
-template <class T, class Number>
-T mix(T state, Number number) {
-  state = (state ^ (state >> number(30))) * number(kFirstMultiplier);
-  state = (state ^ (state >> number(27))) * number(kSecondMultiplier);
-  return state ^ (state >> number(31));
-}
-
 }  // namespace
 
 const at::Generator& default_generator(c10::DeviceIndex index) {
@@ -131,8 +122,7 @@ graph::Value random_bits_at(const graph::Value& reserved, const graph::Value& pl
 }
 
 at::Generator cpu_generator_from(const std::optional<at::Generator>& generator) {
-  return at::detail::createCPUGenerator(
-      mix(reserve(generator, 1) + kStep, [](uint64_t bits) { return bits; }));
+  return at::detail::createCPUGenerator(mix(reserve(generator, 1) + kStep));
 }
 
 }  // namespace lockstep::tensor

@@ -1,6 +1,5 @@
-// The device's random stream is SplitMix64: a 64-bit state that grows by a fixed step for each
-// number, which is a hash of it. An op reserves its stretch of states when it is recorded, so
-// results do not depend on where the graph is cut.
+// The device's random stream is that of graph/splitmix.h. An op reserves its stretch of states when
+// it is recorded, so results do not depend on where the graph is cut.
 #pragma once
 
 #include <ATen/core/Generator.h>

@@ -1,5 +1,7 @@
 """Attention beyond eager's fused op. Without kernels, these are loops over blocks of rows."""
 
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -72,6 +74,28 @@ def test_dropout_draws_what_dropout_of_the_weights_would(dtype, tolerance, share
     got = results(ours, attend(*ours, None, share, True, enable_gqa=True))
     exact = [x.float().requires_grad_() for x in given]
     assert_close(got, results(exact, by_formula(*exact, factors)), tolerance)
+
+
+def test_dropout_with_any_sizes_strides_and_masks():
+    chance = random.Random(0)
+    for round_ in range(8):
+        rows, keys = chance.randint(1, 220), chance.randint(1, 220)
+        given = operands(rows, keys, key_heads=2, value_width=chance.randint(1, 21))
+        if round_ % 2:
+            given = [x.transpose(1, 2).contiguous().transpose(1, 2) for x in given]
+        bias = randn(*chance.choice([(rows, keys), (2, 1, 1, keys), (1, 4, rows, keys)]))
+        bias[..., : keys // 3] = -torch.inf
+        torch_xla.manual_seed(round_)
+        factors = F.dropout(torch.ones(2, 4, rows, keys, device="xla"), 0.25).cpu()
+
+        def dropping(q, k, v, bias, factors=factors, seed=round_):
+            if q.is_xla:
+                torch_xla.manual_seed(seed)
+                return attend(q, k, v, bias, 0.25, enable_gqa=True)
+            k, v = (x.repeat_interleave(2, 1) for x in (k, v))
+            return ((q @ k.mT / 8**0.5 + bias).softmax(-1) * factors) @ v
+
+        assert_differentiates([(dropping, *given, bias)])
 
 
 def test_a_gradient_of_the_gradient():

@@ -48,6 +48,8 @@ inline constexpr const char* kDepthwiseWeightGradient = "lockstep.depthwise_weig
 // Arrays are [batch, head, position, feature], with the middle two swapped if heads are inner. The
 // logs of the rows' totals are [batch, head, position]. A mask is [batch, head, query, key], in
 // which the first three may be 1. Keys and values may have fewer heads, which queries then share.
+// Dropout keeps a weight with the chance `kept`. `draws` is a u64, the state of graph/splitmix.h
+// for the first score.
 struct AttentionParameters {
   bool is_causal;
   bool heads_are_inner;
@@ -55,9 +57,11 @@ struct AttentionParameters {
   // large number fills the row, and has rounded the logarithm of its length away.
   bool normalises = false;
 };
-//   query, key, value, scale, mask? -> output, log totals
+//   query, key, value, scale, kept, draws, mask? -> output, log totals
 inline constexpr const char* kAttention = "lockstep.attention";
-//   query, key, value, scale, grad, output, log totals, mask? -> the first three's gradients
+//   query, key, value, scale, kept, draws, grad, output, log totals, mask? -> the first three's
+//   gradients, and the scores' if there is a fourth result. That is row-major whatever the others
+//   are.
 inline constexpr const char* kAttentionBackward = "lockstep.attention_backward";
 
 // input, weight, bias, epsilon -> output, mean, inverse deviation

@@ -7,7 +7,7 @@
 namespace lockstep::cpu {
 namespace {
 
-// `more` are the operands between the scale and the mask.
+// `more` are the operands between the draws and the mask.
 Values call(const char* kernel, const Heads& heads, const Values& more,
             std::vector<graph::Shape> shapes, bool normalises = false) {
   // Between the op's order of dims and the kernel's, either way.
@@ -15,26 +15,39 @@ Values call(const char* kernel, const Heads& heads, const Values& more,
   const auto swapped = [&](const Value& x) {
     return heads.heads_are_inner && x.rank() == 4 ? transpose(x, order) : x;
   };
-  Values operands{swapped(to_math(heads.q)), swapped(to_math(heads.k)), swapped(to_math(heads.v)),
-                  tensor::scalar(heads.scale, DType::kF32)};
+  Values operands{swapped(to_math(heads.q)),
+                  swapped(to_math(heads.k)),
+                  swapped(to_math(heads.v)),
+                  tensor::scalar(heads.scale, DType::kF32),
+                  tensor::scalar(1 - heads.dropout, DType::kF32),
+                  heads.dropout != 0 ? heads.draws : constant(DType::kU64, 0)};
   for (const Value& operand : more) operands.push_back(swapped(operand));
   if (heads.mask) {
     Ints dims = heads.mask.dims();
     dims.back() = heads.k.dim(2);
     operands.push_back(broadcast(to_math(heads.mask), dims));
   }
-  for (graph::Shape& shape : shapes) {
+  // The scores' gradient is in the op's order.
+  const size_t swapped_count = std::min<size_t>(shapes.size(), 3);
+  for (graph::Shape& shape : std::span(shapes).first(swapped_count)) {
     if (heads.heads_are_inner && shape.rank() == 4)
       shape = {shape.dtype(), graph::pick(shape.dims(), order)};
   }
   const kernels::AttentionParameters parameters{heads.is_causal, heads.heads_are_inner, normalises};
   Values results = custom_call(kernel, std::move(operands), shapes, encoding::encode(parameters));
-  for (Value& result : results) result = swapped(result);
+  for (Value& result : std::span(results).first(swapped_count)) result = swapped(result);
   return results;
 }
 
-bool suits_kernel(const Heads& heads) {
-  return suits_kernels(heads.q) && heads.dropout == 0 && heads.k.shape() == heads.v.shape();
+// A device's part of a call would not know which scores it has.
+bool suits_kernel(const Heads& heads, bool is_for_mask = false) {
+  return suits_kernels(heads.q) &&
+         !((heads.dropout != 0 || is_for_mask) && runtime::platform().settings().partitions);
+}
+
+// With that many elements for each query, or else one.
+graph::Shape per_query(const Heads& heads, const Ints& length = {}) {
+  return {DType::kF32, graph::joined(graph::IntSpan(heads.q.dims()).first(3), length)};
 }
 
 graph::Shape wide_shape(const Value& x) { return x.shape().with(DType::kF32); }
@@ -42,15 +55,18 @@ graph::Shape wide_shape(const Value& x) { return x.shape().with(DType::kF32); }
 Values attention(const Heads& heads) {
   if (!suits_kernel(heads)) return {};
   return call(kernels::kAttention, heads, {},
-              {wide_shape(heads.q), {DType::kF32, graph::IntSpan(heads.q.dims()).first(3)}});
+              {per_query(heads, {heads.v.dim(3)}), per_query(heads)});
 }
 
 Values attention_backward(const Heads& heads, const AttentionGradient& given) {
-  if (!suits_kernel(heads)) return {};
-  return call(kernels::kAttentionBackward, heads,
-              {to_math(given.grad), to_math(given.output), given.log_total},
-              {wide_shape(heads.q), wide_shape(heads.k), wide_shape(heads.v)},
-              heads.mask && given.has_all_keys);
+  if (!suits_kernel(heads, given.is_for_mask)) return {};
+  std::vector shapes{wide_shape(heads.q), wide_shape(heads.k), wide_shape(heads.v)};
+  if (given.is_for_mask) shapes.push_back(per_query(heads, {heads.k.dim(2)}));
+  Values results = call(kernels::kAttentionBackward, heads,
+                        {to_math(given.grad), to_math(given.output), given.log_total},
+                        std::move(shapes), heads.mask && given.has_all_keys);
+  if (given.is_for_mask) results.back() = summed_for_mask(heads, results.back());
+  return results;
 }
 
 }  // namespace

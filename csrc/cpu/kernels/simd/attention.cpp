@@ -5,11 +5,19 @@
 
 #include "cpu/kernels/simd/entries.h"
 #include "cpu/kernels/simd/matmul.h"
+#include "graph/splitmix.h"
 
 namespace lockstep::cpu::kernels::LOCKSTEP_ISA {
 namespace {
 
-enum Operand : uint8_t { kQuery, kKey, kValue, kScale, kGrad, kOutput, kLogTotal };
+enum Operand : uint8_t { kQuery, kKey, kValue, kScale, kKept, kDraws, kGrad, kOutput, kLogTotal };
+// The result after the gradients of the first three.
+constexpr size_t kScores = 3;
+
+struct Target {
+  float* data;
+  int64_t stride;
+};
 
 struct Span {
   int64_t first;
@@ -32,32 +40,41 @@ class Head {
       : is_causal_(encoding::decode<AttentionParameters>(call.parameters).is_causal),
         heads_are_inner_(encoding::decode<AttentionParameters>(call.parameters).heads_are_inner),
         heads_(call.operands[kQuery].dims[heads_are_inner_ ? 2 : 1]),
-        key_heads_(call.operands[kKey].dims[heads_are_inner_ ? 2 : 1]),
         index_(index),
+        kept_(*call.in(kKept)),
+        draws_(*reinterpret_cast<const uint64_t*>(call.operands[kDraws].data)),
         queries(call.operands[kQuery].dims[heads_are_inner_ ? 1 : 2]),
         keys(call.operands[kKey].dims[heads_are_inner_ ? 1 : 2]),
         width(call.operands[kQuery].dims[3]),
-        stride(heads_are_inner_ ? heads_ * width : width),
-        key_stride(heads_are_inner_ ? key_heads_ * width : width),
+        value_width(call.operands[kValue].dims[3]),
         scale(*call.in(kScale)),
-        query{among_queries(call.in(kQuery)), stride},
-        key{among_keys(call.in(kKey)), key_stride},
-        value{among_keys(call.in(kValue)), key_stride} {
+        normalises(encoding::decode<AttentionParameters>(call.parameters).normalises),
+        query(read(call.operands[kQuery])),
+        key(read(call.operands[kKey])),
+        value(read(call.operands[kValue])) {
     if (call.operands.size() <= mask_operand) return;
     const std::span<const int64_t> dims = call.operands[mask_operand].dims;
     const int64_t matrix = (index / heads_ % dims[0] * dims[1]) + (index % heads_ % dims[1]);
     mask_ = {call.in(mask_operand) + (matrix * dims[2] * keys), dims[2] == 1 ? 0 : keys};
   }
 
-  // This head's first row in an array that is shaped like the queries, or like the keys.
-  template <class Number>
-  Number* among_queries(Number* data) const {
-    return data + start_of(index_, heads_, queries);
+  // This head's rows from `first` on, in an array that is laid out as the operands are.
+  Target rows_in(const Array& array, int64_t first) const {
+    const int64_t heads = array.dims[heads_are_inner_ ? 2 : 1];
+    const int64_t length = array.dims[heads_are_inner_ ? 1 : 2];
+    const int64_t head = index_ / (heads_ / heads);
+    const int64_t row = heads_are_inner_
+                            ? (((head / heads * length) + first) * heads) + (head % heads)
+                            : (head * length) + first;
+    return {reinterpret_cast<float*>(array.data) + (row * array.dims[3]),
+            (heads_are_inner_ ? heads : 1) * array.dims[3]};
   }
-  template <class Number>
-  Number* among_keys(Number* data) const {
-    return data + start_of(index_ / (heads_ / key_heads_), key_heads_, keys);
+  Matrix read(const Array& array, int64_t first = 0) const {
+    const auto [data, stride] = rows_in(array, first);
+    return {data, stride};
   }
+  // Of a query among those of all heads.
+  int64_t number_of(int64_t row) const { return (index_ * queries) + row; }
 
   int64_t block_rows() const {
     constexpr int64_t kMost = 32 * kTileRows;
@@ -97,22 +114,35 @@ class Head {
     std::fill(scores + seen_by(row, seen), scores + seen.count, 0);
   }
 
- private:
-  int64_t start_of(int64_t head, int64_t heads, int64_t length) const {
-    if (!heads_are_inner_) return head * length * width;
-    return ((head / heads * length * heads) + (head % heads)) * width;
+  // What dropout multiplies the weights of query `row` by, or null without it.
+  const float* dropout_factors(int64_t row, Span seen) const {
+    if (kept_ == 1) return nullptr;
+    thread_local Scratch scratch;
+    const int64_t length = seen_by(row, seen);
+    float* const factors = scratch.take(length);
+    const float kept = kept_;
+    const float factor = kept > 0 ? 1 / kept : 0;
+    uint64_t state = draws_ + (((number_of(row) * keys) + seen.first) * graph::splitmix::kStep);
+    for (int64_t i = 0; i < length; ++i, state += graph::splitmix::kStep) {
+      const auto draw = static_cast<float>(static_cast<int32_t>(graph::splitmix::mix(state) >> 40));
+      factors[i] = factor * static_cast<float>(draw * 0x1p-24F < kept);
+    }
+    return factors;
   }
 
+ private:
   bool is_causal_;
   bool heads_are_inner_;
   int64_t heads_;
-  int64_t key_heads_;
   int64_t index_;
+  float kept_;
+  uint64_t draws_;
   Matrix mask_{nullptr, 0};
 
  public:
-  const int64_t queries, keys, width, stride, key_stride;
+  const int64_t queries, keys, width, value_width;
   const float scale;
+  const bool normalises;
   const Matrix query, key, value;
 };
 
@@ -121,7 +151,32 @@ float* take_scores(int64_t count) {
   return scratch.take(count);
 }
 
-void attend(const Head& head, float* output, float* log_totals) {
+void multiply_into(Target out, Matrix left, Matrix right, Sizes sizes, bool accumulate = false) {
+  multiply(left, right, sizes, out.data, out.stride, accumulate);
+}
+
+// Turns the products of query `row` into its weights, and returns the log of their total.
+float weigh(const Head& head, int64_t row, Span span, float* scores) {
+  const int64_t length = head.seen_by(row, span);
+  head.finish_scores(scores, row, span);
+  // A row that is masked throughout attends to nothing.
+  float top = greatest(scores, length);
+  if (top == -kInfinity) top = 0;
+  float sum = sum_along(length, [&](auto part) {
+    const Vector weights = exp(part.get(scores) - top);
+    part.put(scores, weights);
+    return weights;
+  });
+  if (sum == 0) sum = 1;
+  const float* const factors = head.dropout_factors(row, span);
+  along(length, [&, share = 1 / sum](auto part) {
+    const Vector weights = part.get(scores) * share;
+    part.put(scores, factors != nullptr ? weights * part.get(factors) : weights);
+  });
+  return top + std::log(sum);
+}
+
+void attend(const FloatCall& call, const Head& head) {
   for (int64_t first = 0; first < head.queries; first += head.block_rows()) {
     const int64_t rows = std::min(head.block_rows(), head.queries - first);
     const Span span = head.seen_by_block(first, rows);
@@ -129,72 +184,67 @@ void attend(const Head& head, float* output, float* log_totals) {
     float* const block = take_scores(rows * seen);
     multiply(head.query.from(first, 0), head.key.from(span.first, 0).transposed(),
              {rows, head.width, seen}, block, seen);
-    for (int64_t row = first; row < first + rows; ++row) {
-      float* const scores = block + ((row - first) * seen);
-      const int64_t length = head.seen_by(row, span);
-      head.finish_scores(scores, row, span);
-      // A row that is masked throughout attends to nothing.
-      float top = greatest(scores, length);
-      if (top == -kInfinity) top = 0;
-      float sum = sum_along(length, [&](auto part) {
-        const Vector weights = exp(part.get(scores) - top);
-        part.put(scores, weights);
-        return weights;
-      });
-      if (sum == 0) sum = 1;
-      along(length,
-            [&, share = 1 / sum](auto part) { part.put(scores, part.get(scores) * share); });
-      log_totals[row] = top + std::log(sum);
-    }
-    multiply({block, seen}, head.value.from(span.first, 0), {rows, seen, head.width},
-             output + (first * head.stride), head.stride);
+    for (int64_t row = first; row < first + rows; ++row)
+      call.out(1)[head.number_of(row)] = weigh(head, row, span, block + ((row - first) * seen));
+    multiply_into(head.rows_in(call.results[0], first), {block, seen},
+                  head.value.from(span.first, 0), {rows, seen, head.value_width});
   }
 }
 
+// Turns the products of query `row` with the keys into its weights after dropout, and those of its
+// gradient with the values into the gradient of the former.
+void weigh_backward(const FloatCall& call, const Head& head, int64_t row, Span span, float* weights,
+                    float* slopes) {
+  const int64_t length = head.seen_by(row, span);
+  head.finish_scores(weights, row, span);
+  const float* const grad = head.read(call.operands[kGrad], row).data;
+  const float* const output = head.read(call.operands[kOutput], row).data;
+  const float expected =
+      sum_along(head.value_width, [&](auto part) { return part.get(grad) * part.get(output); });
+  const float sum =
+      sum_along(length, [&, log_total = call.in(kLogTotal)[head.number_of(row)]](auto part) {
+        const Vector share = exp(part.get(weights) - log_total);
+        part.put(weights, share);
+        return share;
+      });
+  const float correction = head.normalises && sum != 0 ? 1 / sum : 1;
+  const float* const factors = head.dropout_factors(row, span);
+  float* const of_scores = call.results.size() > kScores
+                               ? call.out(kScores) + (head.number_of(row) * head.keys) + span.first
+                               : nullptr;
+  along(length, [&, scale = head.scale](auto part) {
+    const Vector share = part.get(weights) * correction;
+    const Vector factor = factors != nullptr ? part.get(factors) : splat(1);
+    const Vector slope = share * ((part.get(slopes) * factor) - expected);
+    if (of_scores != nullptr) part.put(of_scores, slope);
+    part.put(weights, share * factor);
+    part.put(slopes, slope * scale);
+  });
+  std::fill(slopes + length, slopes + span.count, 0);
+}
+
 // Adds to the gradients of the key and the value.
-void attend_backward(const FloatCall& call, const Head& head, const float* log_totals) {
-  const Matrix grad{head.among_queries(call.in(kGrad)), head.stride};
-  const Matrix output{head.among_queries(call.in(kOutput)), head.stride};
-  const bool normalises = encoding::decode<AttentionParameters>(call.parameters).normalises;
-  float* const grad_query = head.among_queries(call.out(kQuery));
+void attend_backward(const FloatCall& call, const Head& head) {
   for (int64_t first = 0; first < head.queries; first += head.block_rows()) {
     const int64_t rows = std::min(head.block_rows(), head.queries - first);
     const Span span = head.seen_by_block(first, rows);
     const int64_t seen = span.count;
+    const Matrix query = head.query.from(first, 0);
     const Matrix key = head.key.from(span.first, 0);
-    float* const grad_key = head.among_keys(call.out(kKey)) + (span.first * head.key_stride);
-    float* const grad_value = head.among_keys(call.out(kValue)) + (span.first * head.key_stride);
+    const Matrix grad = head.read(call.operands[kGrad], first);
     float* const weights = take_scores(2 * rows * seen);
     float* const slopes = weights + (rows * seen);
-    const Sizes across{rows, head.width, seen};
-    multiply(head.query.from(first, 0), key.transposed(), across, weights, seen);
-    multiply(grad.from(first, 0), head.value.from(span.first, 0).transposed(), across, slopes,
-             seen);
-    for (int64_t row = first; row < first + rows; ++row) {
-      float* const weight = weights + ((row - first) * seen);
-      float* const slope = slopes + ((row - first) * seen);
-      head.finish_scores(weight, row, span);
-      const float expected = sum_along(head.width, [&](auto part) {
-        return part.get(grad.at(row, 0)) * part.get(output.at(row, 0));
-      });
-      const float sum =
-          sum_along(head.seen_by(row, span), [&, log_total = log_totals[row]](auto part) {
-            const Vector share = exp(part.get(weight) - log_total);
-            part.put(weight, share);
-            return share;
-          });
-      along(head.seen_by(row, span), [&, factor = normalises && sum != 0 ? 1 / sum : 1](auto part) {
-        const Vector share = part.get(weight) * factor;
-        part.put(weight, share);
-        part.put(slope, share * (part.get(slope) - expected) * head.scale);
-      });
-      std::fill(slope + head.seen_by(row, span), slope + seen, 0);
-    }
-    multiply({slopes, seen}, key, {rows, seen, head.width}, grad_query + (first * head.stride),
-             head.stride);
-    const Sizes down{seen, rows, head.width};
-    multiply({slopes, 1, seen}, head.query.from(first, 0), down, grad_key, head.key_stride, true);
-    multiply({weights, 1, seen}, grad.from(first, 0), down, grad_value, head.key_stride, true);
+    multiply(query, key.transposed(), {rows, head.width, seen}, weights, seen);
+    multiply(grad, head.value.from(span.first, 0).transposed(), {rows, head.value_width, seen},
+             slopes, seen);
+    for (int64_t i = 0; i < rows; ++i)
+      weigh_backward(call, head, first + i, span, weights + (i * seen), slopes + (i * seen));
+    multiply_into(head.rows_in(call.results[kQuery], first), {slopes, seen}, key,
+                  {rows, seen, head.width});
+    multiply_into(head.rows_in(call.results[kKey], span.first), {slopes, 1, seen}, query,
+                  {seen, rows, head.width}, true);
+    multiply_into(head.rows_in(call.results[kValue], span.first), {weights, 1, seen}, grad,
+                  {seen, rows, head.value_width}, true);
   }
 }
 
@@ -202,11 +252,8 @@ void attend_backward(const FloatCall& call, const Head& head, const float* log_t
 
 void attention(const FloatCall& call) {
   const std::span<const int64_t> dims = call.results[1].dims;
-  call.for_each(
-      dims[0] * dims[1], call.task_count(call.operands[kQuery].size() * 8) > 1, [&](int64_t index) {
-        const Head head(call, kScale + 1, index);
-        attend(head, head.among_queries(call.out(0)), call.out(1) + (index * head.queries));
-      });
+  call.for_each(dims[0] * dims[1], call.task_count(call.operands[kQuery].size() * 8) > 1,
+                [&](int64_t index) { attend(call, Head(call, kDraws + 1, index)); });
 }
 
 // The heads that share a key are one task, since they add to its gradient.
@@ -215,13 +262,11 @@ void attention_backward(const FloatCall& call) {
   const Head any(call, kLogTotal + 1, 0);
   const int64_t tasks = call.operands[kKey].size() / (any.keys * any.width);
   const int64_t sharing = dims[0] * dims[1] / tasks;
-  for (const Operand sums : {kKey, kValue})
-    std::fill_n(call.out(sums), call.results[sums].size(), 0);
+  for (size_t i = kKey; i < call.results.size(); ++i)
+    std::fill_n(call.out(i), call.results[i].size(), 0);
   call.for_each(tasks, call.task_count(call.operands[kQuery].size() * 16) > 1, [&](int64_t task) {
-    for (int64_t index = task * sharing; index < (task + 1) * sharing; ++index) {
-      const Head head(call, kLogTotal + 1, index);
-      attend_backward(call, head, call.in(kLogTotal) + (index * head.queries));
-    }
+    for (int64_t index = task * sharing; index < (task + 1) * sharing; ++index)
+      attend_backward(call, Head(call, kLogTotal + 1, index));
   });
 }
 

@@ -79,6 +79,30 @@ TEST_P(Kernels, LayerNorm) {
   }
 }
 
+TEST_P(Kernels, Channels) {
+  for (const auto [pixels, channels] : kTables) {
+    Floats x = noise({2, pixels, channels});
+    Floats grad = noise(x.dims);
+    std::vector found(4, Floats({2, channels}));
+    call(kChannelMoments, {&x}, {&found[0], &found[1]});
+    call(kChannelGradientSums, {&grad, &x, &found[0]}, {&found[2], &found[3]});
+
+    Inputs expected(4, Doubles(2 * channels));
+    const auto count = static_cast<double>(pixels);
+    const auto place = [&](int64_t i) {
+      return (i / (pixels * channels) * channels) + (i % channels);
+    };
+    for (int64_t i = 0; i < std::ssize(x.data); ++i) expected[0][place(i)] += x.data[i] / count;
+    for (int64_t i = 0; i < std::ssize(x.data); ++i) {
+      const double centred = x.data[i] - expected[0][place(i)];
+      expected[1][place(i)] += centred * centred / count;
+      expected[2][place(i)] += grad.data[i];
+      expected[3][place(i)] += grad.data[i] * centred;
+    }
+    for (size_t i = 0; i < found.size(); ++i) expect_near(found[i], expected[i]);
+  }
+}
+
 TEST_P(Kernels, Optimizers) {
   // Updates a short and a long parameter. `expected` gets one element of each list, with the
   // gradient last, and updates the others.

@@ -97,6 +97,38 @@ TEST_P(Kernels, Convolution) {
   }
 }
 
+// Its oracle is a dense convolution, with a weight that is zero between different channels.
+TEST_P(Kernels, Depthwise) {
+  for (int round = 0; round < 9; ++round) {
+    // The last is split among threads.
+    const int64_t side = round == 8 ? 61 : 7;
+    const int64_t channels = round == 8 ? 19 : one_of({2, 8, 21});
+    const int64_t stride = round == 8 ? 1 : one_of({1, 2});
+    const ConvolutionParameters window{stride, 1, 1, 2, 1, 2};
+    Floats image = noise({2, side, side, channels});
+    Floats weight = noise({1, 3, 3, channels});
+    Floats output({2, ((side - 1) / stride) + 1, side, channels});
+    Floats grad = noise(output.dims);
+    Floats of_image(image.dims);
+    Floats of_weight(weight.dims);
+    const Ints parameters = encoding::encode(window);
+    call(kDepthwise, {&image, &weight}, {&output}, parameters);
+    call(kDepthwiseInputGradient, {&grad, &weight}, {&of_image}, parameters);
+    call(kDepthwiseWeightGradient, {&grad, &image}, {&of_weight}, parameters);
+
+    const Oracle oracle = [&](const Inputs& given) {
+      Doubles dense(channels * channels * 9);
+      for (int64_t i = 0; i < channels * 9; ++i)
+        dense[(i % channels * (channels + 1) * 9) + (i / channels)] = given[1][i];
+      return convolved({given[0], dense}, image.dims, {channels, channels, 3, 3}, output.dims,
+                       window);
+    };
+    expect_near(output, oracle({image.wide(), weight.wide()}));
+    expect_gradients(oracle, {image.wide(), weight.wide()}, grad.wide(),
+                     {of_image.wide(), of_weight.wide()});
+  }
+}
+
 // One sample with two heads. `given` is the query, the key, the value and a mask of [query, key].
 struct Attention {
   Doubles operator()(const Inputs& given) const {
@@ -140,12 +172,14 @@ TEST_P(Kernels, Attention) {
     Floats value = heads(oracle.keys);
     Floats grad = heads(oracle.queries);
     Floats scale({}, 0.5);
+    Floats kept({}, 1);
+    Floats draws({2}, 0);
     Floats mask({1, 1, oracle.queries, oracle.keys}, 0);
     Floats output(query.dims);
     Floats log_totals({1, 2, oracle.queries});
     std::vector slopes{Floats(query.dims), Floats(key.dims), Floats(value.dims)};
-    std::vector forward{&query, &key, &value, &scale};
-    std::vector backward{&query, &key, &value, &scale, &grad, &output, &log_totals};
+    std::vector forward{&query, &key, &value, &scale, &kept, &draws};
+    std::vector backward{&query, &key, &value, &scale, &kept, &draws, &grad, &output, &log_totals};
     if ((round & 4) != 0) {
       mask = noise(mask.dims);
       forward.push_back(&mask);
