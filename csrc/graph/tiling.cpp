@@ -86,6 +86,12 @@ const Tiling* transposed(const Tiling* tiling, IntSpan permutation) {
 }
 
 // Two dims can share a split if equally many elements lie outside them.
+const Tiling* stacked(const Tiling& tiling, const Split& first) {
+  std::vector<Split> splits = tiling.splits;
+  splits.insert(splits.begin(), first);
+  return Tiling::of(std::move(splits), tiling.devices);
+}
+
 Ints dims_after_reshape(IntSpan before, IntSpan after) {
   Ints found(before.size(), -1);
   for (size_t i = 0; i < before.size(); ++i) {

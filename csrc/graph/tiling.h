@@ -59,6 +59,8 @@ inline Shape tile_shape(const Tiling* tiling, Shape shape) {
 
 // Dim i of the result is dim `permutation[i]` of the given.
 const Tiling* transposed(const Tiling* tiling, IntSpan permutation);
+// With a new first dim.
+const Tiling* stacked(const Tiling& tiling, const Split& first);
 // For each dim before a reshape, the one after it that can take over its split, or -1.
 Ints dims_after_reshape(IntSpan before, IntSpan after);
 // Null if the tiles are no blocks of the new shape.

@@ -30,13 +30,6 @@ Ints counts_of(const Tiling& tiling) {
   return counts;
 }
 
-// With a new first dim that is not split.
-const Tiling* stacked(const Tiling& tiling) {
-  std::vector<graph::Split> splits = tiling.splits;
-  splits.insert(splits.begin(), graph::Split::none(tiling.devices));
-  return Tiling::of(std::move(splits), tiling.devices);
-}
-
 Ints local_ranks() {
   Ints ranks;
   for (const auto& member : runtime::device().target().members) ranks.push_back(member.rank);
@@ -54,7 +47,10 @@ void bind_sharding(py::module_& module) {
       .def_readonly("is_manual", &Tiling::is_manual)
       .def_property_readonly("counts", counts_of)
       .def_property_readonly("tiles", [](const Tiling& self) { return self.tiles().parts; })
-      .def("stacked", stacked, kShared)
+      .def(
+          "stacked",
+          [](const Tiling& tiling) { return stacked(tiling, graph::Split::none(tiling.devices)); },
+          kShared)
       .def("block", [](const Tiling& self, const Ints& dims, int64_t device) {
         auto [starts, sizes] = self.block({graph::DType::kU8, dims}, device);
         return std::pair(std::move(starts), std::move(sizes));

@@ -164,3 +164,41 @@ def test_split_heads_find_the_keys_that_they_share():
         q, (k, v) = randn(2, 8, 9, 4), randn(2, 2, key_heads, 7, 4)
         split = sharded(q, mesh(a=4), None, "a", None, None)
         assert_close(results(split, k.to("xla"), v.to("xla")), results(q, k, v))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        functools.partial(torch.optim.AdamW, lr=0.01, eps=1e-3),
+        functools.partial(torch.optim.SGD, lr=0.1, momentum=0.9),
+        functools.partial(torch.optim.SGD, lr=0.1),
+    ],
+    ids=["adam", "momentum", "plain"],
+)
+@in_spmd_mode
+def test_an_update_leaves_each_weight_where_it_lies(make):
+    grid = mesh(rows=2, columns=2)
+    # Even, uneven, on half the devices, transposed in memory, and whole.
+    specs = ("rows", "columns"), (("rows", "columns"), None), (None, "rows"), ("rows", None), None
+    given = [randn(8, 6), randn(7, 6), randn(4, 5), randn(6, 4).T, randn(3, 3)]
+
+    def run(device):
+        weights = [nn.Parameter(each.to(device, copy=True)) for each in given]
+        for weight, spec in zip(weights, specs, strict=True):
+            if device == "xla" and spec:
+                xs.mark_sharding(weight, grid, spec)
+        optimizer = make(weights)
+        for _ in range(3):
+            with torch_xla.explain(quiet=True) as report:
+                sum(each.sin().sum() for each in weights).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                torch_xla.sync()
+        return weights, optimizer, report
+
+    weights, optimizer, report = run("xla")
+    assert_close(weights, run("cpu")[0], 1e-5)
+    assert not report.collectives
+    for weight in weights[:4]:
+        for state in optimizer.state.get(weight, {}).values():
+            assert state.dim() == 0 or shard_shapes(state) == shard_shapes(weight)

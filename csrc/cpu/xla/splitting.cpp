@@ -72,8 +72,8 @@ Factors of_convolution(const Node& node, size_t weight) {
 std::optional<Factors> factors_of_kernel(const Node& node) {
   using namespace kernels;
   const std::string_view target = node.as<graph::op::CustomCall>().target;
-  if (target == kAttention) return of_attention(node, 4);
-  if (target == kAttentionBackward) return of_attention(node, 7);
+  if (target == kAttention) return of_attention(node, 6);
+  if (target == kAttentionBackward) return of_attention(node, 9);
   if (target == kLayerNorm) return of_layer_norm(node, 1, {1, 2, 3});
   if (target == kLayerNormBackward) return of_layer_norm(node, 4, {4, 6, 7});
   if (target == kConvolution || target == kConvolutionInputGradient || target == kDepthwise ||
@@ -93,6 +93,14 @@ graph::Values remake(const Node& node, graph::Values operands,
   return node.op == graph::Op::kDot ? matmul_by_kernel(local, local.operands) : results;
 }
 
+size_t updated_count(const Node& node) {
+  if (node.op != graph::Op::kCustomCall) return 0;
+  const auto [target, in_place, parameters] = node.as<graph::op::CustomCall>();
+  if (target == kernels::kAdam) return in_place / 3;
+  if (target != kernels::kSgd) return 0;
+  return in_place / (encoding::decode<kernels::SgdParameters>(parameters).has_momentum ? 2 : 1);
+}
+
 bool is_float32_product(const Node& node) {
   return node.op == graph::Op::kDot && node.shape().dtype() == graph::DType::kF32;
 }
@@ -100,7 +108,8 @@ bool is_float32_product(const Node& node) {
 }  // namespace
 
 graph::Function call_kernels_per_device(const graph::Function& function, int64_t devices) {
-  return call_per_device(function, devices, {factors_of_kernel, remake, is_float32_product});
+  return call_per_device(function, devices,
+                         {factors_of_kernel, remake, is_float32_product, updated_count});
 }
 
 }  // namespace lockstep::cpu

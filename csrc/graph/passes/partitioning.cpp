@@ -47,6 +47,10 @@ Values batched(const Node& node, Values operands) {
   return {Node::make(how, node.shape(), std::move(operands))};
 }
 
+bool converts(const Node& node) {
+  return node.op == Op::kElementwise && node.as<op::Elementwise>().primitive == Primitive::kConvert;
+}
+
 Value untransposed(const Value& x) {
   return x.node().op == Op::kTranspose ? untransposed(x.node().operands.front()) : x;
 }
@@ -119,9 +123,7 @@ Function batch_indexing(const Function& function) {
 Function hide_fills(const Function& function) {
   std::map<std::pair<DType, int64_t>, Value> hidden;
   const auto hide = [&](const Value& x) {
-    const bool is_converted = x.node().op == Op::kElementwise &&
-                              x.node().as<op::Elementwise>().primitive == Primitive::kConvert;
-    const Value& source = is_converted ? x.node().operands.front() : x;
+    const Value& source = converts(x.node()) ? x.node().operands.front() : x;
     if (source.node().op != Op::kConstant || !is_float(source.dtype())) return x;
     const int64_t word = source.node().as<op::Constant>().word;
     Value& number = hidden[{source.dtype(), word}];
@@ -143,9 +145,7 @@ Function hide_fills(const Function& function) {
 
 bool is_split_weight(const Value& x) {
   const Node& node = x.node();
-  const bool converts =
-      node.op == Op::kElementwise && node.as<op::Elementwise>().primitive == Primitive::kConvert;
-  if (converts || node.op == Op::kTranspose) return is_split_weight(node.operands.front());
+  if (converts(node) || node.op == Op::kTranspose) return is_split_weight(node.operands.front());
   return node.op == Op::kParameter && !is_whole(tiling_of(x)) && !is_manual(tiling_of(x));
 }
 

@@ -23,6 +23,8 @@ class Localiser {
     const bool is_taken = kernels_.also_takes != nullptr && kernels_.also_takes(node);
     if (!is_taken && node.op != Op::kCustomCall && node.op != Op::kPluginCall)
       return rebuild(node, std::move(operands));
+    if (const std::vector<const Tiling*> tilings = tilings_of_update(node); !tilings.empty())
+      return update_locally(node, std::move(operands), tilings);
     const Plan* plan = guesser_.plan(node);
     if (plan == nullptr) return kernels_.remake(node, std::move(operands), node.shapes());
     if (!plan->is_even) return rebuild(node, std::move(operands));
@@ -55,7 +57,44 @@ class Localiser {
         to_local(x.node().operands.front(), transposed(tiling, inverse_permutation(order))), order);
   }
 
+  // For each parameter, that of the most finely split among it and its state. Empty unless the node
+  // updates parameters that the partitioner places.
+  std::vector<const Tiling*> tilings_of_update(const Node& node) const {
+    std::vector<const Tiling*> tilings(
+        kernels_.updated_count != nullptr ? kernels_.updated_count(node) : 0);
+    for (size_t i = 0; !tilings.empty() && i < node.results().size(); ++i) {
+      const Tiling* held = guesser_.tiling(node.operands[i]);
+      if (is_manual(held)) return {};
+      const Tiling*& finest = tilings[i % tilings.size()];
+      if (!is_whole(held) && (finest == nullptr || held->tiles().count > finest->tiles().count))
+        finest = held;
+    }
+    return tilings;
+  }
+
+  Values update_locally(const Node& node, Values operands,
+                        const std::vector<const Tiling*>& tilings) const {
+    const size_t updated = node.results().size();
+    const bool is_split = !std::ranges::all_of(tilings, is_whole);
+    std::vector<Shape> shapes;
+    for (size_t i = 0; i < operands.size(); ++i) {
+      const Tiling* tiling = i < updated + tilings.size() ? tilings[i % tilings.size()] : nullptr;
+      if (is_split) operands[i] = local(operands[i], tiling);
+      if (i < updated) shapes.push_back(operands[i].shape());
+    }
+    Values results = kernels_.remake(node, std::move(operands), shapes);
+    for (size_t i = 0; is_split && i < updated; ++i)
+      results[i] =
+          to_global(results[i], tilings[i % tilings.size()], node.results()[i].shape.dims());
+    return results;
+  }
+
   void note_destination(const Node& node) {
+    const std::vector<const Tiling*> updated = tilings_of_update(node);
+    for (size_t i = 0; i < updated.size(); ++i) {
+      if (updated[i] != nullptr)
+        destinations_[&node.operands[node.results().size() + i].result()] = updated[i];
+    }
     const auto found = destinations_.find(node.results().data());
     const Tiling* tiling = found != destinations_.end() ? found->second : given_tiling(node);
     if (node.operands.empty() || tiling == nullptr || tiling->is_manual) return;
@@ -76,11 +115,9 @@ class Localiser {
     if (found == destinations_.end() || found->second->is_whole() ||
         !found->second->divides(sum.shape))
       return terms;
-    std::vector<Split> splits = found->second->splits;
-    const int64_t devices = found->second->devices;
-    if (std::ranges::count(splits, tiling_of(terms)->splits.front()) == 0) return terms;
-    splits.insert(splits.begin(), Split::none(devices));
-    return tile(terms, Tiling::of(splits, devices));
+    const Tiling& destination = *found->second;
+    if (std::ranges::count(destination.splits, tiling_of(terms)->splits.front()) == 0) return terms;
+    return tile(terms, stacked(destination, Split::none(destination.devices)));
   }
 
   Value global(const Value& local, const Plan& plan, IntSpan factors, const Result& result) const {
@@ -88,12 +125,9 @@ class Localiser {
     const Tiling* tiling = plan.tiling(factors);
     const Split terms = plan.lacking(factors);
     if (terms.count == 1 || shape.size() == 0) return to_global(local, tiling, shape.dims());
-    std::vector<Split> splits = tiling->splits;
-    splits.insert(splits.begin(), terms);
-    const Value stacked =
-        to_global(reshape(local, joined(Ints{1}, local.dims())), Tiling::of(splits, plan.devices),
-                  joined(Ints{terms.count}, shape.dims()));
-    return sum(scattered(stacked, result), Ints{0});
+    const Value all = to_global(reshape(local, joined(Ints{1}, local.dims())),
+                                stacked(*tiling, terms), joined(Ints{terms.count}, shape.dims()));
+    return sum(scattered(all, result), Ints{0});
   }
 
   // A weight that must be gathered is made to depend on the other factor. Otherwise it would be

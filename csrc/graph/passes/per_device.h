@@ -12,6 +12,9 @@ struct Kernels {
   Values (*remake)(const Node& node, Values operands, std::span<const Shape> shapes);
   // Which nodes `remake` takes besides calls.
   bool (*also_takes)(const Node& node) = nullptr;
+  // How many parameters a call updates element by element, or 0. Such a call takes lists of that
+  // length, and then numbers. It returns all the lists but the last, which has the gradients.
+  size_t (*updated_count)(const Node& node) = nullptr;
 };
 
 Function call_per_device(const Function& function, int64_t devices, const Kernels& kernels);
