@@ -11,7 +11,6 @@
 #include "graph/passes/ordering.h"
 #include "graph/passes/rounding.h"
 #include "graph/passes/scalars.h"
-#include "stablehlo/printer.h"
 
 namespace lockstep::cpu {
 
@@ -29,13 +28,15 @@ pjrt::Options PlainPlatform::compiler_options() const {
 pjrt::Executable PlainPlatform::compile(const std::string& stablehlo,
                                         const pjrt::Launching& launching) const {
   constexpr int64_t kMuch = int64_t{256} << 20;
-  pjrt::Options options = compiler_options();
-  options.emplace("xla_cpu_enable_concurrency_optimized_scheduler", false);
-  if (launching.is_partitioned || stablehlo::has_loop(stablehlo))
+  const auto compile_lean = [&] {
+    pjrt::Options options = compiler_options();
+    options.emplace("xla_cpu_enable_concurrency_optimized_scheduler", false);
     return client().compile(stablehlo, launching, options);
+  };
+  if (launching.is_partitioned || launching.has_loop) return compile_lean();
   pjrt::Executable usual = Platform::compile(stablehlo, launching);
   if (usual.needed_bytes() < kMuch) return usual;
-  pjrt::Executable lean = client().compile(stablehlo, launching, options);
+  pjrt::Executable lean = compile_lean();
   return std::move(2 * lean.needed_bytes() < usual.needed_bytes() ? lean : usual);
 }
 

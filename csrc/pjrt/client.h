@@ -31,6 +31,7 @@ struct Launching {
   // Whether the device gets all arguments as one. Callers pass them as ever.
   bool tuples_arguments = false;
   bool is_partitioned = false;
+  bool has_loop = false;
   // For each output, 1 if the partitioner chooses its tiling.
   std::vector<int> free_outputs;
 };

@@ -28,16 +28,17 @@ graph::Function lower(const Platform& platform, const graph::Function& function,
 // A program that any of several local devices may run names none.
 pjrt::Launching launching_of(const Platform& platform, const graph::Function& lowered,
                              bool is_partitioned) {
+  const std::vector<graph::Node*> nodes = lowered.nodes();
   pjrt::Launching launching{
       .tuples_arguments = platform.tuples_arguments(lowered.parameters.size()),
-      .is_partitioned = is_partitioned};
+      .is_partitioned = is_partitioned,
+      .has_loop = std::ranges::count(nodes, graph::Op::kLoopStart, &graph::Node::op) > 0};
   if (is_partitioned) {
     launching.devices = platform.device_ids();
     for (const graph::Value& output : lowered.outputs)
       launching.free_outputs.push_back(output.node().op == graph::Op::kRetile ? 0 : 1);
     return launching;
   }
-  const std::vector<graph::Node*> nodes = lowered.nodes();
   if (const auto call = std::ranges::find(nodes, graph::Op::kCollective, &graph::Node::op);
       call != nodes.end()) {
     const auto first = (*call)->as<graph::op::Collective>();

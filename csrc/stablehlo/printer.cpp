@@ -128,6 +128,4 @@ string print(const Function& function, IntSpan donations, bool is_partitioned) {
   return Printer(is_partitioned).module(rewrite(function, broadcast_scalars), donations);
 }
 
-bool has_loop(const string& text) { return text.find("stablehlo.while") != string::npos; }
-
 }  // namespace lockstep::stablehlo

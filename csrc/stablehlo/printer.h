@@ -12,7 +12,4 @@ namespace lockstep::stablehlo {
 std::string print(const graph::Function& function, graph::IntSpan donations,
                   bool is_partitioned = false);
 
-// Of what `print` returned.
-bool has_loop(const std::string& text);
-
 }  // namespace lockstep::stablehlo

@@ -195,8 +195,7 @@ void Hierarchy::broadcast(size_t root, const Stream& input, const Stream& output
     const Stream given = chunk.of(input);
     const Stream result = chunk.of(output);
     const size_t giver = std::ranges::find(places_[source], root) - places_[source].begin();
-    if (lane_.place().rank == call_.members[root])
-      given.for_each_run(0, given.size(), [&](auto run, size_t done) { result.write(done, run); });
+    if (lane_.place().rank == call_.members[root]) result.write(given);
     if (giver != 0) hand_to_members(result, giver);
     for (const size_t host : others_)
       chunk.dealt_away.send(leaders_[host], share_of_host(chunk, host));
@@ -235,7 +234,7 @@ void Hierarchy::all_gather(const Stream& input, const Stream& output) {
       Rounds rounds = within_host();
       transport::all_gather(rounds, given, own);
     } else {
-      given.for_each_run(0, given.size(), [&](auto run, size_t done) { own.write(done, run); });
+      own.write(given);
     }
     for (const size_t host : others_) {
       chunk.shown.receive(leaders_[host], blocks_of(host, output, chunk));

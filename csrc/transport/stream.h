@@ -64,6 +64,11 @@ class Stream {
     });
   }
 
+  void write(const Stream& from) const {
+    from.for_each_run(0, from.size(),
+                      [&](std::span<std::byte> run, size_t done) { write(done, run); });
+  }
+
  private:
   struct Piece {
     size_t offset;
