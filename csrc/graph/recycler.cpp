@@ -51,6 +51,8 @@ void* take_block(size_t bytes) {
     return ::operator new(bytes_of(size_class));
   }
   shelves.room += bytes_of(size_class);
+  // A step's arrays have pushed the shelves out of the cache since the last one was recorded.
+  __builtin_prefetch(first->next, 1);
   return std::exchange(first, first->next);
 }
 

@@ -46,6 +46,10 @@ inline constexpr Hook<Values(const Heads&, const AttentionGradient&)> attention_
 inline constexpr Hook<Value(V left, V right, int64_t left_dim, int64_t right_dim, V bias)>
     linear_product;
 
+// Takes that many numbers from the generator's stream, and gives the top 24 bits of each as an f32
+// in [0, 1).
+inline constexpr Hook<Value(graph::IntSpan dims, const optional<at::Generator>&)> uniform;
+
 // The running sums or products along `dim`.
 inline constexpr Hook<Value(graph::Combiner, V x, int64_t dim)> accumulate;
 

@@ -7,7 +7,7 @@
 #include <cmath>
 #include <numbers>
 
-#include "ops/lowering.h"
+#include "ops/hooks.h"
 #include "tensor/generator.h"
 
 namespace lockstep::ops {
@@ -32,6 +32,10 @@ Value bits_for(const Tensor& self, const Generator& generator) {
 
 // In [0, 1), on a grid that `dtype` holds exactly, so that no rounding can reach 1.
 Value unit(const Tensor& self, DType dtype, const Generator& generator) {
+  if (dtype == DType::kF32) {
+    at::assert_no_internal_overlap(self);
+    if (Value special = hooks::uniform(self.sizes(), generator)) return special;
+  }
   const int bits = significand_bits(dtype);
   const Value integers =
       convert(bits_for(self, generator) >> (64 - bits), bits < 32 ? DType::kI32 : DType::kI64);

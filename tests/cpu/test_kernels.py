@@ -158,6 +158,19 @@ def test_a_large_linear_in_bfloat16():
     assert_differentiates([(F.linear, *narrow), (F.linear, *narrow[:2])], 1e-2)
 
 
+def test_uniform_numbers_are_splitmix64s():
+    def number(place, low=(1 << 64) - 1):
+        state = (7 + (place + 1) * 0x9E3779B97F4A7C15) & low
+        state = ((state ^ state >> 30) * 0xBF58476D1CE4E5B9) & low
+        state = ((state ^ state >> 27) * 0x94D049BB133111EB) & low
+        return (state >> 40) / 2**24
+
+    torch_xla.manual_seed(7)
+    drawn = [torch.rand(shape, device="xla").flatten() for shape in [(5,), (3, 47_001), (1031,)]]
+    found = torch.cat(drawn).tolist()
+    assert found == [*map(number, range(len(found)))]
+
+
 def test_sums():
     cases = [(torch.sum, randn(50_001)), (with_options(torch.mean, 1), randn(3, 131, 70) + 9)]
     for dims in [0, 3, (0, 1), (1, 2), (2, 3), (0, 2), (0, 2, 3), (0, 1, 3)]:

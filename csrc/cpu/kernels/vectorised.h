@@ -30,6 +30,10 @@ struct SumParameters {
   int64_t width;
 };
 
+// draws -> numbers in [0, 1). `draws` is a u64: the state of graph/splitmix.h for the first of
+// them.
+inline constexpr const char* kUniform = "lockstep.uniform";
+
 // Images are [batch, y, x, channel], and weights [output, input, y, x].
 struct ConvolutionParameters {
   int64_t stride_y, stride_x, padding_y, padding_x, dilation_y, dilation_x;
@@ -48,8 +52,7 @@ inline constexpr const char* kDepthwiseWeightGradient = "lockstep.depthwise_weig
 // Arrays are [batch, head, position, feature], with the middle two swapped if heads are inner. The
 // logs of the rows' totals are [batch, head, position]. A mask is [batch, head, query, key], in
 // which the first three may be 1. Keys and values may have fewer heads, which queries then share.
-// Dropout keeps a weight with the chance `kept`. `draws` is a u64, the state of graph/splitmix.h
-// for the first score.
+// Dropout keeps a weight with the chance `kept`. `draws` is as for kUniform.
 struct AttentionParameters {
   bool is_causal;
   bool heads_are_inner;

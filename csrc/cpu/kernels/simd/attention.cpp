@@ -5,7 +5,7 @@
 
 #include "cpu/kernels/simd/entries.h"
 #include "cpu/kernels/simd/matmul.h"
-#include "graph/splitmix.h"
+#include "cpu/kernels/simd/random.h"
 
 namespace lockstep::cpu::kernels::LOCKSTEP_ISA {
 namespace {
@@ -42,7 +42,7 @@ class Head {
         heads_(call.operands[kQuery].dims[heads_are_inner_ ? 2 : 1]),
         index_(index),
         kept_(*call.in(kKept)),
-        draws_(*reinterpret_cast<const uint64_t*>(call.operands[kDraws].data)),
+        draws_(call.operands[kDraws]),
         queries(call.operands[kQuery].dims[heads_are_inner_ ? 1 : 2]),
         keys(call.operands[kKey].dims[heads_are_inner_ ? 1 : 2]),
         width(call.operands[kQuery].dims[3]),
@@ -120,13 +120,10 @@ class Head {
     thread_local Scratch scratch;
     const int64_t length = seen_by(row, seen);
     float* const factors = scratch.take(length);
-    const float kept = kept_;
-    const float factor = kept > 0 ? 1 / kept : 0;
-    uint64_t state = draws_ + (((number_of(row) * keys) + seen.first) * graph::splitmix::kStep);
-    for (int64_t i = 0; i < length; ++i, state += graph::splitmix::kStep) {
-      const auto draw = static_cast<float>(static_cast<int32_t>(graph::splitmix::mix(state) >> 40));
-      factors[i] = factor * static_cast<float>(draw * 0x1p-24F < kept);
-    }
+    draw_uniform(draws_, (number_of(row) * keys) + seen.first, std::span(factors, length));
+    along(length, [&, kept = kept_, factor = splat(1 / kept_)](auto part) {
+      part.put(factors, part.get(factors) < kept ? factor : Vector{});
+    });
     return factors;
   }
 
@@ -136,7 +133,7 @@ class Head {
   int64_t heads_;
   int64_t index_;
   float kept_;
-  uint64_t draws_;
+  Array draws_;
   Matrix mask_{nullptr, 0};
 
  public:

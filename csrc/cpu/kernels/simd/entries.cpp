@@ -14,6 +14,7 @@ std::span<const Entry> entries() {
   static constexpr Entry kEntries[]{
       {kMatmul, run<matmul>},
       {kSum, run<sum>},
+      {kUniform, run<uniform>},
       {kConvolution, run<convolution>},
       {kConvolutionInputGradient, run<convolution_input_gradient>},
       {kConvolutionWeightGradient, run<convolution_weight_gradient>},

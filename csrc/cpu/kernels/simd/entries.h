@@ -62,6 +62,7 @@ struct FloatCall : Call {
 
 void matmul(const FloatCall& call);
 void sum(const FloatCall& call);
+void uniform(const FloatCall& call);
 void convolution(const FloatCall& call);
 void convolution_input_gradient(const FloatCall& call);
 void convolution_weight_gradient(const FloatCall& call);

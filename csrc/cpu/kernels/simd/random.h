@@ -1,0 +1,13 @@
+// The device's random stream, with the very bits that its graph gives.
+#pragma once
+
+#include <span>
+
+#include "cpu/kernels/call.h"
+
+namespace lockstep::cpu::kernels::LOCKSTEP_ISA {
+
+// As kUniform, from number `first` on.
+void draw_uniform(const Array& draws, int64_t first, std::span<float> out);
+
+}  // namespace lockstep::cpu::kernels::LOCKSTEP_ISA
