@@ -1,5 +1,7 @@
 // Adam and SGD in float32, with one kernel call for many parameters that share a count of steps.
 
+#include <ranges>
+
 #include "cpu/ops/registry.h"
 #include "ops/optimizer_step.h"
 #include "tensor/allocation.h"
@@ -81,7 +83,8 @@ bool update(OptimizerStep& step, const char* kernel, Lists lists,
             const std::function<Values()>& numbers, const Ints& parameters = {}) {
   lists.insert(lists.begin(), "self");
   const auto batches = batches_of(step, lists);
-  for (const std::vector<size_t>& batch : batches) {
+  // The last parameters' gradients come first, so they are updated while the others' are reduced.
+  for (const std::vector<size_t>& batch : std::views::reverse(batches)) {
     Values operands;
     std::vector<graph::Shape> shapes;
     const auto take = [&](const char* list) {
