@@ -82,10 +82,14 @@ struct Scatter {
         include_self ? wide : select(counts > 0, neutral_element(combiner, wide.dtype()), wide);
     Value result = scatter_reduce(combiner, start, positions, dims, to_math(updates));
     if (name != "mean") return result;
-    const Value divisor = convert(include_self ? counts + 1 : max(counts, 1), result.dtype());
+    // In a short integer the count wraps round, as eager's does.
+    const Value count = convert(include_self ? counts + 1 : counts, result.dtype());
+    const Value divisor = select(count == 0, 1, count);
     if (is_float(result.dtype())) return result / divisor;
     // Integers' means round down.
-    return (result / divisor) - convert(result % divisor < 0, result.dtype());
+    const Value rest = result % divisor;
+    return (result / divisor) -
+           convert((rest != 0) & ((rest < 0) != (divisor < 0)), result.dtype());
   }
 
   Value x;

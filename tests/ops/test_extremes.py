@@ -139,3 +139,16 @@ def test_gelu_vanishes_far_below_zero():
 def test_a_mask_may_take_a_number_that_half_cannot_hold():
     x = torch.ones(2, dtype=torch.half).to("xla")
     assert torch.where(x < 0, x, -1e9).tolist() == [-torch.inf] * 2
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8])
+def test_a_scattered_mean_whose_count_does_not_fit_the_dtype(dtype):
+    places = torch.arange(6).repeat_interleave(torch.tensor([100, 127, 130, 255, 256, 300]))
+    terms = (torch.arange(len(places)) % 7).to(dtype)
+
+    def program(device):
+        start = torch.zeros(7, dtype=dtype, device=device)
+        given = 0, places.to(device), terms.to(device), "mean"
+        return [start.scatter_reduce(*given, include_self=each) for each in (True, False)]
+
+    assert_as_eager(program)
