@@ -134,6 +134,13 @@ def test_rows():
     assert_differentiates(cases)
 
 
+def test_layer_norm_of_a_row_that_starts_with_an_outlier():
+    x = randn(4, 4096) / 100
+    x[:, 0] = 1000
+    truth = F.layer_norm(x.double(), (4096,))
+    assert (F.layer_norm(x.to("xla"), (4096,)).cpu() / truth - 1).abs().max() < 2e-6
+
+
 def test_rows_with_infinities_and_nan():
     x = randn(5, 21)
     x[0, 3], x[1, 20], x[2], x[3, :20] = torch.nan, torch.inf, -torch.inf, -torch.inf

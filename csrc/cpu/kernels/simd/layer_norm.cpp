@@ -13,10 +13,13 @@ void layer_norm(const FloatCall& call) {
   call.for_each_row(call.results[1].size(), length, [&](int64_t row) {
     const float* const x = input + (row * length);
     float* const y = output + (row * length);
-    // From the first element, so that the mean of equal numbers is that number.
-    const float first = std::isfinite(x[0]) ? x[0] : 0;
-    const float mean =
-        first + (sum_along(length, [&](auto part) { return part.get(x) - first; }) / count);
+    const auto mean_from = [&](float guess) {
+      const float origin = std::isfinite(guess) ? guess : 0;
+      return origin + (sum_along(length, [&](auto part) { return part.get(x) - origin; }) / count);
+    };
+    // From the first element, so that the mean of equal numbers is that number. Then again, since
+    // that element may be far from the rest.
+    const float mean = mean_from(mean_from(x[0]));
     const float spread = sum_along(length, [&](auto part) {
       const Vector centred = part.get(x) - mean;
       return centred * centred;
