@@ -72,7 +72,9 @@ def complaint(op, arguments, results):
         is_right = same(ours, theirs) | same(ours, flushed[index])
         if ours.is_floating_point():
             limits = torch.finfo(ours.dtype)
-            spread = torch.stack([(each[index] - truth).abs() for each in disturbed]).amax(0)
+            moves = torch.stack([(each[index] - truth).abs() for each in disturbed])
+            # A disturbed input may have left the function's domain, which tells nothing.
+            spread = moves.masked_fill(moves.isnan(), 0).amax(0)
             errors = (theirs - truth).abs()
             for each in others:
                 errors = errors.fmax((each[index].reshape(truth.shape) - truth).abs())
