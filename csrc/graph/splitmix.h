@@ -4,6 +4,10 @@
 #include <cstdint>
 #include <functional>
 
+namespace lockstep::graph {
+class Value;
+}
+
 namespace lockstep::graph::splitmix {
 
 // The published constants.
@@ -18,5 +22,10 @@ T mix(T state, Number number = {}) {
   state = (state ^ (state >> number(27))) * number(kSecondMultiplier);
   return state ^ (state >> number(31));
 }
+
+// The numbers at those `places` from the one whose state is `first`. All are u64.
+Value bits_at(const Value& first, const Value& places);
+// Their top 24 bits, as an f32 in [0, 1).
+Value uniform_at(const Value& first, const Value& places);
 
 }  // namespace lockstep::graph::splitmix

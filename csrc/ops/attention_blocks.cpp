@@ -3,9 +3,9 @@
 #include <cmath>
 
 #include "graph/loop.h"
+#include "graph/splitmix.h"
 #include "ops/attention.h"
 #include "ops/precision.h"
-#include "tensor/generator.h"
 #include "tensor/values.h"
 
 namespace lockstep::ops {
@@ -85,10 +85,9 @@ class Blocks {
     const auto number = [](int64_t size) { return integer_constant(DType::kU64, size); };
     const Value head = (iota(grid, 0) * number(x.dim(1))) + iota(grid, 1);
     const Value row = (head * number(rows_)) + row_numbers(grid, index);
-    const Value bits = tensor::random_bits_at(
+    const Value draws = graph::splitmix::uniform_at(
         heads_.draws, (row * number(x.dim(kColumns))) + iota(grid, kColumns));
     const double kept = 1 - heads_.dropout;
-    const Value draws = convert(convert(bits >> 40, DType::kI32), DType::kF32) * 0x1p-24;
     return select(draws < tensor::scalar(kept, DType::kF32),
                   x * tensor::scalar(kept > 0 ? 1 / kept : 0, x.dtype()), 0);
   }

@@ -14,6 +14,7 @@
 namespace lockstep::tensor {
 namespace {
 
+using graph::splitmix::bits_at;
 using graph::splitmix::kStep;
 using graph::splitmix::mix;
 
@@ -99,26 +100,19 @@ graph::Value random_bits(graph::IntSpan dims, const std::optional<at::Generator>
   const int64_t count = graph::product(dims);
   const graph::Value reserved = reserve_random_bits(count, generator);
   if (!runtime::platform().settings().partitions || dims.empty())
-    return reshape(random_bits_at(reserved, graph::iota({reserved.dtype(), {count}}, 0)), dims);
+    return reshape(bits_at(reserved, graph::iota({reserved.dtype(), {count}}, 0)), dims);
   // Counted in each dim, any tile of them can be made by itself.
   const graph::Shape shape(reserved.dtype(), dims);
   graph::Value places = iota(shape, 0);
   for (int64_t dim = 1; dim < shape.rank(); ++dim)
     places = (places * graph::integer_constant(shape.dtype(), dims[dim])) + iota(shape, dim);
-  return random_bits_at(reserved, places);
+  return bits_at(reserved, places);
 }
 
 graph::Value reserve_random_bits(int64_t count, const std::optional<at::Generator>& generator) {
   const graph::Value first = graph::scalar(graph::DType::kU64, reserve(generator, count) + kStep);
   const OpenLoop* loop = OpenLoop::innermost();
   return loop != nullptr ? first + loop->stream_offset : first;
-}
-
-graph::Value random_bits_at(const graph::Value& reserved, const graph::Value& places) {
-  const auto number = [](uint64_t bits) {
-    return graph::integer_constant(graph::DType::kU64, std::bit_cast<int64_t>(bits));
-  };
-  return mix(reserved + places * number(kStep), number);
 }
 
 at::Generator cpu_generator_from(const std::optional<at::Generator>& generator) {

@@ -17,10 +17,8 @@ uint64_t state_of(const at::Generator& generator);
 
 // Uniform u64 values. With no generator, from the current device's default one.
 graph::Value random_bits(graph::IntSpan dims, const std::optional<at::Generator>& generator);
-// The same in two halves: a u64 that stands for the next `count` numbers of the stream, and those
-// at the given u64 `places` among them.
+// Takes the next `count` numbers of the stream, and returns the state of the first.
 graph::Value reserve_random_bits(int64_t count, const std::optional<at::Generator>& generator);
-graph::Value random_bits_at(const graph::Value& reserved, const graph::Value& places);
 
 // A CPU generator seeded from the device's stream, for ops that fall back to the CPU.
 at::Generator cpu_generator_from(const std::optional<at::Generator>& generator);

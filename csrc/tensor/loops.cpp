@@ -4,6 +4,7 @@
 
 #include "graph/arithmetic.h"
 #include "graph/loop.h"
+#include "graph/splitmix.h"
 #include "runtime/process.h"
 #include "tensor/allocation.h"
 #include "tensor/generator.h"
@@ -99,7 +100,7 @@ Values run_scan(const Scan& scan, const Values& given, size_t checked) {
 
 OpenLoop::OpenLoop()
     : index(barrier(graph::integer_constant(DType::kI64, 0))),
-      stream_offset(random_bits_at(
+      stream_offset(graph::splitmix::bits_at(
           current != nullptr ? current->stream_offset : graph::integer_constant(DType::kU64, 1),
           convert(index, DType::kU64))),
       outer_(std::exchange(current, this)) {}

@@ -1,4 +1,5 @@
-// Uniform numbers in one pass, where the portable code takes a dozen on 64 bits.
+// Uniform numbers in one pass, where the portable code takes a dozen on 64 bits. This is for the
+// evaluator: cpu/xla/tuning.cpp turns the call back into those.
 
 #include "cpu/ops/registry.h"
 #include "tensor/generator.h"

@@ -9,6 +9,7 @@
 #include "cpu/xla/ffi.h"
 #include "graph/builder.h"
 #include "graph/passes/factors.h"
+#include "graph/splitmix.h"
 
 namespace lockstep::cpu {
 namespace {
@@ -156,7 +157,17 @@ bool takes_rows_of_a_loop(const graph::Node& node) {
          node.shape().size() / node.shape().dims().front() == x.size() / x.dim(0);
 }
 
+// A call that waits for no array would run at the program's start, and all its like would be held
+// at once. Plain ops are fused into their users.
+graph::Values uniform_by_xla(const graph::Node& node, graph::Values operands) {
+  if (node.as<graph::op::CustomCall>().target != kernels::kUniform)
+    return rebuild(node, std::move(operands));
+  const Value places = graph::iota({graph::DType::kU64, {node.shape().size()}}, 0);
+  return {reshape(graph::splitmix::uniform_at(operands.front(), places), node.shape().dims())};
+}
+
 graph::Values by_kernel(const graph::Node& node, graph::Values operands) {
+  if (node.op == graph::Op::kCustomCall) return uniform_by_xla(node, std::move(operands));
   if (takes_rows_of_a_loop(node))
     return graph::custom_call(kRows, {operands[0], operands[1]}, node.shapes());
   if (const graph::Shape shape = node.shape();
