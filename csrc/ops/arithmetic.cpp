@@ -227,9 +227,9 @@ TORCH_LIBRARY_IMPL(aten, XLA, m) {
   pointwise<structured_sub_Tensor>(m, "sub.Tensor", kComplex | kNumbers | kRoundScalars, sub);
   pointwise<structured_sub_Tensor>(m, "rsub.Tensor", kComplex | kNumbers | kRoundScalars,
                                    [](V a, V b, const Alpha& alpha) { return sub(b, a, alpha); });
-  pointwise<structured_mul_Tensor>(m, "mul.Tensor", kComplex | kReals,
+  pointwise<structured_mul_Tensor>(m, "mul.Tensor", kComplex | kReals | kSingleFactor,
                                    [](V a, V b) { return a * b; });
-  pointwise<structured_div_Tensor>(m, "div.Tensor", kComplex | kFloats,
+  pointwise<structured_div_Tensor>(m, "div.Tensor", kComplex | kFloats | kSingleFactor,
                                    [](V a, V b) { return a / b; });
   pointwise<RoundedDivMeta>(m, "div.Tensor_mode", kNumbers, rounded_div);
   pointwise<RemainderMeta<structured_remainder_Tensor>>(m, "remainder.Tensor",

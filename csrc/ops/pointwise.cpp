@@ -12,10 +12,11 @@ int domain_of(DType dtype) {
 
 }  // namespace
 
-Operands::Operands(at::ScalarType common, int domain, const Outputs& outputs)
+Operands::Operands(at::ScalarType common, int domain, Arguments arguments, const Outputs& outputs)
     : common_(tensor::find_dtype(common).value_or(DType::kToken)),
       round_scalars_((domain & kRoundScalars) != 0),
       cast_scalars_((domain & kCastScalars) != 0),
+      factor_((domain & kSingleFactor) != 0 ? &arguments[1] : nullptr),
       sizes_(outputs[0].sizes()) {
   require((domain & domain_of(common_)) != 0, kDType);
 }
@@ -30,7 +31,8 @@ Value Operands::value(const c10::IValue& argument) const {
   const Tensor& given = argument.toTensor();
   if (!given.defined()) return {};
   if (given.is_cpu()) return to_math(tensor::scalar(given.item(), scalar_type));
-  return spread(to_math(convert(tensor::read(given), given.dim() == 0 ? scalar_type : common_)));
+  const bool is_scalar = given.dim() == 0 || (&argument == factor_ && given.numel() == 1);
+  return spread(to_math(convert(tensor::read(given), is_scalar ? scalar_type : common_)));
 }
 
 Mask Operands::mask(const c10::IValue& argument) const {

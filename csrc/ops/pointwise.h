@@ -23,6 +23,8 @@ enum Domain : uint8_t {
   kRoundScalars = 8,
   // A Scalar argument that does not fit is an error, but for some ops eager lets it wrap around.
   kCastScalars = 32,
+  // Eager takes a second operand of one element as it takes one of rank 0.
+  kSingleFactor = 64,
 };
 
 // A boolean operand that takes no part in promotion.
@@ -52,7 +54,7 @@ namespace detail {
 
 class Operands {
  public:
-  Operands(at::ScalarType common, int domain, const Outputs& outputs);
+  Operands(at::ScalarType common, int domain, Arguments arguments, const Outputs& outputs);
 
   Value value(const c10::IValue& argument) const;
   Mask mask(const c10::IValue& argument) const;
@@ -65,6 +67,7 @@ class Operands {
   DType common_;
   bool round_scalars_;
   bool cast_scalars_;
+  const c10::IValue* factor_;
   at::IntArrayRef sizes_;
 };
 
@@ -74,7 +77,7 @@ template <class Meta, class Function>
 void pointwise(torch::Library& library, const char* name, int domain, Function function) {
   register_forms(library, name, [function, domain](Arguments arguments, Outputs& outputs) {
     const detail::Checked<Meta> checked(arguments, outputs);
-    const detail::Operands operands(checked.common_dtype(), domain, outputs);
+    const detail::Operands operands(checked.common_dtype(), domain, arguments, outputs);
     const auto operand = [&]<class T>(size_t index) -> decltype(auto) {
       if constexpr (std::is_same_v<T, Value>) {
         return operands.value(arguments[index]);

@@ -152,3 +152,11 @@ def test_a_scattered_mean_whose_count_does_not_fit_the_dtype(dtype):
         return [start.scatter_reduce(*given, include_self=each) for each in (True, False)]
 
     assert_as_eager(program)
+
+
+@pytest.mark.parametrize("op", [torch.mul, torch.div])
+def test_a_single_integer_factor_need_not_fit_16_bits(op):
+    x, count = torch.tensor([0.05, 49_920], dtype=torch.half), torch.tensor([100_000])
+    assert_as_eager(
+        lambda device: [op(x.to(device), count.to(device)), op(count.to(device), x.to(device))]
+    )
