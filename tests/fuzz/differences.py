@@ -50,6 +50,10 @@ def allowed_elements(op, arguments, ours, theirs, truth):
     allowed = ~theirs.isfinite() & truth.to(ours.dtype).isfinite()
     if is_sum or is_one_of(op, _FUSED):
         allowed |= ~theirs.isfinite() & ~ours.isfinite()
+    if is_one_of(op, _FUSED) and any(_largest(x) > limits.max / 2 for x in floats):
+        allowed |= ours.isinf()
+    if is_one_of(op, ["logit_backward"]):
+        allowed |= (floats[1] == 0) & (ours == -theirs)
     if is_sum and any(_largest(x) * x.numel() > limits.max for x in [truth, *floats]):
         allowed |= ~ours.isfinite()
     if (

@@ -72,6 +72,9 @@ def complaint(op, arguments, results):
         is_right = same(ours, theirs) | same(ours, flushed[index])
         if ours.is_floating_point():
             limits = torch.finfo(ours.dtype)
+            # In float64 alone, a convolution may multiply its padding by what is not finite.
+            if differences.is_one_of(op, ["convolution"]):
+                truth = theirs.double().where(truth.isnan(), truth)
             moves = torch.stack([(each[index] - truth).abs() for each in disturbed])
             # A disturbed input may have left the function's domain, which tells nothing.
             spread = moves.masked_fill(moves.isnan(), 0).amax(0)
