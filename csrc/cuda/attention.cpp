@@ -5,6 +5,7 @@
 #include <sstream>
 
 #include "cuda/cudnn_calls.h"
+#include "cuda/sample_turns.h"
 #include "graph/trace.h"
 #include "ops/hooks.h"
 
@@ -19,34 +20,48 @@ Value sample(DType dtype, const Ints& dims, double seed) {
   return convert(reshape(2 * sin(1000 * sin(places * seed)), dims), dtype);
 }
 
+// A loop over samples would gather them from the devices that share a batch.
+int64_t per_turn(const Heads& heads) {
+  return runtime::platform().partition_count() > 0 ? heads.q.dim(0) : samples_per_turn(heads);
+}
+
+constexpr int64_t kTrialSamples = 4;
+
+int64_t per_turn_of_trial(const Heads& heads) {
+  const int64_t samples = per_turn(heads);
+  return samples == heads.q.dim(0) ? kTrialSamples : std::min(samples, kTrialSamples / 2);
+}
+
 // A small call of the same kind.
 Heads trial_like(const Heads& heads) {
   constexpr int64_t kLength = 96;
   const DType dtype = heads.q.dtype();
   const int64_t width = heads.q.dim(3);
-  const Ints keys{2, heads.k.dim(1) == heads.q.dim(1) ? 4 : 2, kLength, width};
-  Heads trial{.q = sample(dtype, {2, 4, heads.q.dim(2) == heads.k.dim(2) ? kLength : 40, width}, 1),
-              .k = sample(dtype, keys, 2),
-              .v = sample(dtype, keys, 3),
-              .scale = 0.75 / std::sqrt(static_cast<double>(width)),
-              .is_causal = heads.is_causal};
+  const Ints keys{kTrialSamples, heads.k.dim(1) == heads.q.dim(1) ? 4 : 2, kLength, width};
+  Heads trial{
+      .q = sample(dtype, {kTrialSamples, 4, heads.q.dim(2) == heads.k.dim(2) ? kLength : 40, width},
+                  1),
+      .k = sample(dtype, keys, 2),
+      .v = sample(dtype, keys, 3),
+      .scale = 0.75 / std::sqrt(static_cast<double>(width)),
+      .is_causal = heads.is_causal};
   if (!heads.mask) return trial;
-  Ints dims{2, 4, trial.q.dim(2), kLength};
+  Ints dims{kTrialSamples, 4, trial.q.dim(2), kLength};
   for (int64_t dim = 0; dim < 3; ++dim) dims[dim] = heads.mask.dim(dim) == 1 ? 1 : dims[dim];
   const Value bias = sample(dtype, dims, 4);
   trial.mask = select(bias < -1, lowest(dtype), bias);
   return trial;
 }
 
-Value differs_from_portable(const Heads& trial) {
+Value differs_from_portable(const Heads& trial, int64_t samples) {
   const auto with_gradients = [&](Values results, auto backward) {
     const Value grad = sample(trial.q.dtype(), trial.q.dims(), 5);
     for (const Value& each : backward(AttentionGradient{grad, results[0], results[1]}))
       results.push_back(each);
     return results;
   };
-  const Values got =
-      with_gradients(cudnn_attention(trial), std::bind_front(cudnn_attention_backward, trial));
+  const Values got = with_gradients(attention_in_turns(trial, samples),
+                                    std::bind_front(attention_backward_in_turns, trial, samples));
   const Values wanted = with_gradients(
       attend(trial), [&](const AttentionGradient& given) { return attend_backward(trial, given); });
   // A few roundings of bfloat16.
@@ -74,7 +89,7 @@ bool compute_alone(const Value& truth) {
 bool passes_trial(const Heads& heads) {
   std::string complaint = "its results differ from those of the portable code";
   try {
-    const Value differs = differs_from_portable(trial_like(heads));
+    const Value differs = differs_from_portable(trial_like(heads), per_turn_of_trial(heads));
     if (!compute_alone(differs)) return true;
   } catch (const pjrt::Error& error) {
     complaint = error.what();
@@ -87,7 +102,7 @@ bool passes_trial(const Heads& heads) {
 bool is_trusted(const Heads& heads) {
   static std::mutex mutex;
   static std::map<Ints, bool> verdicts;
-  Ints kind{static_cast<int64_t>(heads.q.dtype()), heads.q.dim(3)};
+  Ints kind{static_cast<int64_t>(heads.q.dtype()), heads.q.dim(3), per_turn_of_trial(heads)};
   std::vector traits{heads.is_causal, heads.k.dim(1) == heads.q.dim(1),
                      heads.k.dim(2) == heads.q.dim(2)};
   for (int64_t dim = 0; heads.mask && dim < 3; ++dim) traits.push_back(heads.mask.dim(dim) == 1);
@@ -112,13 +127,14 @@ bool suits_cudnn(const Heads& heads) {
 
 void specialise_attention(runtime::Platform& platform) {
   platform.specialise(hooks::attention, [](const Heads& heads) {
-    return suits_cudnn(heads) ? cudnn_attention(heads) : Values();
+    return suits_cudnn(heads) ? attention_in_turns(heads, per_turn(heads)) : Values();
   });
-  platform.specialise(
-      hooks::attention_backward, [](const Heads& heads, const AttentionGradient& given) {
-        return !given.is_for_mask && suits_cudnn(heads) ? cudnn_attention_backward(heads, given)
-                                                        : Values();
-      });
+  platform.specialise(hooks::attention_backward,
+                      [](const Heads& heads, const AttentionGradient& given) {
+                        return !given.is_for_mask && suits_cudnn(heads)
+                                   ? attention_backward_in_turns(heads, per_turn(heads), given)
+                                   : Values();
+                      });
 }
 
 }  // namespace lockstep::cuda

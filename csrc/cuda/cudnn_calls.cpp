@@ -61,11 +61,8 @@ Values call(const Heads& heads, const char* suffix, std::span<const Product> pro
 // cuDNN would make NaN of a row of the lowest numbers, so they are raised to one that still hides
 // any score.
 Value bias_of(const Heads& heads) {
-  Ints dims = heads.mask.dims();
-  dims[kColumns] = heads.k.dim(kRows);
-  // XLA would have cuDNN compute the gradient of a bias for each head that the batch shares.
-  if (dims[1] == heads.q.dim(1)) dims[0] = heads.q.dim(0);
-  return broadcast(max(heads.mask, heads.mask.dtype() == DType::kBF16 ? -0x1p41 : -65504.0), dims);
+  return broadcast(max(heads.mask, heads.mask.dtype() == DType::kBF16 ? -0x1p41 : -65504.0),
+                   bias_shape(heads).dims());
 }
 
 std::optional<graph::Factors> factors_of_call(const graph::Node& node) {
@@ -99,6 +96,20 @@ graph::Function call_cudnn_per_device(const graph::Function& function, int64_t d
   return call_per_device(function, devices, {factors_of_call, remake_call});
 }
 
+// XLA would have cuDNN compute the gradient of a bias for each head that the batch shares.
+int64_t fewest_samples(const Heads& heads) { return heads.mask.dim(1) == heads.q.dim(1) ? 2 : 1; }
+
+graph::Shape bias_shape(const Heads& heads) {
+  Ints dims = heads.mask.dims();
+  dims[kColumns] = heads.k.dim(kRows);
+  if (fewest_samples(heads) > 1) dims[0] = heads.q.dim(0);
+  return {heads.mask.dtype(), dims};
+}
+
+graph::Shape log_total_shape(const Heads& heads) {
+  return {DType::kF32, graph::IntSpan(heads.q.dims()).first(kColumns)};
+}
+
 bool cudnn_takes(const Heads& heads, int capability) {
   const DType dtype = heads.q.dtype();
   const int64_t width = heads.q.dim(kColumns);
@@ -109,9 +120,8 @@ bool cudnn_takes(const Heads& heads, int capability) {
     return false;
   }
   if (!heads.mask) return true;
-  const bool would_get_gradient = heads.q.dim(0) == 1 && heads.mask.dim(1) == heads.q.dim(1);
-  return heads.mask.dtype() == dtype && !would_get_gradient && heads.q.dim(kRows) % 2 == 0 &&
-         heads.k.dim(kRows) % 2 == 0;
+  return heads.mask.dtype() == dtype && heads.q.dim(0) >= fewest_samples(heads) &&
+         heads.q.dim(kRows) % 2 == 0 && heads.k.dim(kRows) % 2 == 0;
 }
 
 Values cudnn_attention(const Heads& heads) {
@@ -119,8 +129,8 @@ Values cudnn_attention(const Heads& heads) {
       {{"bmm1", kColumns, kColumns}, {"bmm2", kColumns, kRows}}};
   Values operands{heads.q, heads.k, heads.v};
   if (heads.mask) operands.push_back(bias_of(heads));
-  const graph::Shape rows(DType::kF32, graph::IntSpan(heads.q.dims()).first(kColumns));
-  Values results = call(heads, "", kProducts, std::move(operands), {heads.q.shape(), rows});
+  Values results =
+      call(heads, "", kProducts, std::move(operands), {heads.q.shape(), log_total_shape(heads)});
   if (!heads.mask) return results;
   // A row that is masked throughout attends to nothing. With a total of 1 it has no gradient
   // either.

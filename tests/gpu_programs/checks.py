@@ -66,9 +66,14 @@ def test_attention_in_16_bits_is_cudnns(gpu, length, most_megabytes, kind):
     result = compiled_step(gpu, functools.partial(steps.attention, length, **options))
     print(f"{result.temporaries / 1e6:.0f} MB of temporaries")
     assert sum("fmha" in name for name in library_calls(result.hlo)) == 2
-    # cuDNN takes a mask as 16-bit numbers, which for eight full ones is over the limit by itself.
-    bias = 2 * 8 * length**2 * (kind == "each masked")
-    assert result.temporaries - bias <= 1e6 * most_megabytes
+    assert result.temporaries <= 1e6 * most_megabytes
+
+
+def test_a_mask_for_each_head_is_not_repeated_for_the_whole_batch(gpu):
+    result = compiled_step(gpu, functools.partial(steps.attention, 2048, mask=(1, 12, 2048, 2048)))
+    print(f"{result.temporaries / 1e6:.0f} MB of temporaries")
+    assert sum("fmha" in name for name in library_calls(result.hlo)) == 2
+    assert result.temporaries < 8 * 12 * 2048**2
 
 
 @pytest.mark.parametrize("options", [{"dropout": 0.1}, {"dtype": torch.float32}], ids=str)

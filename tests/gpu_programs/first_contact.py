@@ -11,12 +11,12 @@ import torch_xla
 import torch_xla.core.xla_model as xm
 
 
-def attention(key_heads=4, mask=None, dtype=torch.bfloat16, **options):
+def attention(key_heads=4, mask=None, dtype=torch.bfloat16, length=300, **options):
     def attend(q, k, v):
         given = None if mask is None else mask.to(q.device)
         return F.scaled_dot_product_attention(q, k, v, given, enable_gqa=True, **options)
 
-    return attend, [torch.randn(2, n, 300, 64).to(dtype) for n in (4, key_heads, key_heads)]
+    return attend, [torch.randn(2, n, length, 64).to(dtype) for n in (4, key_heads, key_heads)]
 
 
 def convolution(dtype):
@@ -36,6 +36,9 @@ CASES = {
     "attention with padding": lambda: attention(mask=torch.rand(2, 1, 1, 300) > 0.3),
     "attention with a mask": lambda: attention(mask=torch.rand(2, 1, 300, 300) > 0.3),
     "attention with a shared mask": lambda: attention(mask=torch.rand(300, 300) > 0.3),
+    "attention with long masks": lambda: attention(
+        mask=torch.rand(2, 1, 3000, 3000) > 0.3, length=3000
+    ),
     "attention in float32": lambda: attention(dtype=torch.float32, is_causal=True),
     "a convolution in bfloat16": lambda: convolution(torch.bfloat16),
     "a convolution in float32": lambda: convolution(torch.float32),

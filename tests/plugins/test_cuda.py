@@ -99,12 +99,51 @@ def _attention_and_warnings():
     return [str(each.message) for each in caught]
 
 
-@pytest.mark.parametrize(("fault", "reason"), [("", "fmha"), ("wrong_cudnn", "results differ")])
+@pytest.mark.parametrize(
+    ("fault", "reason"), [("no_cudnn", "fmha"), ("wrong_cudnn", "results differ")]
+)
 def test_a_cudnn_that_fails_its_trial_is_not_used(accelerator, fault, reason):
     variables = wrapper.posing_as("cuda", accelerator)
     (warning,) = in_process(_attention_and_warnings, WRAPPER_FAULT=fault, **variables)
     assert "cuDNN's attention is not used" in warning
     assert reason in warning
+
+
+def _masked_attention(samples, heads, key_heads, length, mask_dims):
+    noise = models.randn(*mask_dims, length, seed=3)
+
+    def attend(device):
+        leaves = [
+            models.randn(samples, n, length, 8, seed=i).bfloat16().to(device).requires_grad_()
+            for i, n in enumerate((heads, key_heads, key_heads))
+        ]
+        # As a library makes it, from padding and a pattern. Some rows are hidden throughout.
+        ends = length - 7 * torch.arange(samples, device=device).view(-1, 1, 1, 1)
+        rows = torch.arange(length, device=device).view(-1, 1)
+        mask = (noise.to(device) > 0) & (rows < ends)
+        output = F.scaled_dot_product_attention(*leaves, mask, enable_gqa=True)
+        return output, torch.autograd.grad(output, leaves, leaves[0].detach())
+
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        models.assert_as_eager(attend, 4e-2)
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [(3, 4, 2, 40, (3, 1, 40)), (5, 2, 1, 1900, (1, 1, 1)), (4, 2, 2, 1500, (1, 2, 1500))],
+    ids=["whole", "one at a time", "in pairs"],
+)
+def test_attention_through_a_mock_of_cudnn_is_eagers(accelerator, sizes):
+    in_process(_masked_attention, *sizes, **wrapper.posing_as("cuda", accelerator))
+
+
+def test_cudnn_takes_long_masks_a_sample_at_a_time():
+    (program,) = steps.recorded(
+        functools.partial(steps.attention, 4096, mask=(8, 1, 4096, 4096))
+    ).programs.values()
+    biases = re.findall(r"__cudnn\$fmha.*<(\d+)x1x4096x4096xbf16>", program.stablehlo)
+    assert biases == ["1", "1"]
+    assert "8x1x4096x4096xbf16" not in program.stablehlo
 
 
 def _sorts():

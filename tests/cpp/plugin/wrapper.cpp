@@ -4,7 +4,8 @@
 //   WRAPPED_PLUGIN    the CPU plugin
 //   WRAPPER_DEVICES   how many devices NVML shows
 //   WRAPPER_JOB       "own id,total": the client claims that many devices, with ids 0, 10, 20...
-//   WRAPPER_FAULT     old_api, old_stablehlo, compile, slow_compile, memory or wrong_cudnn
+//   WRAPPER_FAULT     old_api, old_stablehlo, compile, slow_compile, memory, no_cudnn or
+//                     wrong_cudnn
 //   WRAPPER_NAME      the platform's. With devices, the client has all the devices that NVML shows
 //   WRAPPER_LOG       a file that gets a line for each launch, copy, download and tupled compile
 //   WRAPPER_GATE      a file. While it exists, no program seems to end
@@ -23,6 +24,8 @@
 #include <sstream>
 #include <string>
 #include <vector>
+
+#include "mock_cudnn.h"
 
 #pragma GCC visibility push(default)
 // NOLINTBEGIN(readability-identifier-naming): these names are fixed by those who call them.
@@ -268,27 +271,16 @@ void pretend_accelerator(PJRT_Api& api) {
   };
 }
 
-// Each result of a custom call becomes zeros.
-std::string without_calls(const std::string& stablehlo) {
+std::string with_mock_cudnn(const std::string& stablehlo) {
   std::istringstream lines(stablehlo);
   std::string text;
-  for (std::string line; std::getline(lines, line);) {
-    if (line.find("custom_call") == std::string::npos) {
-      text += line + "\n";
-      continue;
-    }
-    std::istringstream names(line);
-    std::istringstream types(line.substr(line.rfind('(') + 1));
-    for (std::string name, type; names >> name && types >> type;) {
-      if (name.ends_with(',')) name.pop_back();
-      type.pop_back();
-      text.append(name)
-          .append(" = stablehlo.constant dense<")
-          .append(type.ends_with("i8>") ? "0" : "0.0");
-      text.append("> : ").append(type).append("\n");
-    }
-  }
-  return text;
+  for (std::string line; std::getline(lines, line);)
+    text +=
+        (line.find("__cudnn$fmha") == std::string::npos ? line : mock_cudnn::expand(line)) + "\n";
+  // The wrong one adds where it should take away.
+  return has_fault("wrong_cudnn")
+             ? std::regex_replace(text, std::regex("(_d2 = stablehlo.)subtract"), "$1add")
+             : text;
 }
 
 PJRT_Error* compile(PJRT_Client_Compile_Args* args) {
@@ -299,7 +291,7 @@ PJRT_Error* compile(PJRT_Client_Compile_Args* args) {
     note("tupled");
   PJRT_Program program = *args->program;
   std::string text(program.code, program.code_size);
-  if (has_fault("wrong_cudnn")) text = without_calls(text);
+  if (!has_fault("no_cudnn")) text = with_mock_cudnn(text);
   program.code = text.data();
   program.code_size = text.size();
   PJRT_Client_Compile_Args changed = *args;
