@@ -31,6 +31,7 @@
 #include <ATen/ops/sub_meta.h>
 #include <ATen/ops/trunc_meta.h>
 
+#include "ops/flooring.h"
 #include "ops/pointwise.h"
 
 namespace lockstep::ops {
@@ -65,11 +66,6 @@ Value direction(const Value& x) {
   const Value size = abs(x);
   const Value divisor = select(size == 0, 1, size);
   return complex(real(x) / divisor, imag(x) / divisor);
-}
-
-// True where a truncating division and a flooring one differ.
-Value floors_differently(const Value& truncated_remainder, const Value& divisor) {
-  return (truncated_remainder != 0) & ((truncated_remainder < 0) ^ (divisor < 0));
 }
 
 // XLA makes up a result for an integer divided by zero.
@@ -108,9 +104,7 @@ Value rounded_div(const Value& a, const Value& b, optional<std::string_view> mod
   require(mode == "trunc" || mode == "floor", "the rounding mode");
   if (is_float(a.dtype())) return mode == "trunc" ? trunc(a / b) : floor_divide(a, b);
   const Value divisor = safe_divisor(b);
-  const Value whole = a / divisor;
-  return mode == "trunc" ? whole
-                         : whole - convert(floors_differently(a % divisor, divisor), a.dtype());
+  return mode == "trunc" ? a / divisor : floored_quotient(a, divisor);
 }
 
 // A zero that is known on the host gets eager's error, at its line.

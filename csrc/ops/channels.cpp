@@ -4,6 +4,26 @@
 
 namespace lockstep::ops {
 
+DType parameter_dtype(const Value& input, graph::IntSpan dims,
+                      std::initializer_list<Value> parameters) {
+  require(is_float(input.dtype()), kShapesOrDTypes);
+  optional<DType> dtype;
+  for (const Value& parameter : parameters) {
+    if (!parameter) continue;
+    require(
+        std::ranges::equal(parameter.dims(), dims) &&
+            parameter.dtype() == dtype.value_or(parameter.dtype()) &&
+            (parameter.dtype() == input.dtype() || parameter.dtype() == math_type(input.dtype())),
+        kShapesOrDTypes);
+    dtype = parameter.dtype();
+  }
+  return dtype.value_or(input.dtype());
+}
+
+Value inverse_std_of(const Value& variance, double epsilon) {
+  return rsqrt(variance + tensor::scalar(epsilon, variance.dtype()));
+}
+
 Channels::Channels(Value x, bool is_per_sample) : x_(std::move(x)) {
   const Ints kept = graph::range(is_per_sample ? 0 : 1, 2);
   dims_ = graph::pick(x_.dims(), kept);

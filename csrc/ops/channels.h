@@ -7,6 +7,12 @@
 
 namespace lockstep::ops {
 
+// Checks the parameters, which may be f32 beside a 16-bit input, and returns their dtype.
+graph::DType parameter_dtype(const graph::Value& input, graph::IntSpan dims,
+                             std::initializer_list<graph::Value> parameters);
+
+graph::Value inverse_std_of(const graph::Value& variance, double epsilon);
+
 class Channels {
  public:
   // `x` is [sample, channel, ...], and has been widened.

@@ -28,7 +28,6 @@ class Groups {
     return reshape(broadcast_in_dims(table, grouped_, Ints{0, 1}), dims_);
   }
   Value for_each_sample(const Value& parameter, double absent) const {
-    require(!parameter || parameter.dims() == Ints{dims_[1]}, kShapes);
     return broadcast(parameter ? to_math(parameter) : constant(dtype_, absent), dims_);
   }
 
@@ -38,26 +37,17 @@ class Groups {
   Ints grouped_;
 };
 
-// They may be f32 beside a 16-bit input.
-DType parameter_dtype(const Value& input, const Value& weight, const Value& bias = {}) {
-  const DType dtype = (weight ? weight : (bias ? bias : input)).dtype();
-  require((dtype == input.dtype() || dtype == math_type(input.dtype())) &&
-              (!bias || bias.dtype() == dtype),
-          kMixedDTypes);
-  return dtype;
-}
-
 Values group_norm(Outputs& out, const Tensor& given, const Value& weight, const Value& bias,
                   int64_t samples, int64_t channels, int64_t area, int64_t count, double epsilon) {
   const Value input = tensor::read(given);
   const Groups groups(input, samples, channels, area, count);
-  const DType dtype = parameter_dtype(input, weight, bias);
+  const DType dtype = parameter_dtype(input, Ints{channels}, {weight, bias});
   const Channels each(to_math(input), true);
   const Values moments = each.moments();
   const Value mean = groups.average(moments[0]);
   const Value centre = groups.repeated(mean);
-  const Value inverse_std = rsqrt(groups.average(moments[1] + square(moments[0] - centre)) +
-                                  tensor::scalar(epsilon, mean.dtype()));
+  const Value inverse_std =
+      inverse_std_of(groups.average(moments[1] + square(moments[0] - centre)), epsilon);
   const Value scale = groups.repeated(inverse_std) * groups.for_each_sample(weight, 1);
   const Value y = each.scaled(centre, scale) + each.spread(groups.for_each_sample(bias, 0));
   out.declare_like(0, given, given.suggest_memory_format());
@@ -70,7 +60,8 @@ Values group_norm_backward(Outputs& out, const Value& given_grad, const Tensor& 
                            std::array<bool, 3> wanted) {
   const Value input = tensor::read(given);
   const Groups groups(input, samples, channels, area, count);
-  const DType dtype = parameter_dtype(input, weight, mean);
+  const DType dtype = parameter_dtype(input, mean.dims(), {mean});
+  require(!weight || parameter_dtype(input, Ints{channels}, {weight}) == dtype, kMixedDTypes);
   require(given_grad.shape() == input.shape(), kShapes);
   const Value grad = to_math(given_grad);
   const Value inverse_std = groups.repeated(given_inverse_std);

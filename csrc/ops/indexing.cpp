@@ -11,6 +11,7 @@
 #include <ATen/ops/scatter_meta.h>
 #include <ATen/ops/scatter_reduce_meta.h>
 
+#include "ops/flooring.h"
 #include "ops/lowering.h"
 
 namespace lockstep::ops {
@@ -85,11 +86,7 @@ struct Scatter {
     // In a short integer the count wraps round, as eager's does.
     const Value count = convert(include_self ? counts + 1 : counts, result.dtype());
     const Value divisor = select(count == 0, 1, count);
-    if (is_float(result.dtype())) return result / divisor;
-    // Integers' means round down.
-    const Value rest = result % divisor;
-    return (result / divisor) -
-           convert((rest != 0) & ((rest < 0) != (divisor < 0)), result.dtype());
+    return is_float(result.dtype()) ? result / divisor : floored_quotient(result, divisor);
   }
 
   Value x;

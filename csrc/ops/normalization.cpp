@@ -8,31 +8,10 @@ namespace {
 
 using OutputMask = std::array<bool, 3>;
 
-// Checks the parameters, which may be f32 beside a 16-bit input, and returns their dtype.
-DType parameter_dtype(const Value& input, graph::IntSpan dims,
-                      std::initializer_list<Value> parameters) {
-  require(is_float(input.dtype()), kShapesOrDTypes);
-  optional<DType> dtype;
-  for (const Value& parameter : parameters) {
-    if (!parameter) continue;
-    require(
-        std::ranges::equal(parameter.dims(), dims) &&
-            parameter.dtype() == dtype.value_or(parameter.dtype()) &&
-            (parameter.dtype() == input.dtype() || parameter.dtype() == math_type(input.dtype())),
-        kShapesOrDTypes);
-    dtype = parameter.dtype();
-  }
-  return dtype.value_or(input.dtype());
-}
-
 // A saved statistic as the arithmetic on `x` takes it.
 Value restored(const Value& statistic, const Value& x, graph::IntSpan dims) {
   require(statistic && statistic.size() == graph::product(dims), kShapes);
   return reshape(convert(statistic, x.dtype()), dims);
-}
-
-Value inverse_std_of(const Value& variance, double epsilon) {
-  return rsqrt(variance + tensor::scalar(epsilon, variance.dtype()));
 }
 
 // `results` are the gradients of the input, the weight and the bias.

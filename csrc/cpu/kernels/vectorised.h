@@ -62,10 +62,12 @@ struct AttentionParameters {
 };
 //   query, key, value, scale, kept, draws, mask? -> output, log totals
 inline constexpr const char* kAttention = "lockstep.attention";
+inline constexpr size_t kPlaceOfMask = 6;
 //   query, key, value, scale, kept, draws, grad, output, log totals, mask? -> the first three's
 //   gradients, and the scores' if there is a fourth result. That is row-major whatever the others
 //   are.
 inline constexpr const char* kAttentionBackward = "lockstep.attention_backward";
+inline constexpr size_t kPlaceOfMaskInBackward = 9;
 
 // input, weight, bias, epsilon -> output, mean, inverse deviation
 inline constexpr const char* kLayerNorm = "lockstep.layer_norm";
@@ -105,11 +107,14 @@ inline constexpr const char* kGruBackward = "lockstep.gru_backward";
 //   The state is exp_avg and exp_avg_sq. Then the share of a parameter that is kept, 1 - beta1,
 //   beta2, 1 - beta2, the corrected rate, the root of exp_avg_sq's correction, and epsilon.
 inline constexpr const char* kAdam = "lockstep.adam";
+inline constexpr size_t kListsAdamUpdates = 3;
 //   The state is velocities, if any. Then the rate, the momentum, 1 - dampening, and whether this
 //   is the first step.
 inline constexpr const char* kSgd = "lockstep.sgd";
 
 struct SgdParameters {
+  size_t updated_lists() const { return has_momentum ? 2 : 1; }
+
   bool has_momentum;
   bool is_nesterov;
 };

@@ -33,14 +33,14 @@ Ints leading(const Ints& dims, int64_t count) {
 }
 
 // By sample and by head.
-Factors of_attention(const Node& node, size_t unmasked_operands) {
+Factors of_attention(const Node& node, size_t place_of_mask) {
   const bool heads_are_inner =
       encoding::decode<kernels::AttentionParameters>(node.as<graph::op::CustomCall>().parameters)
           .heads_are_inner;
   return factors_by(node, [&](size_t place, const Ints& dims) {
     if (dims.empty()) return Ints();
     Ints factors = leading(dims, 2);
-    if (place == unmasked_operands && place < node.operands.size()) {
+    if (place == place_of_mask && place < node.operands.size()) {
       for (const int dim : {0, 1}) factors[dim] = dims[dim] == 1 ? kUnsplit : dim;
     } else if (heads_are_inner && dims.size() == 4) {
       std::swap(factors[1], factors[2]);
@@ -72,8 +72,8 @@ Factors of_convolution(const Node& node, size_t weight) {
 std::optional<Factors> factors_of_kernel(const Node& node) {
   using namespace kernels;
   const std::string_view target = node.as<graph::op::CustomCall>().target;
-  if (target == kAttention) return of_attention(node, 6);
-  if (target == kAttentionBackward) return of_attention(node, 9);
+  if (target == kAttention) return of_attention(node, kPlaceOfMask);
+  if (target == kAttentionBackward) return of_attention(node, kPlaceOfMaskInBackward);
   if (target == kLayerNorm) return of_layer_norm(node, 1, {1, 2, 3});
   if (target == kLayerNormBackward) return of_layer_norm(node, 4, {4, 6, 7});
   if (target == kConvolution || target == kConvolutionInputGradient || target == kDepthwise ||
@@ -96,9 +96,9 @@ graph::Values remake(const Node& node, graph::Values operands,
 size_t updated_count(const Node& node) {
   if (node.op != graph::Op::kCustomCall) return 0;
   const auto [target, in_place, parameters] = node.as<graph::op::CustomCall>();
-  if (target == kernels::kAdam) return in_place / 3;
+  if (target == kernels::kAdam) return in_place / kernels::kListsAdamUpdates;
   if (target != kernels::kSgd) return 0;
-  return in_place / (encoding::decode<kernels::SgdParameters>(parameters).has_momentum ? 2 : 1);
+  return in_place / encoding::decode<kernels::SgdParameters>(parameters).updated_lists();
 }
 
 bool is_float32_product(const Node& node) {

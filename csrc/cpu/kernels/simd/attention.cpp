@@ -250,20 +250,20 @@ void attend_backward(const FloatCall& call, const Head& head) {
 void attention(const FloatCall& call) {
   const std::span<const int64_t> dims = call.results[1].dims;
   call.for_each(dims[0] * dims[1], call.task_count(call.operands[kQuery].size() * 8) > 1,
-                [&](int64_t index) { attend(call, Head(call, kDraws + 1, index)); });
+                [&](int64_t index) { attend(call, Head(call, kPlaceOfMask, index)); });
 }
 
 // The heads that share a key are one task, since they add to its gradient.
 void attention_backward(const FloatCall& call) {
   const std::span<const int64_t> dims = call.operands[kLogTotal].dims;
-  const Head any(call, kLogTotal + 1, 0);
+  const Head any(call, kPlaceOfMaskInBackward, 0);
   const int64_t tasks = call.operands[kKey].size() / (any.keys * any.width);
   const int64_t sharing = dims[0] * dims[1] / tasks;
   for (size_t i = kKey; i < call.results.size(); ++i)
     std::fill_n(call.out(i), call.results[i].size(), 0);
   call.for_each(tasks, call.task_count(call.operands[kQuery].size() * 16) > 1, [&](int64_t task) {
     for (int64_t index = task * sharing; index < (task + 1) * sharing; ++index)
-      attend_backward(call, Head(call, kLogTotal + 1, index));
+      attend_backward(call, Head(call, kPlaceOfMaskInBackward, index));
   });
 }
 

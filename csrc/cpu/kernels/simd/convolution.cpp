@@ -179,9 +179,8 @@ std::vector<Pixel> pixels_of_tap(const Geometry& shape, int64_t tap) {
   return list;
 }
 
-void sum_taps_apart(const Geometry& shape, const WeightBlock& block) {
-  std::vector<std::vector<Pixel>> lists(shape.taps);
-  for (int64_t tap = 0; tap < shape.taps; ++tap) lists[tap] = pixels_of_tap(shape, tap);
+void sum_taps_apart(const Geometry& shape, std::span<const std::vector<Pixel>> lists,
+                    const WeightBlock& block) {
   const Pixel area{shape.y.output * shape.x.output, shape.y.input * shape.x.input};
   for (int64_t first = 0; first < shape.batch * area.target; first += kPixelBlock) {
     for (int64_t tap = 0; tap < shape.taps; ++tap) {
@@ -210,6 +209,8 @@ void weight_gradient_by_tap(const FloatCall& call, const Geometry& shape) {
   const int64_t most =
       std::min(22 * kTileRows, parts(shape.outputs, parts(parts(tasks, 2), across)));
   const int64_t height = even_block(shape.outputs, most, kTileRows);
+  std::vector<std::vector<Pixel>> lists(taps_share_packing(shape) ? 0 : shape.taps);
+  for (int64_t tap = 0; tap < std::ssize(lists); ++tap) lists[tap] = pixels_of_tap(shape, tap);
 
   call.for_each(parts(shape.outputs, height) * across, tasks > 1, [&](int64_t task) {
     const int64_t row = task / across * height;
@@ -219,7 +220,7 @@ void weight_gradient_by_tap(const FloatCall& call, const Geometry& shape) {
     thread_local Scratch scratch;
     const WeightBlock block{call.in(0) + row, call.in(1) + column, rows, columns,
                             scratch.take(shape.taps * rows * columns)};
-    (taps_share_packing(shape) ? sum_taps_together : sum_taps_apart)(shape, block);
+    lists.empty() ? sum_taps_together(shape, block) : sum_taps_apart(shape, lists, block);
     for (int64_t i = 0; i < rows; ++i) {
       float* const out = call.out(0) + ((((row + i) * shape.inputs) + column) * shape.taps);
       if (shape.taps == 1) {

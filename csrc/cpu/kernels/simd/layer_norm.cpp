@@ -1,6 +1,7 @@
 #include <cmath>
 
 #include "cpu/kernels/simd/entries.h"
+#include "cpu/kernels/simd/sum.h"
 #include "cpu/kernels/simd/tiles.h"
 
 namespace lockstep::cpu::kernels::LOCKSTEP_ISA {
@@ -41,10 +42,11 @@ void layer_norm_backward(const FloatCall& call) {
   const auto count = static_cast<float>(length);
   const auto [grads, input, means, inverse_stds, weight] = call.inputs<5>();
   const auto [output, of_weight, of_bias] = call.outputs<3>();
-  std::vector<float> shares(parts(rows, kBlock) * 2 * length);
+  std::vector<float> weight_shares(parts(rows, kBlock) * length);
+  std::vector<float> bias_shares(weight_shares.size());
   call.for_each(parts(rows, kBlock), call.task_count(rows * length) > 1, [&](int64_t block) {
-    float* const grad_weight = shares.data() + (block * 2 * length);
-    float* const grad_bias = grad_weight + length;
+    float* const grad_weight = weight_shares.data() + (block * length);
+    float* const grad_bias = bias_shares.data() + (block * length);
     for (int64_t row = block * kBlock; row < std::min(rows, (block + 1) * kBlock); ++row) {
       const float* const grad = grads + (row * length);
       const float* const x = input + (row * length);
@@ -63,11 +65,8 @@ void layer_norm_backward(const FloatCall& call) {
       });
     }
   });
-  for (int64_t block = 1; block < parts(rows, kBlock); ++block) {
-    for (int64_t i = 0; i < 2 * length; ++i) shares[i] += shares[(block * 2 * length) + i];
-  }
-  std::copy_n(shares.data(), length, of_weight);
-  std::copy_n(shares.data() + length, length, of_bias);
+  add_up(weight_shares, std::span(of_weight, length));
+  add_up(bias_shares, std::span(of_bias, length));
 }
 
 }  // namespace lockstep::cpu::kernels::LOCKSTEP_ISA

@@ -9,11 +9,11 @@ namespace lockstep::cpu::kernels::LOCKSTEP_ISA {
 namespace {
 
 // Calls `update` with the length of a stretch of a parameter, where its gradient starts, and where
-// the parameter and each of its `states` start.
+// the parameter and each of its states start. `lists` counts those two.
 template <class Update>
-void for_each_stretch(const FloatCall& call, size_t states, const Update& update) {
+void for_each_stretch(const FloatCall& call, size_t lists, const Update& update) {
   constexpr int64_t kStretch = 1 << 16;
-  const size_t count = call.results.size() / (1 + states);
+  const size_t count = call.results.size() / lists;
   std::vector<std::pair<size_t, int64_t>> starts;
   int64_t elements = 0;
   for (size_t i = 0; i < count; ++i) {
@@ -24,7 +24,7 @@ void for_each_stretch(const FloatCall& call, size_t states, const Update& update
   call.for_each(std::ssize(starts), call.task_count(elements) > 1, [&](int64_t task) {
     const auto [index, first] = starts[task];
     std::array<float*, 3> updated{};
-    for (size_t i = 0; i <= states; ++i) updated[i] = call.out((i * count) + index) + first;
+    for (size_t i = 0; i < lists; ++i) updated[i] = call.out((i * count) + index) + first;
     update(std::min(kStretch, call.results[index].size() - first),
            call.in(call.results.size() + index) + first, updated);
   });
@@ -41,20 +41,22 @@ std::array<float, kCount> trailing_numbers(const FloatCall& call) {
 
 void adam(const FloatCall& call) {
   const auto numbers = trailing_numbers<9>(call);
-  for_each_stretch(call, 2, [&](int64_t length, const float* grads, std::array<float*, 3> state) {
-    const auto [sign, decay, kept, mean_share, beta2, square_share, rate, correction, epsilon] =
-        numbers;
-    for (int64_t i = 0; i < length; ++i) {
-      const float parameter = state[0][i];
-      const float grad = decay == 0 ? sign * grads[i] : (sign * grads[i]) + (decay * parameter);
-      const float exp_avg = state[1][i] + ((grad - state[1][i]) * mean_share);
-      const float exp_avg_sq = (state[2][i] * beta2) + (square_share * grad * grad);
-      state[0][i] = (parameter * kept) -
-                    (rate * exp_avg / ((__builtin_sqrtf(exp_avg_sq) / correction) + epsilon));
-      state[1][i] = exp_avg;
-      state[2][i] = exp_avg_sq;
-    }
-  });
+  for_each_stretch(
+      call, kListsAdamUpdates,
+      [&](int64_t length, const float* grads, std::array<float*, 3> state) {
+        const auto [sign, decay, kept, mean_share, beta2, square_share, rate, correction, epsilon] =
+            numbers;
+        for (int64_t i = 0; i < length; ++i) {
+          const float parameter = state[0][i];
+          const float grad = decay == 0 ? sign * grads[i] : (sign * grads[i]) + (decay * parameter);
+          const float exp_avg = state[1][i] + ((grad - state[1][i]) * mean_share);
+          const float exp_avg_sq = (state[2][i] * beta2) + (square_share * grad * grad);
+          state[0][i] = (parameter * kept) -
+                        (rate * exp_avg / ((__builtin_sqrtf(exp_avg_sq) / correction) + epsilon));
+          state[1][i] = exp_avg;
+          state[2][i] = exp_avg_sq;
+        }
+      });
 }
 
 void sgd(const FloatCall& call) {
@@ -63,7 +65,7 @@ void sgd(const FloatCall& call) {
   const bool is_nesterov = given.is_nesterov;
   const auto numbers = trailing_numbers<6>(call);
   for_each_stretch(
-      call, has_momentum ? 1 : 0,
+      call, given.updated_lists(),
       [&](int64_t length, const float* grads, std::array<float*, 3> state) {
         const auto [sign, decay, rate, momentum, share, is_first] = numbers;
         for (int64_t i = 0; i < length; ++i) {
