@@ -1,5 +1,7 @@
 #include "cuda/sample_turns.h"
 
+#include <algorithm>
+
 #include "cuda/cudnn_calls.h"
 #include "graph/builder.h"
 #include "graph/loop.h"

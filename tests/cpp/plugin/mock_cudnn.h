@@ -133,7 +133,8 @@ inline std::string expand(const std::string& line) {
       {"GS", type_of({q[0], k[1], rows, k[2]})}};
   std::string text = std::string(kScores) + (is_backward ? kBackward : kForward);
   for (const auto& [name, word] : words)
-    text = std::regex_replace(text, std::regex("\\$" + name + "\\b"), word);
+    text =
+        std::regex_replace(text, std::regex(std::string("\\$").append(name).append("\\b")), word);
   return std::regex_replace(text, std::regex("#"), prefix);
 }
 
