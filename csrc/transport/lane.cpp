@@ -56,8 +56,8 @@ void Lane::await(const Ranks& peers, const Arrived& has_arrived, Deadline& deadl
   }
 }
 
-Slot& Lane::claim_slot(Deadline& deadline) {
-  slot_ = (slot_ + 1) % kSlots;
+Slot& Lane::claim_slot(size_t slots, Deadline& deadline) {
+  slot_ = (slot_ + 1) % slots;
   const auto is_done = [&](int peer) {
     return channel(place().rank, peer).released >= done_at_[slot_][local(peer)];
   };

@@ -17,8 +17,9 @@ class Lane {
   Network& network() const { return *links_.network; }
   uint64_t key() const { return key_; }
 
-  // Waits until the peers have released the slot that is next in turn, and returns it.
-  Slot& claim_slot(Deadline& deadline);
+  // Waits until the peers have released the slot that is next among the first `slots`, and returns
+  // it.
+  Slot& claim_slot(size_t slots, Deadline& deadline);
 
   // The parcel lies in the slot that this rank claimed last.
   void post(int peer, const Parcel& parcel);

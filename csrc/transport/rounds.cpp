@@ -21,11 +21,11 @@ Rounds::Rounds(Lane& lane, const Activity& activity, const Ranks& members)
   }
 }
 
-// The slot that this claims was offered two rounds ago. The peers released it before they offered
-// their parts of the last round, so holding those parts here cannot deadlock.
-std::span<std::byte> Rounds::begin() {
+// The slot that this claims was offered at least two rounds ago. The peers released it before they
+// offered their parts of the last round, so holding those parts here cannot deadlock.
+std::span<std::byte> Rounds::begin(size_t slots) {
   Deadline waiting = deadline();
-  Slot& slot = lane_.claim_slot(waiting);
+  Slot& slot = lane_.claim_slot(slots, waiting);
   slot.signature.fingerprint = activity_.fingerprint;
   slot.signature.text.set(activity_.text);
   signature_ = &slot.signature;

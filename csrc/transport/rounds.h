@@ -38,15 +38,15 @@ class Rounds {
   size_t position() const { return position_; }
 
   // Starts a round, and returns its outbox. What the last round returned stays valid.
-  std::span<std::byte> begin();
+  std::span<std::byte> begin(size_t slots = kSlotsOfExchanges);
 
   // Offers member i `part_for(i)`, which lies in the outbox. Returns what each member, this one
   // included, offered to this one.
   const std::vector<Bytes>& exchange(const std::function<Bytes(size_t)>& part_for);
   const std::vector<Bytes>& share(Bytes part);
 
-  // Half a round each, for members of one host that have met in this call. A giver may be a round
-  // ahead, which halves the turns that ranks on one core must take.
+  // Half a round each, for members of one host that have met in this call. A giver may be ahead by
+  // all but one of the slots that it begins its rounds with.
   void give(Bytes part);
   Bytes take(size_t giver);
 

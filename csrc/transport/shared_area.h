@@ -15,8 +15,10 @@ namespace lockstep::transport {
 
 // A rank fills one slot while its peers read the other. A slot fits in a core's L2 cache.
 // Reading a peer's own memory with process_vm_readv is no faster, and needs the right to trace it.
-inline constexpr size_t kSlots = 2;
 inline constexpr size_t kSlotBytes = size_t{256} << 10;
+inline constexpr size_t kSlotsOfExchanges = 2;
+// A rank that only gives takes all in turn, so that ranks on one core seldom change places.
+inline constexpr size_t kSlots = 8;
 
 // Text of bounded length.
 template <size_t kCapacity>

@@ -72,6 +72,9 @@ def test_collectives_and_ddp_span_hosts(hosts, tmp_path):
             dist.init_process_group("xla", init_method="xla://")
             rank = dist.get_rank()
             assert (xr.host_index(), local_rank) == divmod(rank, 2)
+            policies = [os.sched_getscheduler(int(each)) for each in os.listdir("/proc/self/task")]
+            assert policies.count(os.SCHED_BATCH) == 1
+            assert os.sched_getscheduler(0) == os.SCHED_OTHER
             os.environ["GLOO_SOCKET_IFNAME"] = "cable"  # For the oracle.
             test_collective_table.check_table(rank, [[0, 1, 2, 3], [1, 2]])
             test_xla_model.meetings(rank)

@@ -1,6 +1,7 @@
 """Finds out, through a store, which ranks share a host, and connects the hosts with Gloo."""
 
 import bisect
+import contextlib
 import dataclasses
 import ipaddress
 import os
@@ -9,6 +10,7 @@ import socket
 import sys
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
 
@@ -128,19 +130,34 @@ def _wait(
         time.sleep(min(0.01 + waited / 20, 0.5))
 
 
+def _gloo_device(**where: str) -> object:
+    """Its thread inherits a policy under which waking it preempts nobody.
+
+    It spins while a sender holds the connection's lock, and would keep that sender off their core.
+    """
+
+    def create() -> object:
+        with contextlib.suppress(OSError):  # Some sandboxes have one policy alone.
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        return dist.ProcessGroupGloo.create_device(**where, lazy_init=False)
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(create).result()
+
+
 def _connect_gloo(
     store: Store, place: Place, addresses: Sequence[str], timeout: timedelta
 ) -> list[Backend]:
     """A receive from any rank needs all connections from the start."""
     if interface := places.network_interface():
-        device = dist.ProcessGroupGloo.create_device(interface=interface, lazy_init=False)
+        device = _gloo_device(interface=interface)
     else:
         address = addresses[place.rank]
         public = [each for each in addresses if not ipaddress.ip_address(each).is_loopback]
         # On the master's own host, its name often resolves to loopback.
         if public and address not in public:
             address = _address_towards(public[0])
-        device = dist.ProcessGroupGloo.create_device(hostname=address, lazy_init=False)
+        device = _gloo_device(hostname=address)
     options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
     options._devices, options._timeout, options._threads = [device], timeout, 1
     keys = (PrefixStore(f"lockstep/{place.job}/{use}", store) for use in ("calls", "memos"))
