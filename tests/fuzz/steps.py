@@ -71,8 +71,9 @@ EXACT = {
     "floor": lambda a, b, c, n: a.floor(),
     "round": lambda a, b, c, n: a.round(),
     "sign": lambda a, b, c, n: a.sign(),
+    # By way of float32 in the gradient too, as the device takes float64 to 16 bits.
     "narrow and widen": lambda a, b, c, n: (
-        a.float().bfloat16().to(a.dtype) if a.is_floating_point() else a
+        a.float().bfloat16().float().to(a.dtype) if a.is_floating_point() else a
     ),
     "flip": lambda a, b, c, n: a.flip(1),
     "roll": lambda a, b, c, n: a.roll(1, 0),
