@@ -216,10 +216,12 @@ graph::Values matmul_by_kernel(const graph::Node& node, graph::Values operands) 
   const graph::Shape result = node.shape();
   const auto [batch_rank, left_dim, right_dim, precision] = node.as<graph::op::Dot>();
   const int64_t depth = operands[0].dim(left_dim);
-  // XLA's own loops suit a product with a vector or little more.
+  // XLA's own loops suit a product with a vector or little more, but add a long sum term by term.
+  constexpr int64_t kLongSum = 2048;
   if (operands[0].rank() != batch_rank + 2 || operands[1].rank() != batch_rank + 2 ||
       result.size() == 0 ||
-      std::min({result.dims()[batch_rank], depth, result.dims().back()}) < 4) {
+      (depth < kLongSum &&
+       std::min({result.dims()[batch_rank], depth, result.dims().back()}) < 4)) {
     return rebuild(node, std::move(operands));
   }
   const auto order = [&](bool swapped) {
