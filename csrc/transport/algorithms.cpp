@@ -141,8 +141,7 @@ void broadcast(Rounds& rounds, size_t root, const Stream& input, const Stream& o
 void hand_out(Rounds& rounds, size_t giver, const Stream& data) {
   for_each_chunk(data.size(), kSlotBytes, [&](size_t offset, size_t length) {
     if (rounds.position() != giver) {
-      const Bytes part = rounds.take(giver);
-      data.size() > kSlotBytes ? data.write_past_caches(offset, part) : data.write(offset, part);
+      data.write(offset, rounds.take(giver));
       return;
     }
     const std::span<std::byte> part = rounds.begin(kSlots).first(length);

@@ -2,11 +2,8 @@
 // a rank happens to hold it.
 #pragma once
 
-#include <emmintrin.h>
-
 #include <algorithm>
 #include <cstddef>
-#include <cstdint>
 #include <cstring>
 #include <span>
 #include <vector>
@@ -67,14 +64,6 @@ class Stream {
     });
   }
 
-  // For memory that no cache holds, and that nothing reads soon. It is not fetched first.
-  void write_past_caches(size_t offset, std::span<const std::byte> from) const {
-    for_each_run(offset, from.size(), [&](std::span<std::byte> run, size_t done) {
-      copy_past_caches(from.subspan(done, run.size()), run.data());
-    });
-    _mm_sfence();
-  }
-
   void write(const Stream& from) const {
     from.for_each_run(0, from.size(),
                       [&](std::span<std::byte> run, size_t done) { write(done, run); });
@@ -91,19 +80,6 @@ class Stream {
     for (; done + kCacheLine <= from.size(); done += kCacheLine) {
       prefetch_ahead_of(from.data() + done);
       std::memcpy(to + done, from.data() + done, kCacheLine);
-    }
-    std::memcpy(to + done, from.data() + done, from.size() - done);
-  }
-
-  static void copy_past_caches(std::span<const std::byte> from, std::byte* to) {
-    size_t done = std::min(from.size(), -reinterpret_cast<uintptr_t>(to) % kCacheLine);
-    std::memcpy(to, from.data(), done);
-    for (; done + kCacheLine <= from.size(); done += kCacheLine) {
-      prefetch_ahead_of(from.data() + done);
-      const auto* const source = reinterpret_cast<const __m128i*>(from.data() + done);
-      auto* const target = reinterpret_cast<__m128i*>(to + done);
-      for (size_t i = 0; i < kCacheLine / sizeof(__m128i); ++i)
-        _mm_stream_si128(target + i, _mm_loadu_si128(source + i));
     }
     std::memcpy(to + done, from.data() + done, from.size() - done);
   }
