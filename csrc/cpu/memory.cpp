@@ -83,4 +83,6 @@ void follow_heap() {
     advise(start, end, MADV_HUGEPAGE);
 }
 
+void release_freed_memory() { malloc_trim(0); }
+
 }  // namespace lockstep::cpu

@@ -22,4 +22,7 @@ void keep_freed_memory();
 // follows pointers all over it, which is slow if each misses the TLB.
 void follow_heap();
 
+// Gives the pages of freed memory back to the system, this once.
+void release_freed_memory();
+
 }  // namespace lockstep::cpu

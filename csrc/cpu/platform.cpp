@@ -74,6 +74,10 @@ std::unique_ptr<runtime::Evaluator> KernelPlatform::evaluator(
   return evaluates() ? evaluator::make_evaluator(processor_, key, births) : nullptr;
 }
 
+// A compiled program's temporaries are one block, which fits none of the holes that the evaluator
+// and the compiler have left.
+void KernelPlatform::before_changing_tier() const { release_freed_memory(); }
+
 std::unique_ptr<runtime::Executable> KernelPlatform::prepare(graph::Function function,
                                                              const char* metric) const {
   const bool has_effects = !function.effects.empty();

@@ -44,6 +44,7 @@ class KernelPlatform final : public PlainPlatform {
   std::unique_ptr<runtime::Executable> prepare(graph::Function function,
                                                const char* metric) const override;
   graph::Function lower(const graph::Function& function) const override;
+  void before_changing_tier() const override;
   bool queues_launches() const override { return false; }
   bool cuts_to_free_memory() const override { return true; }
   bool suits_loops() const override { return settings().partitions; }

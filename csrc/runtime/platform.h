@@ -54,6 +54,8 @@ class Platform {
   virtual bool is_crowded() const { return false; }
   // Called before every upload and every run.
   virtual void before_allocating() const {}
+  // Called before the first compiled run of a program that has been evaluated.
+  virtual void before_changing_tier() const {}
   // Whether the host reads a buffer where it lies, so that its size costs nothing.
   virtual bool reads_in_place() const { return false; }
 

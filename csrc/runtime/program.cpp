@@ -111,6 +111,8 @@ Outcome Program::fail(const Launch& launch, std::exception_ptr error) const {
 Finish Program::execute(const Target& target, const Launch& launch, int launch_id) const {
   const auto start = spans::Clock::now();
   if (launch.tier == Tier::kEvaluated) metrics::count("EvaluatedPrograms");
+  if (launch.tier == Tier::kCompiled && evaluator_ && !has_changed_tier_.test_and_set())
+    target.platform.before_changing_tier();
   std::list<Memory> stand_ins;
   std::vector<Memory*> arguments;
   arguments.reserve(launch.arguments.size());

@@ -105,6 +105,7 @@ class Program {
   std::string compile_error_;
   std::optional<FirstCall> first_call_;
   bool has_checks_ = false;
+  mutable std::atomic_flag has_changed_tier_;
 };
 
 }  // namespace lockstep::runtime
