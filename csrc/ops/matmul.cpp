@@ -13,6 +13,14 @@
 namespace lockstep::ops {
 namespace {
 
+// A compiler adds up the terms of a thin product one by one, which is 3% off for a long one. The
+// thinner it is, the less a sum of products costs instead.
+bool suits_a_sum(int64_t rows, int64_t depth, int64_t columns) {
+  const auto [fewer, more] = std::minmax(rows, columns);
+  if (depth == 0 || fewer == 0) return false;
+  return more == 1 || (more < 4 && depth >= 1 << 11) || (fewer == 1 && depth >= 1 << 16);
+}
+
 // Contracts the left's last dim, and leaves 16-bit floats widened for the caller to add to.
 Value product(const Value& a, const Value& b) {
   TORCH_CHECK(a.dtype() == b.dtype(), "expected both operands to have the same dtype, but got ",
@@ -20,13 +28,8 @@ Value product(const Value& a, const Value& b) {
   require(a.dtype() != DType::kBool, kDType);
   const int64_t batch_rank = a.rank() == 3 ? 1 : 0;
   const int64_t depth = a.dims().back();
-  // A compiler adds up the terms of a product with a vector one by one, which is 3% off for a long
-  // one.
-  constexpr int64_t kLong = 1 << 16;
-  const auto is_vector = [&](const Value& x) {
-    return x.size() == depth * (batch_rank == 1 ? x.dim(0) : 1);
-  };
-  if (depth > 0 && is_vector(a) + is_vector(b) >= (depth < kLong ? 2 : 1)) {
+  const int64_t rows = a.rank() > 1 ? a.dim(batch_rank) : 1;
+  if (suits_a_sum(rows, depth, b.rank() > 1 ? b.dims().back() : 1)) {
     const int64_t summed = a.rank() - 1;
     Ints dims = a.dims();
     Ints of_b = graph::joined(graph::range(0, batch_rank), Ints{summed});

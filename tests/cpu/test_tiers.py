@@ -192,16 +192,3 @@ def test_the_variable_as_people_type_it(tmp_path, variables, expected):
         print("evaluated", metrics.counter_value("EvaluatedPrograms"))
     """
     assert expected in scripts.run(scripts.write(tmp_path, source), **variables)[1]
-
-
-def _errors_of_long_thin_products():
-    length, term = 300_000, torch.tensor(5.3788)
-    left = term.expand(3, length).contiguous().to("xla")
-    products = left @ left.T, left @ left.T.contiguous(), left[:1] @ left.T
-    exact = length * term.double() ** 2
-    return [(each.cpu() / exact - 1).abs().max().item() for each in products]
-
-
-@pytest.mark.parametrize("tier", ["always", "never"])
-def test_a_long_thin_product_of_equal_terms_does_not_drift(tier):
-    assert max(in_tier(tier, _errors_of_long_thin_products)) < 5e-5

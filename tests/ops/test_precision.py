@@ -50,6 +50,14 @@ def test_a_chunked_loss_accumulates_in_float32():
     assert_as_eager(run)
 
 
+@pytest.mark.parametrize("length", [20_011, 300_000])
+def test_a_long_thin_product_of_equal_terms_does_not_drift(length):
+    term = torch.tensor(5.3788)
+    left = term.expand(3, length).contiguous().to("xla")
+    for product in left @ left.T, left @ left.T.contiguous(), left[:1] @ left.T:
+        assert (product.cpu() / (length * term.double() ** 2) - 1).abs().max() < 5e-5
+
+
 def test_nan_is_never_dropped():
     def run(device):
         x = randn(4, 64).index_fill(1, torch.tensor([17]), torch.nan).to(device)
