@@ -27,11 +27,6 @@ int64_t per_turn(const Heads& heads) {
 
 constexpr int64_t kTrialSamples = 4;
 
-int64_t per_turn_of_trial(const Heads& heads) {
-  const int64_t samples = per_turn(heads);
-  return samples == heads.q.dim(0) ? kTrialSamples : std::min(samples, kTrialSamples / 2);
-}
-
 // A small call of the same kind.
 Heads trial_like(const Heads& heads) {
   constexpr int64_t kLength = 96;
@@ -86,10 +81,10 @@ bool compute_alone(const Value& truth) {
   return *runtime::HostContents(results.outputs.front(), truth.shape()).data() != std::byte();
 }
 
-bool passes_trial(const Heads& heads) {
+bool passes_trial(const Heads& heads, int64_t samples) {
   std::string complaint = "its results differ from those of the portable code";
   try {
-    const Value differs = differs_from_portable(trial_like(heads), per_turn_of_trial(heads));
+    const Value differs = differs_from_portable(trial_like(heads), samples);
     if (!compute_alone(differs)) return true;
   } catch (const pjrt::Error& error) {
     complaint = error.what();
@@ -99,20 +94,22 @@ bool passes_trial(const Heads& heads) {
   return false;
 }
 
-bool is_trusted(const Heads& heads) {
+bool is_trusted(const Heads& heads, int64_t samples) {
   static std::mutex mutex;
   static std::map<Ints, bool> verdicts;
-  Ints kind{static_cast<int64_t>(heads.q.dtype()), heads.q.dim(3), per_turn_of_trial(heads)};
+  const int64_t in_trial =
+      samples == heads.q.dim(0) ? kTrialSamples : std::min(samples, kTrialSamples / 2);
+  Ints kind{static_cast<int64_t>(heads.q.dtype()), heads.q.dim(3), in_trial};
   std::vector traits{heads.is_causal, heads.k.dim(1) == heads.q.dim(1),
                      heads.k.dim(2) == heads.q.dim(2)};
   for (int64_t dim = 0; heads.mask && dim < 3; ++dim) traits.push_back(heads.mask.dim(dim) == 1);
   kind.insert(kind.end(), traits.begin(), traits.end());
   const std::scoped_lock lock(mutex);
-  if (!verdicts.contains(kind)) verdicts[kind] = passes_trial(heads);
+  if (!verdicts.contains(kind)) verdicts[kind] = passes_trial(heads, in_trial);
   return verdicts[kind];
 }
 
-bool suits_cudnn(const Heads& heads) {
+bool suits_cudnn(const Heads& heads, int64_t samples) {
   static const int capability = [] {
     int major = 0;
     std::istringstream(runtime::platform().device_attribute("compute_capability")) >> major;
@@ -120,19 +117,21 @@ bool suits_cudnn(const Heads& heads) {
   }();
   // Its gradient adds in no fixed order.
   return cudnn_takes(heads, capability) && !runtime::platform().settings().is_deterministic() &&
-         (runtime::platform().settings().pretence || is_trusted(heads));
+         (runtime::platform().settings().pretence || is_trusted(heads, samples));
 }
 
 }  // namespace
 
 void specialise_attention(runtime::Platform& platform) {
   platform.specialise(hooks::attention, [](const Heads& heads) {
-    return suits_cudnn(heads) ? attention_in_turns(heads, per_turn(heads)) : Values();
+    const int64_t samples = per_turn(heads);
+    return suits_cudnn(heads, samples) ? attention_in_turns(heads, samples) : Values();
   });
   platform.specialise(hooks::attention_backward,
                       [](const Heads& heads, const AttentionGradient& given) {
-                        return !given.is_for_mask && suits_cudnn(heads)
-                                   ? attention_backward_in_turns(heads, per_turn(heads), given)
+                        const int64_t samples = per_turn(heads);
+                        return !given.is_for_mask && suits_cudnn(heads, samples)
+                                   ? attention_backward_in_turns(heads, samples, given)
                                    : Values();
                       });
 }

@@ -100,13 +100,22 @@ def _attention_and_warnings():
 
 
 @pytest.mark.parametrize(
-    ("fault", "reason"), [("no_cudnn", "fmha"), ("wrong_cudnn", "results differ")]
+    ("fault", "reason"),
+    [
+        ("no_cudnn", "fmha"),
+        ("wrong_cudnn_output", "results differ"),
+        ("wrong_cudnn_gradient", "results differ"),
+    ],
 )
 def test_a_cudnn_that_fails_its_trial_is_not_used(accelerator, fault, reason):
     variables = wrapper.posing_as("cuda", accelerator)
     (warning,) = in_process(_attention_and_warnings, WRAPPER_FAULT=fault, **variables)
     assert "cuDNN's attention is not used" in warning
     assert reason in warning
+
+
+def test_causal_attention_through_a_mock_of_cudnn_is_eagers(accelerator):
+    assert in_process(_attention_and_warnings, **wrapper.posing_as("cuda", accelerator)) == []
 
 
 def _masked_attention(samples, heads, key_heads, length, mask_dims):

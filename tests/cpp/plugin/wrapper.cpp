@@ -4,8 +4,8 @@
 //   WRAPPED_PLUGIN    the CPU plugin
 //   WRAPPER_DEVICES   how many devices NVML shows
 //   WRAPPER_JOB       "own id,total": the client claims that many devices, with ids 0, 10, 20...
-//   WRAPPER_FAULT     old_api, old_stablehlo, compile, slow_compile, memory, no_cudnn or
-//                     wrong_cudnn
+//   WRAPPER_FAULT     old_api, old_stablehlo, compile, slow_compile, memory, no_cudnn,
+//                     wrong_cudnn_output or wrong_cudnn_gradient
 //   WRAPPER_NAME      the platform's. With devices, the client has all the devices that NVML shows
 //   WRAPPER_LOG       a file that gets a line for each launch, copy, download and tupled compile
 //   WRAPPER_GATE      a file. While it exists, no program seems to end
@@ -277,8 +277,9 @@ std::string with_mock_cudnn(const std::string& stablehlo) {
   for (std::string line; std::getline(lines, line);)
     text +=
         (line.find("__cudnn$fmha") == std::string::npos ? line : mock_cudnn::expand(line)) + "\n";
-  // The wrong one adds where it should take away.
-  return has_fault("wrong_cudnn")
+  if (has_fault("wrong_cudnn_output"))
+    return std::regex_replace(text, std::regex("(_p0 = stablehlo.)divide"), "$1multiply");
+  return has_fault("wrong_cudnn_gradient")
              ? std::regex_replace(text, std::regex("(_d2 = stablehlo.)subtract"), "$1add")
              : text;
 }
