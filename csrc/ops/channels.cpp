@@ -4,20 +4,25 @@
 
 namespace lockstep::ops {
 
-DType parameter_dtype(const Value& input, graph::IntSpan dims,
-                      std::initializer_list<Value> parameters) {
+DType parameter_dtype(const Value& input, std::initializer_list<Value> parameters) {
   require(is_float(input.dtype()), kShapesOrDTypes);
   optional<DType> dtype;
   for (const Value& parameter : parameters) {
     if (!parameter) continue;
     require(
-        std::ranges::equal(parameter.dims(), dims) &&
-            parameter.dtype() == dtype.value_or(parameter.dtype()) &&
+        parameter.dtype() == dtype.value_or(parameter.dtype()) &&
             (parameter.dtype() == input.dtype() || parameter.dtype() == math_type(input.dtype())),
         kShapesOrDTypes);
     dtype = parameter.dtype();
   }
   return dtype.value_or(input.dtype());
+}
+
+DType parameter_dtype(const Value& input, graph::IntSpan dims,
+                      std::initializer_list<Value> parameters) {
+  for (const Value& parameter : parameters)
+    require(!parameter || std::ranges::equal(parameter.dims(), dims), kShapesOrDTypes);
+  return parameter_dtype(input, parameters);
 }
 
 Value inverse_std_of(const Value& variance, double epsilon) {

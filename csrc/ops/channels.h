@@ -7,7 +7,11 @@
 
 namespace lockstep::ops {
 
-// Checks the parameters, which may be f32 beside a 16-bit input, and returns their dtype.
+// Checks the dtype that the parameters share, which may be f32 beside a 16-bit input, and returns
+// it.
+graph::DType parameter_dtype(const graph::Value& input,
+                             std::initializer_list<graph::Value> parameters);
+// The same, and checks their dims too.
 graph::DType parameter_dtype(const graph::Value& input, graph::IntSpan dims,
                              std::initializer_list<graph::Value> parameters);
 

@@ -60,9 +60,9 @@ Values group_norm_backward(Outputs& out, const Value& given_grad, const Tensor& 
                            std::array<bool, 3> wanted) {
   const Value input = tensor::read(given);
   const Groups groups(input, samples, channels, area, count);
-  const DType dtype = parameter_dtype(input, mean.dims(), {mean});
-  require(!weight || parameter_dtype(input, Ints{channels}, {weight}) == dtype, kMixedDTypes);
-  require(given_grad.shape() == input.shape(), kShapes);
+  const DType dtype = parameter_dtype(input, {mean, weight});
+  require(given_grad.shape() == input.shape() && (!weight || weight.dims() == Ints{channels}),
+          kShapes);
   const Value grad = to_math(given_grad);
   const Value inverse_std = groups.repeated(given_inverse_std);
   const Value centre = groups.repeated(mean);

@@ -60,14 +60,18 @@ struct AttentionParameters {
   // large number fills the row, and has rounded the logarithm of its length away.
   bool normalises = false;
 };
+// The places of the operands. The forward pass takes those before the gradient.
+namespace attention_operand {
+enum Place : uint8_t { kQuery, kKey, kValue, kScale, kKept, kDraws, kGrad, kOutput, kLogTotal };
+}
 //   query, key, value, scale, kept, draws, mask? -> output, log totals
 inline constexpr const char* kAttention = "lockstep.attention";
-inline constexpr size_t kPlaceOfMask = 6;
+inline constexpr size_t kPlaceOfMask = attention_operand::kDraws + 1;
 //   query, key, value, scale, kept, draws, grad, output, log totals, mask? -> the first three's
 //   gradients, and the scores' if there is a fourth result. That is row-major whatever the others
 //   are.
 inline constexpr const char* kAttentionBackward = "lockstep.attention_backward";
-inline constexpr size_t kPlaceOfMaskInBackward = 9;
+inline constexpr size_t kPlaceOfMaskInBackward = attention_operand::kLogTotal + 1;
 
 // input, weight, bias, epsilon -> output, mean, inverse deviation
 inline constexpr const char* kLayerNorm = "lockstep.layer_norm";

@@ -10,7 +10,7 @@
 namespace lockstep::cpu::kernels::LOCKSTEP_ISA {
 namespace {
 
-enum Operand : uint8_t { kQuery, kKey, kValue, kScale, kKept, kDraws, kGrad, kOutput, kLogTotal };
+using enum attention_operand::Place;
 // The result after the gradients of the first three.
 constexpr size_t kScores = 3;
 
