@@ -8,14 +8,17 @@ import importlib.metadata
 import json
 import re
 import shlex
+import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 INCLUDED_FROM = ROOT / "csrc", ROOT / "tests/cpp"
-# What is for the compiler alone. clang cannot read GCC's precompiled header.
-NOT_FLAGS = re.compile(r" -Winvalid-pch| -include \S+cmake_pch.hxx| -o \S+| -c \S+")
+# What is for the compiler alone.
+NOT_FLAGS = re.compile(r" -include \S+cmake_pch.hxx| -o \S+| -c \S+")
+HAS_PRECOMPILED_HEADER = "-Winvalid-pch"
 
 Command = tuple[Path, tuple[str, ...]]
 
@@ -50,13 +53,30 @@ def surroundings() -> list[str]:
     return [(ROOT / ".clang-tidy").read_text(), compiler.stdout, sys.version, *versions]
 
 
-def check(command: Command, passed: Path) -> str | None:
+def module_flags(builds: list[Path], folder: Path) -> list[str]:
+    """Stands for GCC's precompiled header, which clang cannot read. Parsing torch's headers again
+    for each file would be half of the time."""
+    (header,) = (each for build in builds for each in build.glob("CMakeFiles/*/cmake_pch.hxx"))
+    copy = shutil.copy(header, folder)
+    (folder / "torch.modulemap").write_text(f'module torch {{ header "{copy}" export * }}')
+    return [
+        "-fmodules",
+        "-fno-implicit-module-maps",
+        f"-fmodule-map-file={folder}/torch.modulemap",
+        f"-fmodules-cache-path={folder}",
+        f"--include={copy}",
+    ]
+
+
+def check(command: Command, passed: Path, module: list[str]) -> str | None:
     """Returns clang-tidy's complaints, or None if it did not have to run."""
     path, flags = command
     key = repr((str(path), flags, digest_of(path), surroundings())).replace(str(ROOT), "")
     record = passed / hashlib.sha256(key.encode()).hexdigest()
     if record.exists():
         return None
+    if HAS_PRECOMPILED_HEADER in flags:
+        flags += tuple(module)
     done = subprocess.run(
         ["clang-tidy", "--quiet", path, "--", *flags], capture_output=True, text=True
     )
@@ -73,8 +93,13 @@ def main() -> int:
     parser.add_argument("--jobs", type=int, default=1)
     args = parser.parse_args()
     args.passed.mkdir(parents=True, exist_ok=True)
-    with concurrent.futures.ThreadPoolExecutor(args.jobs) as pool:
-        results = list(pool.map(lambda each: check(each, args.passed), commands_of(args.builds)))
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        concurrent.futures.ThreadPoolExecutor(args.jobs) as pool,
+    ):
+        module = module_flags(args.builds, Path(folder))
+        commands = commands_of(args.builds)
+        results = list(pool.map(lambda each: check(each, args.passed, module), commands))
     complaints = [each for each in results if each]
     print(*complaints, sep="", end="")
     print(f"clang-tidy: {len(results)} files, {results.count(None)} known, {len(complaints)} bad")
