@@ -105,7 +105,10 @@ def is_as_near(ours, eager, exact, index):
 
 
 def choose(samples, limit):
-    samples = list(samples)
+    # The database seeds every kind of device before each sample, which formats the stack for each
+    # that is absent. That would be most of a check's time.
+    with mock.patch.object(torch, "manual_seed", torch.default_generator.manual_seed):
+        samples = list(samples)
     return samples if len(samples) <= limit else random.Random(0).sample(samples, limit)
 
 
