@@ -16,10 +16,14 @@ import time
 from pathlib import Path
 
 PATIENCE_SECONDS = 120
-# For a test of an accelerator's programs, to which the CPU's machine code is of no concern.
+# For a test to which the CPU's machine code is of no concern, as one of an accelerator's programs.
 QUICK_COMPILES = {
     "LOCKSTEP_COMPILER_OPTIONS": json.dumps(
-        {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+        {
+            "xla_backend_optimization_level": 0,
+            "xla_cpu_use_fusion_emitters": False,
+            "xla_cpu_parallel_codegen_split_count": 1,
+        }
     )
 }
 

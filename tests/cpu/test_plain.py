@@ -40,18 +40,32 @@ def test_the_op_suite_without_kernels(tmp_path, files):
     assert_no_host_call(tmp_path)
 
 
+def assert_passes_compiled(files, **variables):
+    words = [re.sub("^(--ignore=)?", rf"\1{TESTS}/", word) for word in files.split()]
+    assert scripts.run(*PYTEST, *words, seconds=900, LOCKSTEP_COMPILE="always", **variables)[0] == 0
+
+
 @pytest.mark.parametrize(
     "files",
     [
         "ops/test_opinfo.py",
         "cpu/test_kernels.py ops --ignore=ops/test_opinfo.py",
-        "runtime/test_programs.py runtime/test_errors.py tensor",
-        "collectives/test_ddp.py collectives/test_collective_table.py",
+        "collectives/test_ddp.py",
     ],
 )
-def test_a_suite_in_the_compiled_tier(files):
-    words = [re.sub("^(--ignore=)?", rf"\1{TESTS}/", word) for word in files.split()]
-    assert scripts.run(*PYTEST, *words, seconds=900, LOCKSTEP_COMPILE="always")[0] == 0
+def test_arithmetic_in_the_compiled_tier(files):
+    assert_passes_compiled(files)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        "runtime/test_programs.py runtime/test_errors.py tensor",
+        "collectives/test_collective_table.py",
+    ],
+)
+def test_bookkeeping_in_the_compiled_tier(files):
+    assert_passes_compiled(files, **scripts.QUICK_COMPILES)
 
 
 @pytest.mark.parametrize("workload", ["mlp", "gpt", "resnet", "moco"])
