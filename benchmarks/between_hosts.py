@@ -19,7 +19,6 @@ import harness
 import network
 
 SIZE = 25 << 20
-SLOW = network.Link(delay_seconds=1e-3, bits_per_second=1e9)
 Calls = dict[str, Callable[[], object]]
 
 
@@ -75,7 +74,9 @@ def measure_as_rank(args: argparse.Namespace) -> None:
     dist.init_process_group("xla", init_method="xla://")
     gloo, make = dist.new_group(backend="gloo"), ddp_on if args.ddp else collectives_on
     engines = {"xla": make("xla", None, args.size), "gloo": make("cpu", gloo, args.size)}
-    hosts = dist.get_world_size() // torch_xla.runtime.local_process_count()
+    is_first = torch_xla.runtime.local_ordinal() == 0
+    dist.all_reduce(firsts := torch.tensor(int(is_first)), group=gloo)
+    hosts = firsts.item()
     least = dict.fromkeys(engines["xla"], (hosts - 1) * args.size)
     least["all_reduce"] = 2 * (hosts - 1) * args.size
     results = {}
@@ -90,7 +91,6 @@ def measure_as_rank(args: argparse.Namespace) -> None:
                 torch_xla.sync(wait=True)
                 seconds = torch.tensor(time.perf_counter() - start)
                 dist.all_reduce(seconds, dist.ReduceOp.MAX, gloo)
-                is_first = torch_xla.runtime.local_ordinal() == 0
                 dist.all_reduce(
                     sent := torch.tensor((sent_bytes() - before) * is_first), group=gloo
                 )
@@ -127,6 +127,7 @@ def main() -> None:
     add = parser.add_argument
     add("--layouts", nargs="+", default=["1,1", "2,2"], help="the ranks of each host")
     add("--links", nargs="+", default=["fast", "slow"], choices=["fast", "slow"])
+    add("--gigabits", type=float, default=1, help="a second, on the slow link")
     add("--size", type=int, default=SIZE, help="in bytes")
     add("--repeats", type=int, default=15)
     add("--ddp", action="store_true", help="a DDP step, in place of the collectives")
@@ -135,10 +136,11 @@ def main() -> None:
     if args.as_rank:
         measure_as_rank(args)
         return
+    slow = network.Link(delay_seconds=1e-3, bits_per_second=1e9 * args.gigabits)
     for link in args.links:
         for layout in args.layouts:
             ranks = [int(count) for count in layout.split(",")]
-            found = measure(ranks, SLOW if link == "slow" else None, sys.argv[1:])
+            found = measure(ranks, slow if link == "slow" else None, sys.argv[1:])
             print(json.dumps({"link": link, "layout": layout, **found}), flush=True)
 
 
