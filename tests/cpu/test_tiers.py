@@ -192,3 +192,16 @@ def test_the_variable_as_people_type_it(tmp_path, variables, expected):
         print("evaluated", metrics.counter_value("EvaluatedPrograms"))
     """
     assert expected in scripts.run(scripts.write(tmp_path, source), **variables)[1]
+
+
+def _drift_of_a_product_with_a_vector():
+    length, term = 65_000, torch.tensor(5.3788)
+    vector, matrix = (
+        term.expand(dims).contiguous().to("xla") for dims in ((1, length), (length, 100))
+    )
+    return ((vector @ matrix).cpu() / (length * term.double() ** 2) - 1).abs().max().item()
+
+
+@pytest.mark.parametrize("tier", ["always", "never"])
+def test_the_kernel_keeps_a_long_product_with_a_vector_from_drifting(tier):
+    assert in_tier(tier, _drift_of_a_product_with_a_vector) < 5e-5
