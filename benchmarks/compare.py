@@ -17,17 +17,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import report
-from harness import Result
+from harness import STEADY_JOBS, WORKLOADS, Result
 from turns import TURNS, Program, run_in_turns
 
 HERE = Path(__file__).parent
-STEPS = {"mlp": 10 * TURNS, "gpt": TURNS, "resnet": TURNS, "moco": TURNS}
+STEPS = dict.fromkeys(WORKLOADS + STEADY_JOBS, TURNS) | {"mlp": 10 * TURNS}
 TWO_CORES = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "PJRT_NPROC"), "2")
 COMPILED = {"LOCKSTEP_COMPILE": "always"}
-LIBRARY_JOBS = (
-    "llama", "llama-bf16", "llama-long", "bert", "mobilenet", "unet", "llama-ragged",
-    "llama-generate",
-)  # fmt: skip
+LIBRARY_JOBS = (*STEADY_JOBS, "llama-ragged", "llama-generate")
 # What Lockstep asks of malloc.
 KEPT_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
 
@@ -60,8 +57,8 @@ def run_alone(program: Program) -> Result:
 def check_agreement(name: str, ours: Result, eager: Result) -> None:
     """A fast wrong answer is no result."""
     pairs = zip(ours["losses"], eager["losses"], strict=True)
-    is_right = ours["ranks_agree"] and all(abs(a - b) <= 1e-3 * abs(b) for a, b in pairs)
-    if not is_right or ours["fallbacks"] or ours["compiles_after_warmup"]:
+    is_right = all(abs(a - b) <= ours["tolerance"] * abs(b) for a, b in pairs)
+    if not is_right or not ours["ranks_agree"] or ours["fallbacks"] or ours["compiles_after_warmup"]:
         raise SystemExit(f"{name} went wrong:\n{ours}\nagainst\n{eager}")
 
 
@@ -69,16 +66,18 @@ def side_by_side(name: str, label: str, engines: dict[str, Program]) -> Runs:
     print(f"{name}{label}:", *engines, file=sys.stderr)
     outputs = zip(engines, run_in_turns(list(engines.values())), strict=True)
     results = {engine: json.loads(output.splitlines()[-1]) for engine, output in outputs}
-    for tier in ("xla", "compiled"):
+    for tier in results.keys() & set(report.TIERS):
         check_agreement(name, results[tier], results["eager"])
     yield from ((engine + label, result) for engine, result in results.items())
 
 
-def workload(name: str, quick: bool) -> Runs:
+def workload(name: str, release: Path | None, quick: bool) -> Runs:
     def usual(ranks: int = 1, **variables: str) -> dict[str, Program]:
         """So few steps earn no compile, and "xla" is therefore the evaluator."""
         engines = {each: trainer(name, each, ranks=ranks, **variables) for each in ("eager", "xla")}
-        return engines | {"compiled": trainer(name, "xla", ranks=ranks, **variables, **COMPILED)}
+        if name in WORKLOADS:
+            engines["compiled"] = trainer(name, "xla", ranks=ranks, **variables, **COMPILED)
+        return engines
 
     def tuned(ranks: int) -> dict[str, Program]:
         options = ("--fused-optimizer", "--channels-last")
@@ -86,11 +85,15 @@ def workload(name: str, quick: bool) -> Runs:
 
     # Inductor takes minutes to compile an optimizer step on that many tensors.
     compilers = {"inductor": trainer(name, "inductor", *["--fused-optimizer"] * (name == "mlp"))}
-    if name != "moco":
+    if name in ("mlp", "gpt", "resnet"):
         compilers["jax"] = trainer(name, "jax")
-    yield from side_by_side(name, "", tuned(1) | usual() | ({} if quick else compilers))
+    peers = tuned(1) | ({} if quick else compilers)
+    if release:
+        peers["release"] = Program([str(release), *trainer(name, "xla").command[1:]])
+    yield from side_by_side(name, "", peers | usual())
     yield from side_by_side(name, ", two ranks", usual(2) | ({} if quick else tuned(2)))
-    yield from side_by_side(name, ", two cores", usual(1, **TWO_CORES))
+    one_core = {"on one": trainer(name, "xla")}
+    yield from side_by_side(name, ", two cores", usual(1, **TWO_CORES) | one_core)
 
 
 def library(quick: bool) -> Runs:
@@ -143,6 +146,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="*", choices=[*STEPS, *others])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--keep", type=Path, help="a JSON file whose other groups are reused")
+    parser.add_argument("--release", type=Path, help="a Python that has another torch_xla")
     parser.add_argument("--chart", type=Path, help="an SVG file to write")
     parser.add_argument(
         "--quick",
@@ -155,7 +159,7 @@ def main() -> None:
 
     groups = json.loads(args.keep.read_text()) if args.keep and args.keep.exists() else {}
     for name in args.only:
-        measure = others.get(name) or functools.partial(workload, name)
+        measure = others.get(name) or functools.partial(workload, name, args.release)
         groups[name] = [dict(measure(args.quick)) for _ in range(args.rounds)]
         if args.keep:
             args.keep.write_text(json.dumps(groups))

@@ -13,9 +13,9 @@ harness.limit_threads()
 
 import numpy as np  # noqa: E402
 import torch  # noqa: E402
+import workloads  # noqa: E402
 from torch.nn.attention import SDPBackend, sdpa_kernel  # noqa: E402
 from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
-from workloads import WORKLOADS, Workload  # noqa: E402
 
 
 def best_seconds(operation: Callable[[], object], repeat: int) -> float:
@@ -25,11 +25,14 @@ def best_seconds(operation: Callable[[], object], repeat: int) -> float:
 def sgemm_gflops(n: int = 2048) -> dict[str, float]:
     a, b = torch.randn(n, n), torch.randn(n, n)
     a_dnn, b_dnn = a.to_mkldnn(), b.to_mkldnn()
+    a_narrow, b_narrow = a.bfloat16(), b.bfloat16()
     libraries = {
         "torch": lambda: a @ b,
         "numpy": lambda: a.numpy() @ b.numpy(),
         "onednn": lambda: torch.nn.functional.linear(a_dnn, b_dnn),
     }
+    if torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        libraries["torch in bfloat16"] = lambda: a_narrow @ b_narrow
     return {k: round(2e-9 * n**3 / best_seconds(f, 5), 1) for k, f in libraries.items()}
 
 
@@ -38,7 +41,7 @@ def memcpy_us(megabytes: int) -> float:
     return round(1e6 * best_seconds(functools.partial(np.copyto, target, source), 30), 1)
 
 
-def describe(workload: Workload) -> harness.Result:
+def describe(workload: workloads.Workload) -> harness.Result:
     """Counts matmuls and convolutions only; attention in full, padding included."""
     model = workload.model()
     # The counter has no formula for the fused CPU attention kernel.
@@ -53,7 +56,7 @@ def measure(rank: int) -> harness.Result:
     return {
         "sgemm_gflops": sgemm_gflops(),
         "memcpy_us": {f"{size}MB": memcpy_us(size) for size in (1, 25, 100)},
-        "workloads": {name: describe(workload) for name, workload in WORKLOADS.items()},
+        "workloads": {name: describe(workloads.find(name)) for name in harness.WORKLOADS + harness.STEADY_JOBS},
     }
 
 

@@ -5,14 +5,13 @@ from __future__ import annotations
 import statistics
 from collections.abc import Callable, Iterable, Sequence
 
-from harness import Result
+from harness import STEADY_JOBS, WORKLOADS, Result
 
 # One round's results, by engine.
 Round = dict[str, Result]
 Groups = dict[str, list[Round]]
 Figure = Callable[[Round], float]
 
-WORKLOADS = ("mlp", "gpt", "resnet", "moco")
 TIERS = ("xla", "compiled")
 
 
@@ -30,17 +29,15 @@ def by_turn(ours: str, peer: str) -> Figure:
     return figure
 
 
-def against_compilers(runs: Round) -> float:
-    peers = ["inductor", *["jax"] * ("jax" in runs)]
-    return max(by_turn("xla", peer)(runs) for peer in peers)
-
-
 RATIOS: list[tuple[str, Figure]] = [
     ("Two ranks, against eager DDP on gloo", by_turn("xla, two ranks", "eager, two ranks")),
     ("Two ranks, against tuned DDP", by_turn("xla, two ranks", "tuned, two ranks")),
     ("One rank, against eager", by_turn("xla", "eager")),
     ("One rank, against tuned eager", by_turn("xla", "tuned")),
-    ("One rank, against the faster of Inductor and JAX", against_compilers),
+    ("One rank, against Inductor", by_turn("xla", "inductor")),
+    ("One rank, against JAX", by_turn("xla", "jax")),
+    ("One rank, against the release", by_turn("xla", "release")),
+    ("One rank on two cores, against itself on one", by_turn("xla, two cores", "on one, two cores")),
     ("One rank on two cores, against eager", by_turn("xla, two cores", "eager, two cores")),
     ("Compiled: two ranks, against eager DDP", by_turn("compiled, two ranks", "eager, two ranks")),
     ("Compiled: one rank, against eager", by_turn("compiled", "eager")),
@@ -77,8 +74,10 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
-def step_tables(groups: Groups) -> list[str]:
-    names = [name for name in WORKLOADS if name in groups]
+def step_tables(groups: Groups, among: Sequence[str]) -> list[str]:
+    names = [name for name in among if name in groups]
+    if not names:
+        return []
 
     def row(figure: Figure, digits: int) -> list[str]:
         return [cell(median(groups[name], figure), digits) for name in names]
@@ -130,7 +129,7 @@ def others_table(groups: Groups) -> str:
 
 
 def tables(groups: Groups) -> str:
-    parts = step_tables(groups) if groups.keys() & set(WORKLOADS) else []
+    parts = step_tables(groups, WORKLOADS) + step_tables(groups, STEADY_JOBS)
     if "library" in groups:
         parts.append(library_table(groups["library"]))
     if "collectives" in groups:

@@ -1,4 +1,7 @@
-"""Four training workloads in plain PyTorch. Every model maps a batch to its loss."""
+"""Four training workloads in plain PyTorch, and the library jobs in the same form.
+
+Every model maps a batch to its loss.
+"""
 
 from __future__ import annotations
 
@@ -156,6 +159,9 @@ class Workload:
     batch_size: int
     adamw: bool
     max_grad_norm: float | None = None
+    is_fused: bool = False
+    bf16: bool = False
+    is_random: bool = False
 
     def model(self) -> nn.Module:
         """The same CPU weights on every call."""
@@ -171,7 +177,7 @@ class Workload:
         """A function that applies the model's gradients. The caller clears them."""
         params = [p for p in model.parameters() if p.requires_grad]
         kind, settings = (torch.optim.AdamW, ADAMW) if self.adamw else (torch.optim.SGD, SGD)
-        optimizer = kind(params, **settings, fused=fused or None)
+        optimizer = kind(params, **settings, fused=fused or self.is_fused or None)
 
         def update() -> None:
             if self.max_grad_norm is not None:
@@ -187,3 +193,32 @@ WORKLOADS = {
     "resnet": Workload(Resnet, _resnet_batch, 16, adamw=False),
     "moco": Workload(Moco, _moco_batch, 16, adamw=False),
 }
+
+
+class ByName(nn.Module):
+    """For a model that takes its inputs by name, and returns its loss among other things."""
+
+    def __init__(self, net: nn.Module, names: list[str]) -> None:
+        super().__init__()
+        self.net, self.names = net, names
+
+    def forward(self, *batch: Tensor) -> Tensor:
+        return self.net(**dict(zip(self.names, batch, strict=True)))["loss"]
+
+
+def find(name: str) -> Workload:
+    if name in WORKLOADS:
+        return WORKLOADS[name]
+    from library_jobs import JOBS  # Slow to import.
+
+    job = JOBS[name]
+    return Workload(
+        lambda: ByName(job.model(), list(job.batch(torch.Generator()))),
+        lambda rng, ranks, size: tuple(job.batch(rng).values()),
+        batch_size=0,
+        adamw=True,
+        max_grad_norm=1.0,
+        is_fused=True,
+        bf16=job.bf16,
+        is_random=job.is_random,
+    )
