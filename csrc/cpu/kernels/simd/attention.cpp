@@ -1,10 +1,9 @@
-// Attention for a block of queries at a time, so that the scores stay in the cache and those that
-// a mask hides are mostly not computed.
+// Attention a tile of scores at a time, which stays in the cache. A vector runs along the queries.
+// So no sum crosses its lanes, and keys, values and scores are multiplied as they lie.
 
 #include <cmath>
 
-#include "cpu/kernels/simd/entries.h"
-#include "cpu/kernels/simd/matmul.h"
+#include "cpu/kernels/simd/attention_mask.h"
 #include "cpu/kernels/simd/random.h"
 
 namespace lockstep::cpu::kernels::LOCKSTEP_ISA {
@@ -14,256 +13,315 @@ using enum attention_operand::Place;
 // The result after the gradients of the first three.
 constexpr size_t kScores = 3;
 
+// A number for each query of a tile.
+using PerQuery = std::array<float, kSide>;
+
 struct Target {
+  float* at(int64_t row) const { return data + (row * stride); }
+  Matrix read() const { return {data, stride}; }
+
   float* data;
   int64_t stride;
 };
 
-struct Span {
-  int64_t first;
-  int64_t count;
-};
-
-bool is_visible(float mask) { return mask != -kInfinity; }
-
-// Of one vector's worth.
-bool are_hidden(const float* mask) {
-  int visible = 0;
-  for (int64_t i = 0; i < kLanes; ++i) visible += is_visible(mask[i]) ? 1 : 0;
-  return visible == 0;
-}
-
-// One head of one sample.
-class Head {
- public:
-  Head(const FloatCall& call, size_t mask_operand, int64_t index)
-      : is_causal_(encoding::decode<AttentionParameters>(call.parameters).is_causal),
-        heads_are_inner_(encoding::decode<AttentionParameters>(call.parameters).heads_are_inner),
-        heads_(call.operands[kQuery].dims[heads_are_inner_ ? 2 : 1]),
-        index_(index),
-        kept_(*call.in(kKept)),
-        draws_(call.operands[kDraws]),
-        queries(call.operands[kQuery].dims[heads_are_inner_ ? 1 : 2]),
-        keys(call.operands[kKey].dims[heads_are_inner_ ? 1 : 2]),
+// What all the heads of a call share.
+struct Problem {
+  Problem(const FloatCall& given, size_t place_of_mask)
+      : call(given),
+        kind(encoding::decode<AttentionParameters>(call.parameters)),
+        heads(heads_of(call.operands[kQuery])),
+        queries(length_of(call.operands[kQuery])),
+        keys(length_of(call.operands[kKey])),
         width(call.operands[kQuery].dims[3]),
         value_width(call.operands[kValue].dims[3]),
+        sharing(heads / heads_of(call.operands[kKey])),
         scale(*call.in(kScale)),
-        normalises(encoding::decode<AttentionParameters>(call.parameters).normalises),
-        query(read(call.operands[kQuery])),
-        key(read(call.operands[kKey])),
-        value(read(call.operands[kValue])) {
-    if (call.operands.size() <= mask_operand) return;
-    const std::span<const int64_t> dims = call.operands[mask_operand].dims;
-    const int64_t matrix = (index / heads_ % dims[0] * dims[1]) + (index % heads_ % dims[1]);
-    mask_ = {call.in(mask_operand) + (matrix * dims[2] * keys), dims[2] == 1 ? 0 : keys};
+        kept(*call.in(kKept)),
+        mask(call, place_of_mask < call.operands.size() ? &call.operands[place_of_mask] : nullptr,
+             kind.is_causal, queries, keys) {}
+
+  int64_t heads_of(const Array& array) const { return array.dims[kind.heads_are_inner ? 2 : 1]; }
+  int64_t length_of(const Array& array) const { return array.dims[kind.heads_are_inner ? 1 : 2]; }
+  // Heads are numbered as the query's, through all samples.
+  int64_t head_count() const { return call.operands[kQuery].dims[0] * heads; }
+  bool is_worth_sharing() const {
+    return call.task_count(head_count() * queries * keys * width / kTermsPerElement) > 1;
   }
 
-  // This head's rows from `first` on, in an array that is laid out as the operands are.
-  Target rows_in(const Array& array, int64_t first) const {
-    const int64_t heads = array.dims[heads_are_inner_ ? 2 : 1];
-    const int64_t length = array.dims[heads_are_inner_ ? 1 : 2];
-    const int64_t head = index_ / (heads_ / heads);
-    const int64_t row = heads_are_inner_
-                            ? (((head / heads * length) + first) * heads) + (head % heads)
+  // A head's rows from `first` on, in an array that is laid out as the operands are.
+  Target rows_in(const Array& array, int64_t index, int64_t first = 0) const {
+    const int64_t count = heads_of(array);
+    const int64_t length = length_of(array);
+    const int64_t head = index / (heads / count);
+    const int64_t row = kind.heads_are_inner
+                            ? (((head / count * length) + first) * count) + (head % count)
                             : (head * length) + first;
     return {reinterpret_cast<float*>(array.data) + (row * array.dims[3]),
-            (heads_are_inner_ ? heads : 1) * array.dims[3]};
-  }
-  Matrix read(const Array& array, int64_t first = 0) const {
-    const auto [data, stride] = rows_in(array, first);
-    return {data, stride};
-  }
-  // Of a query among those of all heads.
-  int64_t number_of(int64_t row) const { return (index_ * queries) + row; }
-
-  int64_t block_rows() const {
-    constexpr int64_t kMost = 32 * kTileRows;
-    const bool hides_keys = is_causal_ || mask_.row_stride != 0;
-    return hides_keys ? std::clamp(round_up(queries / 4, kTileRows), 8 * kTileRows, kMost) : kMost;
+            (kind.heads_are_inner ? count : 1) * array.dims[3]};
   }
 
-  // The keys outside these are hidden from all of those queries. There is at least one.
-  Span seen_by_block(int64_t first, int64_t rows) const {
-    const int64_t most = is_causal_ ? std::min(first + rows, keys) : keys;
-    if (mask_.data == nullptr || is_causal_) return {0, most};
-    int64_t begin = most - 1;
-    int64_t end = 0;
-    for (int64_t row = mask_.row_stride == 0 ? first + rows - 1 : first; row < first + rows;
-         ++row) {
-      const float* mask = mask_.at(row, 0);
-      begin = std::find_if(mask, mask + begin, is_visible) - mask;
-      int64_t last = most;
-      while (last - kLanes > end && are_hidden(mask + last - kLanes)) last -= kLanes;
-      end = std::max(end, last);
-    }
-    return {begin, std::max<int64_t>(end - begin, 1)};
-  }
+  const FloatCall& call;
+  AttentionParameters kind;
+  int64_t heads, queries, keys, width, value_width, sharing;
+  float scale, kept;
+  AttentionMask mask;
+};
 
-  // How many of the block's keys a causal mask leaves to query `row`.
-  int64_t seen_by(int64_t row, Span seen) const {
-    return is_causal_ ? std::min(row + 1, seen.count) : seen.count;
-  }
+void copy_scaled(Matrix from, int64_t rows, int64_t width, float scale, Target to) {
+  for (int64_t row = 0; row < rows; ++row)
+    along(width, [&](auto part) { part.put(to.at(row), part.get(from.at(row, 0)) * scale); });
+}
 
-  // Scales and masks the products of query `row`, and zeroes those that it cannot see.
-  void finish_scores(float* scores, int64_t row, Span seen) const {
-    const float* mask = mask_.data != nullptr ? mask_.at(row, seen.first) : nullptr;
-    along(seen_by(row, seen), [&](auto part) {
-      const Vector scaled = part.get(scores) * scale;
-      part.put(scores, mask != nullptr ? scaled + part.get(mask) : scaled);
-    });
-    std::fill(scores + seen_by(row, seen), scores + seen.count, 0);
-  }
+void turn(Matrix from, int64_t rows, int64_t columns, Target to) {
+  transpose(from.data, from.row_stride, rows, columns, [&](int64_t row) { return to.at(row); });
+}
 
-  // What dropout multiplies the weights of query `row` by, or null without it.
-  const float* dropout_factors(int64_t row, Span seen) const {
-    if (kept_ == 1) return nullptr;
+// One head's keys and values. Rows that lie far apart would share sets of the cache, so those are
+// brought together if they will be read often.
+struct Memory {
+  Memory(const Problem& problem, int64_t head)
+      : key(problem.rows_in(problem.call.operands[kKey], head).read()),
+        value(problem.rows_in(problem.call.operands[kValue], head).read()) {
+    if (key.row_stride == problem.width || problem.queries <= 2 * kSide) return;
     thread_local Scratch scratch;
-    const int64_t length = seen_by(row, seen);
-    float* const factors = scratch.take(length);
-    draw_uniform(draws_, (number_of(row) * keys) + seen.first, std::span(factors, length));
-    along(length, [&, kept = kept_, factor = splat(1 / kept_)](auto part) {
-      part.put(factors, part.get(factors) < kept ? factor : Vector{});
+    float* next = scratch.take(problem.keys * (problem.width + problem.value_width));
+    for (const auto& [rows, width] :
+         {std::pair(&key, problem.width), std::pair(&value, problem.value_width)}) {
+      copy_scaled(*rows, problem.keys, width, 1, {next, width});
+      *rows = {std::exchange(next, next + (problem.keys * width)), width};
+    }
+  }
+
+  Matrix key;
+  Matrix value;
+};
+
+// Up to kSide queries of one head. A thread may have one at a time.
+class Block {
+ public:
+  Block(const Problem& problem, const Memory& memory, int64_t head, int64_t first)
+      : problem_(problem),
+        memory_(memory),
+        head_(head),
+        first_(first),
+        count_(std::min(kSide, problem.queries - first)),
+        number_((head * problem.queries) + first),
+        matrix_(problem.mask.matrix_of(head / problem.heads, head % problem.heads)) {
+    thread_local Scratch scratch;
+    const int64_t widest = round_up(std::max(problem.width, problem.value_width), kLanes);
+    float* next = scratch.take(kSide * ((5 * widest) + (3 * kSide)));
+    const auto take = [&](int64_t rows, int64_t stride) {
+      return Target{std::exchange(next, next + (rows * stride)), stride};
+    };
+    for (Target* each : {&weights_, &slopes_, &factors_}) *each = take(kSide, kSide);
+    for (Target* each : {&query_columns_, &grad_columns_, &sums_}) *each = take(widest, kSide);
+    for (Target* each : {&query_rows_, &grad_rows_}) *each = take(kSide, widest);
+    copy_scaled(own(problem.call.operands[kQuery]).read(), count_, problem.width, problem.scale,
+                query_rows_);
+    turn(query_rows_.read(), count_, problem.width, query_columns_);
+  }
+
+  void attend() const {
+    const int64_t width = problem_.value_width;
+    PerQuery tops;
+    tops.fill(-kInfinity);
+    PerQuery totals{};
+    std::fill_n(sums_.data, width * kSide, 0);
+    for_each_tile([&](const Tile& tile) {
+      for (int64_t lane = 0; lane < count_; lane += kLanes) weigh(tile, lane, tops, totals);
+      if (draw_factors(tile))
+        for_each_vector(tile, [&](int64_t at, int64_t /*lane*/) {
+          store(weights_.data + at, load(weights_.data + at) * load(factors_.data + at));
+        });
+      add_to_sums(memory_.value, width, weights_, tile);
     });
-    return factors;
+    // A row that is masked throughout attends to nothing.
+    for (int64_t i = 0; i < count_; ++i) {
+      if (totals[i] == 0) tops[i] = 0, totals[i] = 1;
+      problem_.call.out(1)[number_ + i] = tops[i] + std::log(totals[i]);
+    }
+    for (int64_t lane = 0; lane < count_; lane += kLanes)
+      scale_sums(width, lane, 1 / load(&totals[lane]));
+    turn(sums_.read(), width, count_, own(problem_.call.results[0]));
+  }
+
+  // Adds to the gradients of the key and the value.
+  void attend_backward() const {
+    const FloatCall& call = problem_.call;
+    const int64_t width = problem_.width;
+    const int64_t value_width = problem_.value_width;
+    copy_scaled(own(call.operands[kGrad]).read(), count_, value_width, 1, grad_rows_);
+    turn(grad_rows_.read(), count_, value_width, grad_columns_);
+    const Target output = own(call.operands[kOutput]);
+    PerQuery expected{};
+    PerQuery log_totals{};
+    for (int64_t i = 0; i < count_; ++i) {
+      expected[i] = sum_along(value_width, [&](auto part) {
+        return part.get(grad_rows_.at(i)) * part.get(output.at(i));
+      });
+      log_totals[i] = call.in(kLogTotal)[number_ + i];
+    }
+    const PerQuery corrections = corrections_for(log_totals);
+    std::fill_n(sums_.data, width * kSide, 0);
+    for_each_tile([&](const Tile& tile) {
+      multiply_in_cache(memory_.value.from(tile.first_key, 0), grad_columns_.read(),
+                        {tile.keys, value_width, count_}, slopes_.data, kSide);
+      const bool drops = draw_factors(tile);
+      for_each_vector(tile, [&, weights = weights_.data, slopes = slopes_.data,
+                             factors = factors_.data](int64_t at, int64_t lane) {
+        const Vector share =
+            exp(load(weights + at) - load(&log_totals[lane])) * load(&corrections[lane]);
+        const Vector factor = drops ? load(factors + at) : splat(1);
+        store(slopes + at, share * ((load(slopes + at) * factor) - load(&expected[lane])));
+        store(weights + at, share * factor);
+      });
+      if (call.results.size() > kScores) {
+        turn(slopes_.read(), tile.keys, count_,
+             {call.out(kScores) + (number_ * problem_.keys) + tile.first_key, problem_.keys});
+      }
+      const auto add_to = [&](const Array& gradient, Target scores, Target rows) {
+        const Target out = problem_.rows_in(gradient, head_, tile.first_key);
+        multiply_in_cache(scores.read(), rows.read(), {tile.keys, count_, gradient.dims[3]},
+                          out.data, out.stride, true);
+      };
+      add_to(call.results[kValue], weights_, grad_rows_);
+      add_to(call.results[kKey], slopes_, query_rows_);
+      add_to_sums(memory_.key, width, slopes_, tile);
+    });
+    for (int64_t lane = 0; lane < count_; lane += kLanes)
+      scale_sums(width, lane, splat(problem_.scale));
+    turn(sums_.read(), width, count_, own(call.results[kQuery]));
   }
 
  private:
-  bool is_causal_;
-  bool heads_are_inner_;
-  int64_t heads_;
-  int64_t index_;
-  float kept_;
-  Array draws_;
-  Matrix mask_{nullptr, 0};
+  Target own(const Array& array) const { return problem_.rows_in(array, head_, first_); }
 
- public:
-  const int64_t queries, keys, width, value_width;
-  const float scale;
-  const bool normalises;
-  const Matrix query, key, value;
-};
-
-float* take_scores(int64_t count) {
-  thread_local Scratch scratch;
-  return scratch.take(count);
-}
-
-void multiply_into(Target out, Matrix left, Matrix right, Sizes sizes, bool accumulate = false) {
-  multiply(left, right, sizes, out.data, out.stride, accumulate);
-}
-
-// Turns the products of query `row` into its weights, and returns the log of their total.
-float weigh(const Head& head, int64_t row, Span span, float* scores) {
-  const int64_t length = head.seen_by(row, span);
-  head.finish_scores(scores, row, span);
-  // A row that is masked throughout attends to nothing.
-  float top = greatest(scores, length);
-  if (top == -kInfinity) top = 0;
-  float sum = sum_along(length, [&](auto part) {
-    const Vector weights = exp(part.get(scores) - top);
-    part.put(scores, weights);
-    return weights;
-  });
-  if (sum == 0) sum = 1;
-  const float* const factors = head.dropout_factors(row, span);
-  along(length, [&, share = 1 / sum](auto part) {
-    const Vector weights = part.get(scores) * share;
-    part.put(scores, factors != nullptr ? weights * part.get(factors) : weights);
-  });
-  return top + std::log(sum);
-}
-
-void attend(const FloatCall& call, const Head& head) {
-  for (int64_t first = 0; first < head.queries; first += head.block_rows()) {
-    const int64_t rows = std::min(head.block_rows(), head.queries - first);
-    const Span span = head.seen_by_block(first, rows);
-    const int64_t seen = span.count;
-    float* const block = take_scores(rows * seen);
-    multiply(head.query.from(first, 0), head.key.from(span.first, 0).transposed(),
-             {rows, head.width, seen}, block, seen);
-    for (int64_t row = first; row < first + rows; ++row)
-      call.out(1)[head.number_of(row)] = weigh(head, row, span, block + ((row - first) * seen));
-    multiply_into(head.rows_in(call.results[0], first), {block, seen},
-                  head.value.from(span.first, 0), {rows, seen, head.value_width});
+  // Calls `visit` with each tile that is not hidden, once `weights_` has its scores.
+  template <class Visit>
+  void for_each_tile(const Visit& visit) const {
+    for (int64_t key = 0; key < problem_.keys; key += kSide) {
+      const Tile tile = problem_.mask.tile_at(matrix_, first_, key);
+      if (tile.keys == 0) continue;
+      multiply_in_cache(memory_.key.from(key, 0), query_columns_.read(),
+                        {tile.keys, problem_.width, count_}, weights_.data, kSide);
+      problem_.mask.apply(matrix_, tile, weights_.data);
+      visit(tile);
+    }
   }
-}
 
-// Turns the products of query `row` with the keys into its weights after dropout, and those of its
-// gradient with the values into the gradient of the former.
-void weigh_backward(const FloatCall& call, const Head& head, int64_t row, Span span, float* weights,
-                    float* slopes) {
-  const int64_t length = head.seen_by(row, span);
-  head.finish_scores(weights, row, span);
-  const float* const grad = head.read(call.operands[kGrad], row).data;
-  const float* const output = head.read(call.operands[kOutput], row).data;
-  const float expected =
-      sum_along(head.value_width, [&](auto part) { return part.get(grad) * part.get(output); });
-  const float sum =
-      sum_along(length, [&, log_total = call.in(kLogTotal)[head.number_of(row)]](auto part) {
-        const Vector share = exp(part.get(weights) - log_total);
-        part.put(weights, share);
-        return share;
+  // Calls `visit` with a vector's place in the tile, and with its first query. Lanes beyond the
+  // last query hold anything, and reach no result.
+  template <class Visit>
+  static void for_each_vector(Tile tile, const Visit& visit) {
+    for (int64_t lane = 0; lane < tile.queries; lane += kLanes) {
+      for (int64_t key = 0; key < tile.keys; ++key) visit((key * kSide) + lane, lane);
+    }
+  }
+
+  // Turns a vector of queries' scores into weights, relative to the top score that each has met.
+  void weigh(const Tile& tile, int64_t lane, PerQuery& tops, PerQuery& totals) const {
+    float* const first = weights_.data + lane;
+    float* const end = first + (tile.keys * kSide);
+    const Vector earlier = load(&tops[lane]);
+    Vector top = earlier;
+    // This passes over NaN, which the subtraction meets again.
+    for (const float* at = first; at != end; at += kSide) top = load(at) > top ? load(at) : top;
+    const Vector origin = top == -kInfinity ? Vector{} : top;
+    Vector total{};
+    for (float* at = first; at != end; at += kSide) {
+      const Vector weight = exp(load(at) - origin);
+      store(at, weight);
+      total += weight;
+    }
+    const Vector shrinking = exp(earlier - origin);
+    store(&tops[lane], top);
+    store(&totals[lane], (load(&totals[lane]) * shrinking) + total);
+    scale_sums(problem_.value_width, lane, shrinking);
+  }
+
+  // What makes each query's weights sum to one. A small logarithm is exact enough without.
+  PerQuery corrections_for(const PerQuery& log_totals) const {
+    constexpr float kLarge = 32;
+    PerQuery totals{};
+    if (problem_.kind.normalises &&
+        std::ranges::any_of(log_totals, [](float each) { return std::abs(each) > kLarge; })) {
+      for_each_tile([&](const Tile& tile) {
+        for_each_vector(tile, [&](int64_t at, int64_t lane) {
+          store(&totals[lane],
+                load(&totals[lane]) + exp(load(weights_.data + at) - load(&log_totals[lane])));
+        });
       });
-  const float correction = head.normalises && sum != 0 ? 1 / sum : 1;
-  const float* const factors = head.dropout_factors(row, span);
-  float* const of_scores = call.results.size() > kScores
-                               ? call.out(kScores) + (head.number_of(row) * head.keys) + span.first
-                               : nullptr;
-  along(length, [&, scale = head.scale](auto part) {
-    const Vector share = part.get(weights) * correction;
-    const Vector factor = factors != nullptr ? part.get(factors) : splat(1);
-    const Vector slope = share * ((part.get(slopes) * factor) - expected);
-    if (of_scores != nullptr) part.put(of_scores, slope);
-    part.put(weights, share * factor);
-    part.put(slopes, slope * scale);
-  });
-  std::fill(slopes + length, slopes + span.count, 0);
-}
-
-// Adds to the gradients of the key and the value.
-void attend_backward(const FloatCall& call, const Head& head) {
-  for (int64_t first = 0; first < head.queries; first += head.block_rows()) {
-    const int64_t rows = std::min(head.block_rows(), head.queries - first);
-    const Span span = head.seen_by_block(first, rows);
-    const int64_t seen = span.count;
-    const Matrix query = head.query.from(first, 0);
-    const Matrix key = head.key.from(span.first, 0);
-    const Matrix grad = head.read(call.operands[kGrad], first);
-    float* const weights = take_scores(2 * rows * seen);
-    float* const slopes = weights + (rows * seen);
-    multiply(query, key.transposed(), {rows, head.width, seen}, weights, seen);
-    multiply(grad, head.value.from(span.first, 0).transposed(), {rows, head.value_width, seen},
-             slopes, seen);
-    for (int64_t i = 0; i < rows; ++i)
-      weigh_backward(call, head, first + i, span, weights + (i * seen), slopes + (i * seen));
-    multiply_into(head.rows_in(call.results[kQuery], first), {slopes, seen}, key,
-                  {rows, seen, head.width});
-    multiply_into(head.rows_in(call.results[kKey], span.first), {slopes, 1, seen}, query,
-                  {seen, rows, head.width}, true);
-    multiply_into(head.rows_in(call.results[kValue], span.first), {weights, 1, seen}, grad,
-                  {seen, rows, head.value_width}, true);
+    }
+    for (float& each : totals) each = each != 0 ? 1 / each : 1;
+    return totals;
   }
-}
+
+  // Sets `factors_` to what dropout multiplies the weights by, if there is dropout.
+  bool draw_factors(const Tile& tile) const {
+    const float kept = problem_.kept;
+    if (kept == 1) return false;
+    for (int64_t key = 0; key < tile.keys; ++key) {
+      draw_uniform(problem_.call.operands[kDraws], (number_ * problem_.keys) + tile.first_key + key,
+                   std::span(factors_.at(key), round_up(count_, kLanes)), problem_.keys);
+    }
+    for_each_vector(tile, [&, factor = splat(1 / kept)](int64_t at, int64_t /*lane*/) {
+      store(factors_.data + at, load(factors_.data + at) < kept ? factor : Vector{});
+    });
+    return true;
+  }
+
+  void add_to_sums(Matrix by_key, int64_t width, Target scores, const Tile& tile) const {
+    multiply_in_cache(by_key.from(tile.first_key, 0).transposed(), scores.read(),
+                      {width, tile.keys, count_}, sums_.data, kSide, true);
+  }
+
+  void scale_sums(int64_t width, int64_t lane, Vector factor) const {
+    float* at = sums_.data + lane;
+    for (; width > 0; --width, at += kSide) store(at, load(at) * factor);
+  }
+
+  const Problem& problem_;
+  const Memory& memory_;
+  int64_t head_, first_, count_;
+  // Of the first query, among those of all heads.
+  int64_t number_;
+  int64_t matrix_;
+  // As [key, query].
+  Target weights_{}, slopes_{}, factors_{};
+  // As [feature, query]. The sums are the output's, or the query's gradient's.
+  Target query_columns_{}, grad_columns_{}, sums_{};
+  // As [query, feature]. The query has been scaled.
+  Target query_rows_{}, grad_rows_{};
+};
 
 }  // namespace
 
 void attention(const FloatCall& call) {
-  const std::span<const int64_t> dims = call.results[1].dims;
-  call.for_each(dims[0] * dims[1], call.task_count(call.operands[kQuery].size() * 8) > 1,
-                [&](int64_t index) { attend(call, Head(call, kPlaceOfMask, index)); });
+  const Problem problem(call, kPlaceOfMask);
+  call.for_each(problem.head_count(), problem.is_worth_sharing(), [&](int64_t head) {
+    const Memory memory(problem, head);
+    for (int64_t first = 0; first < problem.queries; first += kSide)
+      Block(problem, memory, head, first).attend();
+  });
 }
 
 // The heads that share a key are one task, since they add to its gradient.
 void attention_backward(const FloatCall& call) {
-  const std::span<const int64_t> dims = call.operands[kLogTotal].dims;
-  const Head any(call, kPlaceOfMaskInBackward, 0);
-  const int64_t tasks = call.operands[kKey].size() / (any.keys * any.width);
-  const int64_t sharing = dims[0] * dims[1] / tasks;
-  for (size_t i = kKey; i < call.results.size(); ++i)
-    std::fill_n(call.out(i), call.results[i].size(), 0);
-  call.for_each(tasks, call.task_count(call.operands[kQuery].size() * 16) > 1, [&](int64_t task) {
-    for (int64_t index = task * sharing; index < (task + 1) * sharing; ++index)
-      attend_backward(call, Head(call, kPlaceOfMaskInBackward, index));
+  const Problem problem(call, kPlaceOfMaskInBackward);
+  const int64_t sharing = problem.sharing;
+  call.for_each(problem.head_count() / sharing, problem.is_worth_sharing(), [&](int64_t task) {
+    for (const Array& gradient : call.results.subspan(kKey, 2)) {
+      const Target rows = problem.rows_in(gradient, task * sharing);
+      for (int64_t key = 0; key < problem.keys; ++key)
+        along(gradient.dims[3], [&](auto part) { part.put(rows.at(key), Vector{}); });
+    }
+    const int64_t scores = sharing * problem.queries * problem.keys;
+    if (call.results.size() > kScores) std::fill_n(call.out(kScores) + (task * scores), scores, 0);
+    const Memory memory(problem, task * sharing);
+    for (int64_t head = task * sharing; head < (task + 1) * sharing; ++head) {
+      for (int64_t first = 0; first < problem.queries; first += kSide)
+        Block(problem, memory, head, first).attend_backward();
+    }
   });
 }
 

@@ -1,13 +1,24 @@
 #include "cpu/kernels/simd/matmul.h"
 
+#include <unistd.h>
+
+#include <numeric>
+
 #include "cpu/kernels/simd/entries.h"
 
 namespace lockstep::cpu::kernels::LOCKSTEP_ISA {
 namespace {
 
-// Panels of this depth and width take half of a 512 KB cache.
-constexpr int64_t kBlock = 256;
+// Of a block of the right operand. It decides the order of the sums, and so is the same on every
+// processor.
+constexpr int64_t kMostDepth = 256;
 constexpr int64_t kStripRows = 16 * kTileRows;
+
+// A block takes half of the L2 cache.
+int64_t most_columns() {
+  static const int64_t bytes = std::clamp(sysconf(_SC_LEVEL2_CACHE_SIZE), 1L << 19, 1L << 21);
+  return bytes / 2 / (kMostDepth * int64_t{sizeof(float)});
+}
 
 void multiply_block(Matrix left, const Panels& panels, Sizes sizes, float* out, int64_t out_stride,
                     bool accumulate) {
@@ -28,6 +39,19 @@ void multiply_block(Matrix left, const Panels& panels, Sizes sizes, float* out, 
     }
     multiply(rows, {&all, 1}, panels, accumulate);
   }
+}
+
+// Into how many parts to cut the rows, if there are that many in all. A part reads all of its rows
+// of the left and its columns of the right, and so should be square.
+int64_t cuts_of_rows(Sizes sizes, int64_t count) {
+  const auto edges = [&](int64_t cuts) {
+    return (sizes.rows / cuts) + (sizes.columns * cuts / count);
+  };
+  int64_t best = 1;
+  for (int64_t cuts = 2; cuts <= count; ++cuts) {
+    if (count % cuts == 0 && edges(cuts) <= edges(best)) best = cuts;
+  }
+  return best;
 }
 
 // Matrix `index` of a batch, whose strides are those of the batch's dims and then its own two.
@@ -66,8 +90,8 @@ void multiply_batch_of_thin(const FloatCall& call, Sizes sizes, int64_t count) {
 
 void multiply(Matrix left, Matrix right, Sizes sizes, float* out, int64_t out_stride,
               bool accumulate) {
-  const int64_t width = even_block(sizes.columns, kBlock, kPanelWidth);
-  const int64_t most_depth = even_block(sizes.depth, kBlock);
+  const int64_t width = even_block(sizes.columns, most_columns(), kPanelWidth);
+  const int64_t most_depth = even_block(sizes.depth, kMostDepth);
   for (int64_t column = 0; column < sizes.columns; column += width) {
     for (int64_t first = 0; first < sizes.depth; first += most_depth) {
       const int64_t depth = std::min(most_depth, sizes.depth - first);
@@ -97,10 +121,12 @@ void matmul(const FloatCall& call) {
   }
 
   const int64_t wanted = call.task_count(call.results[0].size() * sizes.depth / kTermsPerElement);
-  const int64_t width =
-      wanted > count ? even_block(sizes.columns, kBlock, kPanelWidth) : sizes.columns;
+  const int64_t threads = wanted > 1 ? std::min(wanted, call.caller.thread_count()) : 1;
+  const int64_t cuts = threads / std::gcd(threads, count);
+  const int64_t row_cuts = cuts_of_rows(sizes, cuts);
+  const int64_t height = round_up(parts(sizes.rows, row_cuts), kTileRows);
+  const int64_t width = round_up(parts(sizes.columns, cuts / row_cuts), kPanelWidth);
   const int64_t across = parts(sizes.columns, width);
-  const int64_t height = round_up(parts(sizes.rows, parts(wanted, count * across)), kTileRows);
   const int64_t down = parts(sizes.rows, height);
   call.for_each(count * down * across, wanted > 1, [&](int64_t task) {
     const int64_t index = task / (down * across);

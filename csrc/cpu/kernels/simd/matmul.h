@@ -33,6 +33,11 @@ void multiply(Matrix left, Matrix right, Sizes sizes, float* out, int64_t out_st
 // The same, faster where the left has no more than kThin rows.
 inline constexpr int64_t kThin = 8;
 void multiply_thin(Matrix vectors, Matrix matrix, Sizes sizes, float* out, int64_t row_stride,
-                   int64_t column_stride);
+                   int64_t column_stride, bool accumulate = false);
+
+// The same for small operands, which it packs neither of. The right's rows are contiguous, and are
+// read on to the end of their last vector.
+void multiply_in_cache(Matrix left, Matrix right, Sizes sizes, float* out, int64_t out_stride,
+                       bool accumulate = false);
 
 }  // namespace lockstep::cpu::kernels::LOCKSTEP_ISA

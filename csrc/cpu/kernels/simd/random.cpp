@@ -6,12 +6,12 @@
 
 namespace lockstep::cpu::kernels::LOCKSTEP_ISA {
 
-void draw_uniform(const Array& draws, int64_t first, std::span<float> out) {
+void draw_uniform(const Array& draws, int64_t first, std::span<float> out, int64_t stride) {
   using namespace graph::splitmix;
   uint64_t state = *reinterpret_cast<const uint64_t*>(draws.data) + (first * kStep);
   for (float& number : out) {
     number = static_cast<float>(static_cast<int32_t>(mix(state) >> 40)) * 0x1p-24F;
-    state += kStep;
+    state += stride * kStep;
   }
 }
 

@@ -7,7 +7,7 @@
 
 namespace lockstep::cpu::kernels::LOCKSTEP_ISA {
 
-// As kUniform, from number `first` on.
-void draw_uniform(const Array& draws, int64_t first, std::span<float> out);
+// As kUniform, for every `stride`th number from `first` on.
+void draw_uniform(const Array& draws, int64_t first, std::span<float> out, int64_t stride = 1);
 
 }  // namespace lockstep::cpu::kernels::LOCKSTEP_ISA

@@ -125,7 +125,7 @@ void multiply_by_columns(const Product& product) {
 }  // namespace
 
 void multiply_thin(Matrix vectors, Matrix matrix, Sizes sizes, float* out, int64_t row_stride,
-                   int64_t column_stride) {
+                   int64_t column_stride, bool accumulate) {
   // Long sums are taken in blocks, so that rounding errors do not grow with the length.
   constexpr int64_t kBlock = 8192;
   thread_local Scratch scratch;
@@ -139,7 +139,7 @@ void multiply_thin(Matrix vectors, Matrix matrix, Sizes sizes, float* out, int64
                           sizes.rows, sizes.columns,
                           depth,      out,
                           row_stride, column_stride,
-                          first > 0};
+                          accumulate || first > 0};
     product.matrix.column_stride == 1 ? multiply_by_rows(product) : multiply_by_columns(product);
   }
 }

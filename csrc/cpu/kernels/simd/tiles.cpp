@@ -1,55 +1,22 @@
-#include "cpu/kernels/simd/tiles.h"
+#include "cpu/kernels/simd/tile.h"
 
 namespace lockstep::cpu::kernels::LOCKSTEP_ISA {
 namespace {
 
-// The loops over a tile must unroll for its sums to stay in registers.
 template <int64_t kRows, int64_t kVectors>
-void multiply_tile(const Rows& rows, std::span<const Run> runs, const float* panel, int64_t column,
-                   int64_t width, bool accumulate) {
-  Vector sums[kRows][kVectors] = {};
-  const float* left[kRows];
-#pragma GCC unroll 8
-  for (int64_t row = 0; row < kRows; ++row) {
-    left[row] = rows.left[row];
-    __builtin_prefetch(rows.out[row] + column, 1);
-    __builtin_prefetch(rows.out[row] + column + width - 1, 1);
-  }
-  const int64_t step = rows.step;
-  for (const Run& run : runs) {
-    const float* right = panel + (run.right * kPanelWidth);
-    const float* const end = right + (run.length * kPanelWidth);
-#pragma GCC unroll 2
-    for (int64_t term = run.left; right != end; term += step, right += kPanelWidth) {
-      Vector factors[kVectors];
-#pragma GCC unroll 4
-      for (int64_t i = 0; i < kVectors; ++i) factors[i] = load(right + (i * kLanes));
-#pragma GCC unroll 8
-      for (int64_t row = 0; row < kRows; ++row) {
-        const Vector number = splat(left[row][term]);
-#pragma GCC unroll 4
-        for (int64_t i = 0; i < kVectors; ++i) sums[row][i] += number * factors[i];
-      }
+struct FromPanel {
+  static void run(const Rows& rows, std::span<const Run> runs, const float* panel, int64_t column,
+                  int64_t width, bool accumulate) {
+    const auto out = [&](int64_t row) { return rows.out[row] + column; };
+    TileSums<kRows, kVectors> sums;
+    sums.prefetch(out);
+    for (const Run& run : runs) {
+      sums.add([&](int64_t row) { return rows.left[row] + run.left; }, rows.step,
+               panel + (run.right * kPanelWidth), kPanelWidth, run.length);
     }
+    sums.put(out, width, accumulate);
   }
-  const auto finish = [&](int64_t i, auto part) __attribute__((always_inline)) {
-#pragma GCC unroll 8
-    for (int64_t row = 0; row < kRows; ++row)
-      part.put(rows.out[row], accumulate ? sums[row][i] + part.get(rows.out[row]) : sums[row][i]);
-  };
-#pragma GCC unroll 4
-  for (int64_t i = 0; i < kVectors - 1; ++i) finish(i, Whole{column + (i * kLanes)});
-  constexpr int64_t kBeforeLast = (kVectors - 1) * kLanes;
-  if (width == kVectors * kLanes) {
-    finish(kVectors - 1, Whole{column + kBeforeLast});
-  } else {
-    finish(kVectors - 1, Tail{column + kBeforeLast, width - kBeforeLast});
-  }
-}
-
-constexpr auto kTiles = []<size_t... I>(std::index_sequence<I...>) {
-  return std::array{&multiply_tile<(I / kTileVectors) + 1, (I % kTileVectors) + 1>...};
-}(std::make_index_sequence<kTileRows * kTileVectors>());
+};
 
 }  // namespace
 
@@ -62,7 +29,7 @@ Panels::Panels(int64_t depth, int64_t columns) : depth_(depth), columns_(columns
 void multiply(const Rows& rows, std::span<const Run> runs, const Panels& panels, bool accumulate) {
   for (int64_t column = 0; column < panels.columns(); column += kPanelWidth) {
     const int64_t width = std::min(kPanelWidth, panels.columns() - column);
-    kTiles[((rows.count - 1) * kTileVectors) + parts(width, kLanes) - 1](
+    kernel_for<FromPanel>(rows.count, width)(
         rows, runs, panels.at(0, column), column, width, accumulate);
   }
 }

@@ -1,0 +1,48 @@
+// Products whose operands are in the cache already.
+
+#include "cpu/kernels/simd/matmul.h"
+#include "cpu/kernels/simd/tile.h"
+
+namespace lockstep::cpu::kernels::LOCKSTEP_ISA {
+namespace {
+
+// The rows are a multiple of kRows, and the columns fill no more than a panel.
+template <int64_t kRows, int64_t kVectors>
+struct DownTheRows {
+  static void run(Matrix left, Matrix right, Sizes sizes, float* out, int64_t out_stride,
+                  bool accumulate) {
+    for (int64_t first = 0; first < sizes.rows; first += kRows, out += kRows * out_stride) {
+      const auto row_of_out = [&](int64_t row) { return out + (row * out_stride); };
+      TileSums<kRows, kVectors> sums;
+      if (accumulate) sums.prefetch(row_of_out);
+      sums.add([&](int64_t row) { return left.at(first + row, 0); }, left.column_stride, right.data,
+               right.row_stride, sizes.depth);
+      sums.put(row_of_out, sizes.columns, accumulate);
+    }
+  }
+};
+
+}  // namespace
+
+void multiply_in_cache(Matrix left, Matrix right, Sizes sizes, float* out, int64_t out_stride,
+                       bool accumulate) {
+  if (sizes.columns <= kLanes / 4) {
+    multiply_thin(right.transposed(), left.transposed(), {sizes.columns, sizes.depth, sizes.rows},
+                  out, 1, out_stride, accumulate);
+    return;
+  }
+  const int64_t rest = sizes.rows % kTileRows;
+  const int64_t whole = sizes.rows - rest;
+  for (int64_t column = 0; column < sizes.columns; column += kPanelWidth) {
+    const int64_t width = std::min(kPanelWidth, sizes.columns - column);
+    const auto down = [&](int64_t tile_rows, int64_t first, int64_t rows) {
+      kernel_for<DownTheRows>(tile_rows, width)(
+          left.from(first, 0), right.from(0, column), {rows, sizes.depth, width},
+          out + (first * out_stride) + column, out_stride, accumulate);
+    };
+    down(kTileRows, 0, whole);
+    if (rest > 0) down(rest, whole, rest);
+  }
+}
+
+}  // namespace lockstep::cpu::kernels::LOCKSTEP_ISA

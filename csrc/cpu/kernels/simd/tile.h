@@ -1,0 +1,72 @@
+// The innermost loop of products. Its loops must unroll for the sums to stay in registers.
+#pragma once
+
+#include "cpu/kernels/simd/tiles.h"
+
+namespace lockstep::cpu::kernels::LOCKSTEP_ISA {
+
+template <int64_t kRows, int64_t kVectors>
+class TileSums {
+ public:
+  // `left(row)` is where a row's terms start, and `out(row)` where its sums go.
+  template <class Left>
+  [[gnu::always_inline]] void add(const Left& left, int64_t left_step, const float* right,
+                                  int64_t right_step, int64_t length) {
+    const float* rows[kRows];
+#pragma GCC unroll 8
+    for (int64_t row = 0; row < kRows; ++row) rows[row] = left(row);
+    const float* const end = right + (length * right_step);
+#pragma GCC unroll 2
+    for (int64_t term = 0; right != end; term += left_step, right += right_step) {
+      Vector factors[kVectors];
+#pragma GCC unroll 4
+      for (int64_t i = 0; i < kVectors; ++i) factors[i] = load(right + (i * kLanes));
+#pragma GCC unroll 8
+      for (int64_t row = 0; row < kRows; ++row) {
+        const Vector number = splat(rows[row][term]);
+#pragma GCC unroll 4
+        for (int64_t i = 0; i < kVectors; ++i) sums_[row][i] += number * factors[i];
+      }
+    }
+  }
+
+  template <class Out>
+  [[gnu::always_inline]] static void prefetch(const Out& out) {
+#pragma GCC unroll 8
+    for (int64_t row = 0; row < kRows; ++row) {
+#pragma GCC unroll 4
+      for (int64_t i = 0; i < kVectors * kLanes; i += kLine) __builtin_prefetch(out(row) + i, 1);
+    }
+  }
+
+  template <class Out>
+  [[gnu::always_inline]] void put(const Out& out, int64_t width, bool accumulate) const {
+    const auto finish = [&](int64_t i, auto part) __attribute__((always_inline)) {
+#pragma GCC unroll 8
+      for (int64_t row = 0; row < kRows; ++row)
+        part.put(out(row), accumulate ? sums_[row][i] + part.get(out(row)) : sums_[row][i]);
+    };
+#pragma GCC unroll 4
+    for (int64_t i = 0; i < kVectors - 1; ++i) finish(i, Whole{i * kLanes});
+    constexpr int64_t kBeforeLast = (kVectors - 1) * kLanes;
+    if (width == kVectors * kLanes) {
+      finish(kVectors - 1, Whole{kBeforeLast});
+    } else {
+      finish(kVectors - 1, Tail{kBeforeLast, width - kBeforeLast});
+    }
+  }
+
+ private:
+  Vector sums_[kRows][kVectors] = {};
+};
+
+// Finds `Kernel<rows, vectors>::run` for a tile of that many rows and columns.
+template <template <int64_t, int64_t> class Kernel>
+auto kernel_for(int64_t rows, int64_t columns) {
+  static constexpr auto kAll = []<size_t... I>(std::index_sequence<I...>) {
+    return std::array{&Kernel<(I / kTileVectors) + 1, (I % kTileVectors) + 1>::run...};
+  }(std::make_index_sequence<kTileRows * kTileVectors>());
+  return kAll[((rows - 1) * kTileVectors) + parts(columns, kLanes) - 1];
+}
+
+}  // namespace lockstep::cpu::kernels::LOCKSTEP_ISA
