@@ -71,6 +71,30 @@ Value positions(const View& view, const Ints& dims) {
   return position;
 }
 
+// The length of the run of memory that a view should be taken from, or 0 for all of it. One that is
+// no box of the memory as it is, such as a parameter in a flat buffer, would otherwise pad the
+// whole buffer or index every element.
+int64_t length_to_cut_out(const View& view, const std::optional<Box>& box, int64_t memory_size) {
+  if (box && product(box->grid) == memory_size) return 0;
+  const int64_t length = (view.end() - view.begin()) / byte_size(view.dtype);
+  return 2 * length <= memory_size || (length < memory_size && view.is_dense()) ? length : 0;
+}
+
+Box run_of(const View& view, int64_t length, int64_t memory_size) {
+  return {{memory_size}, {view.offset}, {length}};
+}
+
+Value read_box(const Value& memory, const Box& box, bool fixes_offsets) {
+  return dynamic_slice(as_grid(memory, box), box.start_scalars(fixes_offsets), box.sizes);
+}
+
+Value write_box(const Value& memory, const Box& box, const Value& elements, bool fixes_offsets) {
+  Value updated = dynamic_update_slice(as_grid(memory, box), reshape(elements, box.sizes),
+                                       box.start_scalars(fixes_offsets));
+  if (updated.size() != memory.size()) updated = narrow(flatten(updated), 0, 0, memory.size());
+  return reshape(updated, memory.dims());
+}
+
 // The permutation that sorts `dims`.
 Ints sorting_permutation(const Ints& dims) {
   Ints order = range(0, std::ssize(dims));
@@ -119,9 +143,12 @@ Value read_view(const Value& memory, const View& view, bool fixes_offsets) {
   }
   const Ints dims = moving_dims(view);
   const std::optional<Box> box = find_box(view, dims, memory.size());
-  Value elements =
-      box ? dynamic_slice(as_grid(memory, *box), box->start_scalars(fixes_offsets), box->sizes)
-          : gather(flatten(memory), {positions(view, dims)}, Ints{0});
+  if (const int64_t length = length_to_cut_out(view, box, memory.size()); length > 0) {
+    return read_view(read_box(memory, run_of(view, length, memory.size()), fixes_offsets),
+                     view.relative_to(view.begin()), fixes_offsets);
+  }
+  Value elements = box ? read_box(memory, *box, fixes_offsets)
+                       : gather(flatten(memory), {positions(view, dims)}, Ints{0});
   const Ints order = sorting_permutation(dims);
   elements = transpose(reshape(elements, pick(view.sizes, dims)), order);
   if (elements.size() == product(view.sizes)) return reshape(elements, view.sizes);
@@ -130,6 +157,13 @@ Value read_view(const Value& memory, const View& view, bool fixes_offsets) {
 
 Value write_view(const Value& memory, const View& view, const Value& value, bool fixes_offsets) {
   const Ints dims = moving_dims(view);
+  const std::optional<Box> box = find_box(view, dims, memory.size());
+  if (const int64_t length = length_to_cut_out(view, box, memory.size()); length > 0) {
+    const Box run = run_of(view, length, memory.size());
+    const Value updated = write_view(read_box(memory, run, fixes_offsets),
+                                     view.relative_to(view.begin()), value, fixes_offsets);
+    return write_box(memory, run, updated, fixes_offsets);
+  }
   const Ints order = sorting_permutation(dims);
   // Only fills may write through a dim of stride 0, so any one of its elements will do.
   Ints distinct(view.sizes.size(), 1);
@@ -138,12 +172,9 @@ Value write_view(const Value& memory, const View& view, const Value& value, bool
   elements =
       transpose(reshape(elements, pick(distinct, pick(dims, order))), inverse_permutation(order));
 
-  const std::optional<Box> box = find_box(view, dims, memory.size());
-  Value updated = box ? dynamic_update_slice(as_grid(memory, *box), reshape(elements, box->sizes),
-                                             box->start_scalars(fixes_offsets))
-                      : scatter(flatten(memory), {positions(view, dims)}, Ints{0}, elements);
-  if (updated.size() != memory.size()) updated = narrow(flatten(updated), 0, 0, memory.size());
-  return reshape(updated, memory.dims());
+  if (box) return write_box(memory, *box, elements, fixes_offsets);
+  return reshape(scatter(flatten(memory), {positions(view, dims)}, Ints{0}, elements),
+                 memory.dims());
 }
 
 }  // namespace lockstep::graph
