@@ -51,8 +51,9 @@ void* take_block(size_t bytes) {
     return ::operator new(bytes_of(size_class));
   }
   shelves.room += bytes_of(size_class);
-  // A step's arrays have pushed the shelves out of the cache since the last one was recorded.
-  __builtin_prefetch(first->next, 1);
+  // A step's arrays have pushed the shelves out of the cache since the last one was recorded. Null
+  // would cost a walk of the page tables.
+  if (first->next != nullptr) __builtin_prefetch(first->next, 1);
   return std::exchange(first, first->next);
 }
 
