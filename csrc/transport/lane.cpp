@@ -9,14 +9,16 @@ using Clock = std::chrono::steady_clock;
 
 // Long enough for a peer on another core to fill a slot.
 constexpr std::chrono::microseconds kSpinTime{60};
+// About what it takes to hand a call to another thread and back, twice over.
+constexpr std::chrono::microseconds kTimeForPromises{15};
 // After this many spins in vain the peer probably shares this core, and most waits sleep at once.
 // Yielding instead would give a whole time slice to the rank's own computing.
 constexpr int kMostVainSpins = 4;
 constexpr int kWaitsBetweenTrials = 16;
 
 template <class Ready>
-bool spin_until(const Ready& is_ready) {
-  const auto deadline = Clock::now() + kSpinTime;
+bool spin_until(const Ready& is_ready, std::chrono::microseconds limit) {
+  const auto deadline = Clock::now() + limit;
   while (!is_ready()) {
     if (Clock::now() > deadline) return false;
   }
@@ -30,12 +32,15 @@ Lane::Lane(Links& links, uint64_t key)
   for (auto& counts : done_at_) counts.resize(place().local_size);
 }
 
+bool Lane::is_worth_spinning() const {
+  return vain_waits_ < kMostVainSpins || vain_waits_ % kWaitsBetweenTrials == 0;
+}
+
 template <class Arrived>
 void Lane::await(const Ranks& peers, const Arrived& has_arrived, Deadline& deadline) {
   const auto all_arrived = [&] { return std::ranges::all_of(peers, has_arrived); };
   if (all_arrived()) return;
-  const bool spins = vain_waits_ < kMostVainSpins || vain_waits_ % kWaitsBetweenTrials == 0;
-  if (spins && spin_until(all_arrived)) {
+  if (is_worth_spinning() && spin_until(all_arrived, kSpinTime)) {
     vain_waits_ = 0;
     return;
   }
@@ -64,6 +69,20 @@ Slot& Lane::claim_slot(size_t slots, Deadline& deadline) {
   await(readers_[slot_], is_done, deadline);
   readers_[slot_].clear();
   return area_of(place().rank).slots[slot_];
+}
+
+bool Lane::promise(const Ranks& peers) {
+  for (const int peer : peers) {
+    Channel& to_peer = channel(place().rank, peer);
+    to_peer.promised = to_peer.posted + 1;
+  }
+  const auto all_will_post = [&] {
+    return std::ranges::all_of(peers, [&](int peer) {
+      const Channel& from_peer = channel(peer, place().rank);
+      return std::max(from_peer.promised.load(), from_peer.posted.load()) > from_peer.released;
+    });
+  };
+  return all_will_post() || (is_worth_spinning() && spin_until(all_will_post, kTimeForPromises));
 }
 
 void Lane::post(int peer, const Parcel& parcel) {

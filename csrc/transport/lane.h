@@ -21,6 +21,10 @@ class Lane {
   // it.
   Slot& claim_slot(size_t slots, Deadline& deadline);
 
+  // Tells the peers, which are on this host, that this rank is about to post to them. Returns
+  // whether all say the same within moments.
+  bool promise(const Ranks& peers);
+
   // The parcel lies in the slot that this rank claimed last.
   void post(int peer, const Parcel& parcel);
   void await_posts(const Ranks& near_peers, const Ranks& far_peers, Deadline& deadline);
@@ -39,6 +43,7 @@ class Lane {
     return from_peer.messages[from_peer.released % kSlots];
   }
 
+  bool is_worth_spinning() const;
   void await_far_posts(const Ranks& peers, Deadline& deadline);
   template <class Arrived>
   void await(const Ranks& peers, const Arrived& has_arrived, Deadline& deadline);

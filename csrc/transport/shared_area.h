@@ -85,6 +85,8 @@ struct Channel {
   };
 
   alignas(kCacheLine) std::atomic<uint64_t> posted;
+  // What `posted` will reach with no wait for anyone.
+  std::atomic<uint64_t> promised;
   std::array<Message, kSlots> messages;  // Message n is at n % kSlots.
   alignas(kCacheLine) std::atomic<uint64_t> released;
 };

@@ -113,6 +113,17 @@ bool Transport::can_receive(const Call& call) {
   return lock && mailbox_.is_ready(call);
 }
 
+bool Transport::is_everyone_coming(const Call& call) {
+  if (call.kind == Kind::kSend || call.kind == Kind::kReceive ||
+      Hierarchy::spans_hosts(place_, call.members))
+    return false;
+  Ranks peers = call.members;
+  std::erase(peers, place_.rank);
+  auto& [mutex, lane] = lane_of(call);
+  const std::unique_lock lock(mutex, std::try_to_lock);
+  return lock && lane.promise(peers);
+}
+
 void Transport::leave() {
   // After a failure the network itself may be the cause, and only the explanation is at stake.
   const bool clean = stop(State::kLeft, kFinished);

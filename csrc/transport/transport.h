@@ -28,6 +28,10 @@ class Transport {
   // Whether a kReceive would run at once. This never waits, and says no while its lane is busy.
   bool can_receive(const Call& call);
 
+  // Whether a collective would wait for nobody, because every member is in it or about to be. This
+  // takes only moments. Whatever the answer, the call must be this lane's next, and follow at once.
+  bool is_everyone_coming(const Call& call);
+
   // Also ends a call that is waiting on another thread.
   void fail(const std::string& reason) { stop(State::kFailed, reason); }
 

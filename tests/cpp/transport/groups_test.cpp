@@ -1,5 +1,7 @@
 #include <gmock/gmock.h>
 
+#include <barrier>
+
 #include "job.h"
 
 namespace lockstep::transport::testing {
@@ -43,6 +45,30 @@ TEST_P(Groups, AMessageStaysInItsOwn) {
         EXPECT_EQ(rank.run(in_group(call, group), {}, 1), Numbers{group});
     }
     sum_in_group(rank, 0, 0);
+  });
+}
+
+TEST(Promises, CountOnlyUntilTheirCallHasRun) {
+  std::barrier turn(2);
+  run_job({2}, [&](const Rank& rank) {
+    const Call call = rank.call(Kind::kAllReduce);
+    for (int first = 0; first < 2; ++first) {
+      if (rank.index == first) {
+        EXPECT_FALSE(rank.transport.is_everyone_coming(call));
+      }
+      turn.arrive_and_wait();
+      if (rank.index != first) {
+        EXPECT_TRUE(rank.transport.is_everyone_coming(call));
+      }
+      EXPECT_EQ(sum_in_group(rank, 0, 3), 6);
+      turn.arrive_and_wait();
+    }
+  });
+}
+
+TEST(Promises, AreNotMadeBetweenHosts) {
+  run_job({1, 1}, [](const Rank& rank) {
+    EXPECT_FALSE(rank.transport.is_everyone_coming(rank.call(Kind::kAllReduce)));
   });
 }
 
