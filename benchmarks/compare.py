@@ -58,7 +58,12 @@ def check_agreement(name: str, ours: Result, eager: Result) -> None:
     """A fast wrong answer is no result."""
     pairs = zip(ours["losses"], eager["losses"], strict=True)
     is_right = all(abs(a - b) <= ours["tolerance"] * abs(b) for a, b in pairs)
-    if not is_right or not ours["ranks_agree"] or ours["fallbacks"] or ours["compiles_after_warmup"]:
+    if (
+        not is_right
+        or not ours["ranks_agree"]
+        or ours["fallbacks"]
+        or ours["compiles_after_warmup"]
+    ):
         raise SystemExit(f"{name} went wrong:\n{ours}\nagainst\n{eager}")
 
 

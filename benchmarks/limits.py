@@ -56,7 +56,9 @@ def measure(rank: int) -> harness.Result:
     return {
         "sgemm_gflops": sgemm_gflops(),
         "memcpy_us": {f"{size}MB": memcpy_us(size) for size in (1, 25, 100)},
-        "workloads": {name: describe(workloads.find(name)) for name in harness.WORKLOADS + harness.STEADY_JOBS},
+        "workloads": {
+            name: describe(workloads.find(name)) for name in harness.WORKLOADS + harness.STEADY_JOBS
+        },
     }
 
 

@@ -37,7 +37,10 @@ RATIOS: list[tuple[str, Figure]] = [
     ("One rank, against Inductor", by_turn("xla", "inductor")),
     ("One rank, against JAX", by_turn("xla", "jax")),
     ("One rank, against the release", by_turn("xla", "release")),
-    ("One rank on two cores, against itself on one", by_turn("xla, two cores", "on one, two cores")),
+    (
+        "One rank on two cores, against itself on one",
+        by_turn("xla, two cores", "on one, two cores"),
+    ),
     ("One rank on two cores, against eager", by_turn("xla, two cores", "eager, two cores")),
     ("Compiled: two ranks, against eager DDP", by_turn("compiled, two ranks", "eager, two ranks")),
     ("Compiled: one rank, against eager", by_turn("compiled", "eager")),

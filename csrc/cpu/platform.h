@@ -35,6 +35,12 @@ class KernelPlatform final : public PlainPlatform {
 
   // Lets programs call `kernel` as `target`.
   void add_kernel(const std::string& target, kernels::Kernel kernel);
+  // The same for the one that has an effect. See evaluator::Processor.
+  void add_collective(const std::string& target, kernels::Kernel kernel,
+                      bool (*waits_for_nobody)(graph::IntSpan) noexcept) {
+    add_kernel(target, std::move(kernel));
+    processor_.waits_for_nobody = waits_for_nobody;
+  }
 
   bool evaluates() const override {
     return settings().compiling != runtime::Compiling::kAlways && !settings().partitions;

@@ -80,7 +80,8 @@ struct Operands {
                                    : Value(),
             .scale = scale.value_or(1 / std::sqrt(static_cast<double>(query.size(kColumns)))),
             .is_causal = causal,
-            .heads_are_inner = query.stride(kHeads) < query.stride(kRows)};
+            .heads_are_inner = query.stride(kHeads) < query.stride(kRows),
+            .key_heads_are_inner = key.stride(kHeads) < key.stride(kRows)};
   }
 
   Tensor query, key, value, mask;

@@ -14,6 +14,8 @@ struct Heads {
   bool is_causal;
   // Whether the query lies in memory as [batch, position, head, feature].
   bool heads_are_inner = false;
+  // The same for the key.
+  bool key_heads_are_inner = false;
   double dropout = 0;
   // With dropout, what tensor::reserve_random_bits gave for all the scores.
   graph::Value draws;

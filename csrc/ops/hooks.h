@@ -42,9 +42,10 @@ inline constexpr Hook<Values(const Heads&)> attention;
 // Returns the gradients of the query, the key and the value, and of the mask if that is wanted.
 inline constexpr Hook<Values(const Heads&, const AttentionGradient&)> attention_backward;
 
-// As graph::dot of two matrices of `linear`, plus a bias for each column if there is one.
+// As graph::dot of two 16-bit matrices or batches of them, in their own dtype. Two matrices may
+// have a bias for each column. The dims count from the matrix's first.
 inline constexpr Hook<Value(V left, V right, int64_t left_dim, int64_t right_dim, V bias)>
-    linear_product;
+    narrow_product;
 
 // Takes that many numbers from the generator's stream, and gives the top 24 bits of each as an f32
 // in [0, 1).

@@ -31,7 +31,7 @@ Value as_rows(const Tensor& x) {
 // As graph::dot, for two matrices.
 Value product(const Value& left, const Value& right, int64_t left_dim, int64_t right_dim,
               const Value& bias = {}) {
-  if (Value special = hooks::linear_product(left, right, left_dim, right_dim, bias)) return special;
+  if (Value special = hooks::narrow_product(left, right, left_dim, right_dim, bias)) return special;
   const Value sums = wide_dot(left, right, 0, left_dim, right_dim);
   return bias ? sums + broadcast(to_math(bias), sums.dims()) : sums;
 }

@@ -7,7 +7,7 @@
 #include <ATen/ops/bmm_meta.h>
 #include <ATen/ops/mm_meta.h>
 
-#include "ops/lowering.h"
+#include "ops/hooks.h"
 #include "ops/precision.h"
 
 namespace lockstep::ops {
@@ -44,9 +44,27 @@ Value product(const Value& a, const Value& b) {
   return wide_dot(a, b, batch_rank, a.rank() - 1, batch_rank);
 }
 
+// By the platform, if it will. It takes each matrix as that lies in memory.
+Value narrow_product(const Tensor& a, const Tensor& b, const Value& bias = {}) {
+  if (a.itemsize() != 2 || a.dtype() != b.dtype() || !hooks::narrow_product.is_filled()) return {};
+  const auto is_turned = [](const Tensor& x) { return x.stride(-1) != 1 && x.stride(-2) == 1; };
+  const auto as_it_lies = [&](const Tensor& x) {
+    const Value value = tensor::read(x);
+    return is_turned(x) ? transpose(value, x.dim() == 2 ? Ints{1, 0} : Ints{0, 2, 1}) : value;
+  };
+  return hooks::narrow_product(as_it_lies(a), as_it_lies(b), is_turned(a) ? 0 : 1,
+                               is_turned(b) ? 1 : 0, bias);
+}
+
+Value matrix_product(const Tensor& a, const Tensor& b) {
+  if (Value special = narrow_product(a, b)) return special;
+  return product(tensor::read(a), tensor::read(b));
+}
+
+bool is_default(const Scalar& factor) { return factor.isIntegral(false) && factor.equal(1); }
+
 Value scaled(const Value& x, const Scalar& factor) {
-  const bool is_default = factor.isIntegral(false) && factor.equal(1);
-  return is_default ? x : x * tensor::checked_scalar(factor, x.dtype());
+  return is_default(factor) ? x : x * tensor::checked_scalar(factor, x.dtype());
 }
 
 Value add_product(const Value& bias, const Value& a, const Value& b, const Scalar& beta,
@@ -59,6 +77,14 @@ Value add_product(const Value& bias, const Value& a, const Value& b, const Scala
   return result + scaled(broadcast(to_math(bias), result.dims()), beta);
 }
 
+Value add_matrix_product(const Value& bias, const Tensor& a, const Tensor& b, const Scalar& beta,
+                         const Scalar& alpha) {
+  if (is_default(beta) && is_default(alpha) && bias.dims() == Ints{b.size(1)}) {
+    if (Value special = narrow_product(a, b, bias)) return special;
+  }
+  return add_product(bias, tensor::read(a), tensor::read(b), beta, alpha);
+}
+
 Value inner_product(const Value& a, const Value& b) {
   require(a.rank() == 1 && a.shape() == b.shape(), kShapesOrDTypes);
   return convert(product(a, b), a.dtype());
@@ -68,9 +94,9 @@ Value inner_product(const Value& a, const Value& b) {
 
 TORCH_LIBRARY_IMPL(aten, XLA, m) {
   using namespace at::meta;
-  lower<structured_mm>(m, "mm", product);
-  lower<structured_bmm>(m, "bmm", product);
-  lower<structured_addmm>(m, "addmm", add_product);
+  lower<structured_mm>(m, "mm", matrix_product);
+  lower<structured_bmm>(m, "bmm", matrix_product);
+  lower<structured_addmm>(m, "addmm", add_matrix_product);
   lower<structured_baddbmm>(m, "baddbmm", add_product);
   lower<structured_addmv>(m, "addmv", add_product);
   lower(m, "dot", inner_product);

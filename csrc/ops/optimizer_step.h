@@ -26,6 +26,9 @@ class OptimizerStep {
   void for_each_parameter(const std::function<Value(const Value&, const Value&)>& update);
   // Otherwise, this chooses the parameter that the functions below are about.
   void turn_to(size_t index) { index_ = index; }
+  // From now on "step" is this f64, which may be a vector for several parameters, unless it is
+  // empty.
+  void count_with(Value counts) { counts_ = std::move(counts); }
 
   const Tensor& tensor_in(const char* list) const {
     return (*this)[list].toListRef().at(index_).toTensor();
@@ -47,6 +50,7 @@ class OptimizerStep {
     });
     if (is_on_host) return tensor::scalar(result, dtype_);
     const Value wide = formula([&](const char* name) {
+      if (counts_ && name == std::string_view("step")) return counts_;
       const c10::IValue given = number_called(name);
       if (given.isDouble()) return tensor::scalar(given.toDouble(), DType::kF64);
       return reshape(convert(tensor::read(given.toTensor()), DType::kF64), {});
@@ -80,6 +84,7 @@ class OptimizerStep {
   mutable std::map<std::pair<std::string_view, DType>, Value> shared_;
   mutable std::vector<Position> positions_;
   Value skips_;
+  Value counts_;
   size_t index_ = 0;
   DType dtype_ = DType::kF32;
 };

@@ -149,12 +149,12 @@ Value vector_norm(Outputs& out, const Value& input, const Scalar& given_order,
                   at::IntArrayRef given_dims) {
   require(is_float(real_type(input.dtype())), kDType);
   const Ints dims = wrap_dims(given_dims, input.rank());
-  const Value x =
-      abs(to_math(convert(is_complex(input.dtype()) ? abs(input) : input, out.dtype())));
+  const Value terms = to_math(convert(is_complex(input.dtype()) ? abs(input) : input, out.dtype()));
   const double order = given_order.toDouble();
+  if (order == 2 && count_of(terms, dims) != 1) return sqrt(sum(square(terms), dims));
+  const Value x = abs(terms);
   if (order == 0) return sum(convert(x != 0, x.dtype()), dims);
   if (order == 1 || count_of(x, dims) == 1) return sum(x, dims);
-  if (order == 2) return sqrt(sum(square(x), dims));
   if (std::isinf(order)) return reduce(order > 0 ? Combiner::kMax : Combiner::kMin, x, dims);
   return pow(sum(pow(x, constant_like(x, order)), dims), constant_like(x, 1 / order));
 }

@@ -380,7 +380,7 @@ int64_t Device::cut(Lock lock, const char* cause, graph::Values roots) {
     spans::add(
         {spans::Track::kRecording, target_.index, "xla::record", *since, spans::Clock::now()});
   if (choice.tier == Tier::kEvaluated && program->evaluator()->estimate().is_brief) {
-    launcher_.run_here_or_wake(ticket);
+    launcher_.run_here_or_wake(ticket, [&] { return program->evaluator()->waits_for_nobody(); });
   } else {
     launcher_.wake();
   }

@@ -67,11 +67,15 @@ class Evaluator : public Executable {
     double run_seconds;
     // Infinite if the compiled program would be no faster.
     double compile_seconds;
-    // Whether it runs on one thread, and in less time than another takes to wake.
+    // Whether it runs on one thread, and in less time than another takes to wake, with no
+    // more than one collective.
     bool is_brief;
     int64_t held_bytes;
   };
   virtual Estimate estimate() const = 0;
+  // For a brief one, whether the other members of its collective are there, if it has one. They may
+  // learn that this rank is, so a run must follow at once whatever the answer.
+  virtual bool waits_for_nobody() const noexcept = 0;
 };
 
 }  // namespace lockstep::runtime

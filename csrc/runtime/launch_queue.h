@@ -20,7 +20,9 @@ class LaunchQueue {
   // the task will launch, if anything.
   Ticket push_quietly(Task task, std::shared_ptr<const Program> program = nullptr);
   void wake() { starter_.wake(); }
-  void run_here_or_wake(Ticket ticket) { starter_.run_here_or_wake(ticket); }
+  void run_here_or_wake(Ticket ticket, const std::function<bool()>& is_quick) {
+    starter_.run_here_or_wake(ticket, is_quick);
+  }
   Ticket last_pushed() const { return starter_.last_pushed(); }
   bool is_finished(Ticket ticket) const { return last_stage().is_finished(ticket); }
   void wait(Ticket ticket, const InterruptCheck& check_interrupt = {}) const {

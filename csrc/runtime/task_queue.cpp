@@ -32,7 +32,7 @@ TaskQueue::Ticket TaskQueue::push_quietly(std::function<void()> task) {
   return ++last_pushed_;
 }
 
-void TaskQueue::run_here_or_wake(Ticket ticket) {
+void TaskQueue::run_here_or_wake(Ticket ticket, const std::function<bool()>& is_quick) {
   std::unique_lock lock(mutex_);
   if (last_finished_ + 1 != ticket || last_finished_ + tasks_.size() != last_pushed_) {
     lock.unlock();
@@ -43,11 +43,17 @@ void TaskQueue::run_here_or_wake(Ticket ticket) {
   tasks_.pop_front();
   is_lent_ = true;
   lock.unlock();
-  std::exchange(task, nullptr)();
+  if (is_quick()) std::exchange(task, nullptr)();
   lock.lock();
   is_lent_ = false;
-  ++last_finished_;
-  if (!tasks_.empty()) pushed_.notify_one();
+  if (task) {
+    tasks_.push_front(std::move(task));
+  } else {
+    ++last_finished_;
+  }
+  const bool has_more = !tasks_.empty();
+  lock.unlock();
+  if (has_more) wake();
   finished_.notify_all();
 }
 

@@ -31,8 +31,9 @@ class TaskQueue {
   // the woken thread would take over, only to block and hand the core back.
   Ticket push_quietly(std::function<void()> task);
   void wake() { pushed_.notify_one(); }
-  // In place of `wake`: runs that task on this thread if no other is before it.
-  void run_here_or_wake(Ticket ticket);
+  // In place of `wake`: runs that task on this thread if no other is before it, and `is_quick`.
+  // That is asked only when the task is next and has not started, and must not throw.
+  void run_here_or_wake(Ticket ticket, const std::function<bool()>& is_quick);
 
   Ticket last_pushed() const;
   bool is_finished(Ticket ticket) const;

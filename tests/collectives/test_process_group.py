@@ -295,3 +295,24 @@ def compiled_collectives(rank):
 
 def test_collectives_trace_into_one_program():
     ranks.run(compiled_collectives, 4)
+
+
+def _short_calls_together_and_apart(rank, folder):
+    """Ranks that come together run such a call within sync(), and one that is early must not."""
+    x, totals = torch.zeros(1, device="xla"), []
+    for step in range(400):
+        sign = folder / str(step)
+        is_apart, is_early = step % 40 == 39, step // 40 % 2 == rank
+        while is_apart and not is_early and not sign.exists():
+            time.sleep(0.001)
+        dist.all_reduce(x.fill_(step + rank))
+        torch_xla.sync()
+        if is_apart and is_early:
+            sign.touch()
+        totals.append(x.item())
+    return totals
+
+
+def test_sync_never_waits_for_a_rank_that_has_not_come(tmp_path):
+    expected = [2 * step + 1 for step in range(400)]
+    assert ranks.run(_short_calls_together_and_apart, 2, tmp_path) == [expected] * 2

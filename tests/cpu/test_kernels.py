@@ -165,6 +165,63 @@ def test_a_large_linear_in_bfloat16():
     assert_differentiates([(F.linear, *narrow), (F.linear, *narrow[:2])], 1e-2)
 
 
+def test_large_products_and_convolutions_in_bfloat16():
+    chance, cases = random.Random(0), []
+
+    def matrix(*shape):
+        seed = len(cases) + shape[-1]
+        x = (
+            randn(*shape, seed=seed)
+            if chance.random() < 0.5
+            else randn(*shape[:-2], *shape[:-3:-1]).mT
+        )
+        return (x / 12).bfloat16()
+
+    for _ in range(3):
+        rows, depth, columns = (chance.randrange(165, 200) for _ in range(3))
+        cases.append((torch.mm, matrix(rows, depth), matrix(depth, columns)))
+        cases.append((torch.bmm, matrix(2, rows, depth), matrix(2, depth, columns)))
+        for bias in (matrix(1, columns)[0], matrix(rows, 1)):
+            cases.append((torch.addmm, bias, matrix(rows, depth), matrix(depth, columns)))
+    image = randn(2, 5, 9, 7).bfloat16()
+    cases.append((with_options(F.conv2d, padding=1), image, matrix(6, 5, 3, 3), matrix(1, 6)[0]))
+    cases.append((with_options(F.conv_transpose2d, stride=2), image, matrix(5, 3, 2, 3)))
+    cases.append((F.conv1d, image[0], matrix(4, 9, 3)))
+    assert_differentiates(cases, 2e-2)
+
+
+def test_products_of_a_few_vectors_with_a_matrix_in_bfloat16():
+    chance, cases = random.Random(0), []
+    for _ in range(12):
+        rows, depth, columns = (
+            chance.randint(1, 8),
+            chance.choice([1, 35, 64, 301]),
+            chance.choice([130, 4099]),
+        )
+        left = chance.choice([randn(rows, depth), randn(depth, rows).T]) / 16
+        right = chance.choice([randn(depth, columns, seed=1), randn(columns, depth, seed=1).T]) / 16
+        narrow = [x.bfloat16() for x in (randn(columns), left, right)]
+        cases.append(chance.choice([(torch.addmm, *narrow), (F.linear, narrow[1], narrow[2].T)]))
+    assert_differentiates(cases, 2e-2)
+
+
+def test_cross_entropy():
+    chance, cases = random.Random(0), []
+    for reduction in ["mean", "sum", "none"] * 2:
+        rows, classes = chance.choice([1, 7, 300]), chance.choice([8, 37, 1030])
+        labels = torch.tensor(
+            [0, *(chance.choice([-100, chance.randrange(classes)]) for _ in range(rows - 1))]
+        )
+        weights = chance.choice([None, randn(classes).abs()])
+
+        def loss(x, labels=labels, weights=weights, reduction=reduction):
+            given = None if weights is None else weights.to(x.device)
+            return F.cross_entropy(x, labels.to(x.device), given, reduction=reduction)
+
+        cases.append((loss, 3 * randn(rows, classes)))
+    assert_differentiates(cases)
+
+
 def test_uniform_numbers_are_splitmix64s():
     def number(place, low=(1 << 64) - 1):
         state = (7 + (place + 1) * 0x9E3779B97F4A7C15) & low
@@ -194,6 +251,17 @@ def test_upsampling_that_repeats(mode):
             for shape, factor in cases
         ]
     )
+
+
+def test_upsampling_that_interpolates():
+    chance, cases = random.Random(0), []
+    for mode in ["bilinear"] * 5 + ["bicubic"]:
+        image = randn(2, chance.choice([3, 8, 21]), chance.randrange(1, 9), chance.randrange(2, 9))
+        if chance.random() < 0.5:
+            image = image.contiguous(memory_format=torch.channels_last)
+        size = chance.randrange(1, 14), chance.randrange(2, 14)
+        cases.append((with_options(F.interpolate, size, None, mode, chance.random() < 0.5), image))
+    assert_differentiates(cases)
 
 
 def test_group_norm():
@@ -330,6 +398,59 @@ def test_the_first_step_needs_no_program_of_its_own(optimizer, options):
         return model.state_dict(), steps.state_dict()["state"]
 
     assert_as_eager(train)
+
+
+def test_fused_adam_with_parameters_that_have_taken_different_numbers_of_steps():
+    def train(device):
+        weights = [randn(3 + i, seed=i).to(device).requires_grad_() for i in range(35)]
+        optimizer = torch.optim.AdamW(weights, 0.1, fused=True)
+        for step in range(3):
+            for i, weight in enumerate(weights):
+                weight.grad = randn(3 + i, seed=step).to(device) if i % 3 <= step else None
+            optimizer.step()
+            torch_xla.sync()
+        return weights
+
+    assert_as_eager(train)
+
+
+def test_attention_over_many_tiles_with_any_layout_and_mask():
+    draw = random.Random(0)
+
+    def case(kind):
+        rows, keys = draw.choice([1, 3, 64, 65, 150]), draw.choice([2, 64, 100, 193])
+        width, value_width = draw.choice([5, 16, 67]), draw.choice([7, 32])
+        scores = 2, 4, rows, keys
+        mask = randn(*(draw.choice([1, size]) for size in scores[:3]), keys, seed=rows)
+        if kind == "holes":
+            # Whole tiles that are hidden or open, beside some that are neither.
+            mask[..., :64], mask[..., 64:128], mask[..., 150:] = 0, -torch.inf, -torch.inf
+        if kind == "rows of the least number":
+            mask[..., 0, :] = torch.finfo().min
+        are_inner = [draw.random() < 0.5 for _ in "qkv"]
+
+        def attend(q, k, v, given):
+            q, k, v = (
+                x.transpose(1, 2) if inner else x
+                for x, inner in zip((q, k, v), are_inner, strict=True)
+            )
+            return F.scaled_dot_product_attention(
+                q, k, v, given, 0, kind == "causal", scale=0.3, enable_gqa=True
+            )
+
+        sizes = (4, rows, width), (2, keys, width), (2, keys, value_width)
+        inputs = [randn(2, *each, seed=i) for i, each in enumerate(sizes)]
+        laid_out = (
+            x.transpose(1, 2).contiguous() if inner else x
+            for x, inner in zip(inputs, are_inner, strict=True)
+        )
+        return (
+            (with_options(attend, None), *laid_out)
+            if kind == "causal"
+            else (attend, *laid_out, mask)
+        )
+
+    assert_differentiates([*map(case, ["causal", "bias", "holes", "rows of the least number"] * 3)])
 
 
 def test_attention_with_shared_heads_and_masks_that_hide_whole_blocks():

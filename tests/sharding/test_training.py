@@ -170,10 +170,11 @@ def test_split_heads_find_the_keys_that_they_share():
     "make",
     [
         functools.partial(torch.optim.AdamW, lr=0.01, eps=1e-3),
+        functools.partial(torch.optim.AdamW, lr=0.01, eps=1e-3, fused=True),
         functools.partial(torch.optim.SGD, lr=0.1, momentum=0.9),
         functools.partial(torch.optim.SGD, lr=0.1),
     ],
-    ids=["adam", "momentum", "plain"],
+    ids=["adam", "fused", "momentum", "plain"],
 )
 @in_spmd_mode
 def test_an_update_leaves_each_weight_where_it_lies(make):

@@ -14,9 +14,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torch_xla._extension import _C
+from torch_xla._rules import library
 from torch_xla._rules.registry import RULES, widened
 
 aten = torch.ops.aten
+
+# So many are taken one by one, which needs no reduction and keeps an image's order in memory.
+_FEW_TAPS = 4
 
 
 class Line(NamedTuple):
@@ -57,13 +62,19 @@ def _weighted(x: Tensor, weights: Tensor) -> Tensor:
     return torch.where(weights != 0, x * weights, 0)
 
 
+def _weighted_sum(x: Tensor, weights: Tensor, dim: int) -> Tensor:
+    if len(weights) > _FEW_TAPS:
+        return _weighted(x, weights).sum(dim)
+    return functools.reduce(operator.add, map(_weighted, x.unbind(dim), weights))
+
+
 def _resample(x: Tensor, lines: Sequence[Line]) -> Tensor:
     result = x
     for dim, line in zip(range(-1, -len(lines) - 1, -1), reversed(lines), strict=True):
         positions, weights = _taps_for(x, line, dim)
         result = result.index_select(dim, positions)
         if line.reach > 1:
-            result = _weighted(result.unflatten(dim, weights.shape[:2]), weights).sum(dim - 1)
+            result = _weighted_sum(result.unflatten(dim, weights.shape[:2]), weights, dim - 1)
     return _like(result, x)
 
 
@@ -73,8 +84,13 @@ def _gradient(grad: Tensor, lines: Sequence[Line]) -> Tensor:
         positions, weights = _taps_for(grad, line, dim)
         shape = list(result.shape)
         shape[dim] = line.size
-        spread = _weighted(result.unsqueeze(dim - 1), weights).flatten(dim - 1, dim)
-        result = spread.new_zeros(shape).index_add_(dim, positions, spread)
+        if len(weights) > _FEW_TAPS:
+            spreads = [_weighted(result.unsqueeze(dim - 1), weights).flatten(dim - 1, dim)]
+        else:
+            spreads = [_weighted(result, each) for each in weights]
+        result = spreads[0].new_zeros(shape)
+        for places, spread in zip(positions.chunk(len(spreads)), spreads, strict=True):
+            result.index_add_(dim, places, spread)
     return _like(result, grad)
 
 
@@ -115,6 +131,18 @@ def _sum_repeats(grad: Tensor, sizes: Sequence[int], factors: Sequence[int]) -> 
     return _like(cells.sum(list(range(2, cells.dim() - 1, 2))).movedim(-1, 1), grad)
 
 
+def _suits_library(name: str, x: Tensor) -> bool:
+    """Its kernel runs along the channels. In SPMD mode each device would get the whole batch."""
+    has_kernel = name == "upsample_bilinear2d" and library.exists() and not _C.partitions()
+    return has_kernel and x.size(1) >= 8 and x.numel() > 0
+
+
+def _by_library(name: str, x: Tensor, space: Sequence[int], *arguments: Any) -> Tensor:
+    result = x.new_empty(len(x), *space, x.size(1)).movedim(-1, 1)
+    image = x.contiguous(memory_format=torch.channels_last)
+    return _like(library.call(name, [result], image, *arguments)[0], x)
+
+
 def _interpolation(name: str, kernel: str, taps: int, count: int) -> dict[str, Callable[..., Any]]:
     def lines(sizes: Sequence[int], wanted: Sequence[int], rest: Sequence[Any]) -> list[Line]:
         if len(sizes) != count + 2 or len(wanted) != count or min(sizes[1:]) == 0:
@@ -134,11 +162,15 @@ def _interpolation(name: str, kernel: str, taps: int, count: int) -> dict[str, C
         if not x.is_floating_point() and (taps > 1 or x.dtype != torch.uint8):
             return None
         each = lines(x.shape, wanted, rest)
+        if _suits_library(name, x):
+            return _by_library(name, x, wanted, wanted, *rest)
         factors = _whole_factors(each) if taps == 1 else None
         return _repeat(x, factors) if factors else _resample(x, each)
 
     def backward(grad: Tensor, wanted: Sequence[int], sizes: Sequence[int], *rest: Any) -> Tensor:
         each = lines(sizes, wanted, rest)
+        if _suits_library(name, grad):
+            return _by_library(f"{name}_backward", grad, sizes[2:], wanted, sizes, *rest)
         factors = _whole_factors(each) if taps == 1 else None
         return _sum_repeats(grad, sizes, factors) if factors else _gradient(grad, each)
 

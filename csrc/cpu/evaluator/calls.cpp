@@ -191,7 +191,14 @@ CalledKernel call_kernel(const Processor& processor, const graph::Record& record
     if (operands[i].dtype != DType::kToken)
       operands[i] = (i < in_place ? writable : row_major)(processor, std::move(operands[i]));
   }
-  Arrays results = allocate_results(record, {operands.begin(), operands.begin() + in_place});
+  Arrays reused(operands.begin(), operands.begin() + in_place);
+  if (kernels::may_overwrite_operand(target)) {
+    const auto spare = std::ranges::find_if(operands, [&](const Strided& x) {
+      return x.is_spare() && std::ranges::equal(x.dims, record.shape().dims());
+    });
+    if (spare != operands.end()) reused.push_back(*spare);
+  }
+  Arrays results = allocate_results(record, std::move(reused));
   Words parameters(given.begin(), given.end());
   if (record.has_effect()) parameters.push_back(has_other_work ? 1 : 0);
   std::future<void> completion =

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "cpu/evaluator/processor.h"
+#include "cpu/kernels/vectorised.h"
 
 namespace lockstep::cpu::evaluator {
 namespace {
@@ -23,6 +24,9 @@ constexpr double kLostForATerm = 1e-10;
 // A compiled program's least time, for each node and in all.
 constexpr double kCompiledNode = 5e-7;
 constexpr double kCompiledProgram = 1e-4;
+// The share of a run that it loses to copies between layouts, and to arrays that have left the
+// cache.
+constexpr double kLostByCompiled = 0.05;
 
 template <class T>
 int64_t bytes_of(const std::vector<T>& items) {
@@ -38,12 +42,13 @@ const Input* origin_of(const Plan& plan, const Step& step, int32_t result) {
     return input.is_last_use && plan.fates[input.id].shape == record.shape(result);
   };
   if (record.op() == Op::kCustomCall) {
-    return result < record.as<graph::op::CustomCall>().in_place && gives_way(inputs[result])
-               ? &inputs[result]
-               : nullptr;
-  }
-  if (!step.has_formula() && record.op() != Op::kScatter && record.op() != Op::kDynamicUpdateSlice)
+    const auto [target, in_place, parameters] = record.as<graph::op::CustomCall>();
+    if (!kernels::may_overwrite_operand(target))
+      return result < in_place && gives_way(inputs[result]) ? &inputs[result] : nullptr;
+  } else if (!step.has_formula() && record.op() != Op::kScatter &&
+             record.op() != Op::kDynamicUpdateSlice) {
     return nullptr;
+  }
   const auto found = std::ranges::find_if(inputs, gives_way);
   return found == inputs.end() ? nullptr : &*found;
 }
@@ -54,6 +59,7 @@ runtime::Evaluator::Estimate estimate(const Plan& plan) {
   double work = 0;
   double saving = -kCompiledProgram;
   bool is_plain = true;
+  int effects = 0;
   for (const Step& step : plan.steps) {
     const graph::Record& record = step.record;
     if (is_view(record.op())) continue;
@@ -77,11 +83,13 @@ runtime::Evaluator::Estimate estimate(const Plan& plan) {
       saving += static_cast<double>(largest * (step.instruction_count - 1) * step.widest_bytes) *
                 kSavedByFusing;
     }
-    is_plain &= !is_kernel && record.op() != Op::kDot && 2 * largest < kFewestToShare;
+    const bool is_first_effect = is_kernel && record.has_effect() && ++effects == 1;
+    is_plain &=
+        (!is_kernel || is_first_effect) && record.op() != Op::kDot && 2 * largest < kFewestToShare;
   }
   const auto nodes = static_cast<double>(plan.steps.size() + plan.instructions.size());
   const double run = work + (static_cast<double>(plan.steps.size()) * kStep);
-  const bool gains = saving > nodes * kCompiledNode;
+  const bool gains = saving > (nodes * kCompiledNode) + (run * kLostByCompiled);
   return {.run_seconds = run,
           .compile_seconds = gains ? kCompileOfAProgram + (nodes * kCompileOfANode) : INFINITY,
           .is_brief = is_plain && run < kCompiledProgram,
@@ -89,7 +97,7 @@ runtime::Evaluator::Estimate estimate(const Plan& plan) {
                         bytes_of(plan.fates)};
 }
 
-int64_t peak_bytes(const Plan& plan) {
+Peak find_peak(const Plan& plan) {
   struct Allocation {
     int64_t bytes = 0;
     int32_t holders = 0;
@@ -98,7 +106,7 @@ int64_t peak_bytes(const Plan& plan) {
   std::vector<Allocation> allocations(plan.fates.size());
   std::vector<int32_t> held(plan.fates.size());
   int64_t now = 0;
-  int64_t peak = 0;
+  Peak peak;
   const auto release = [&](int32_t id) {
     if (Allocation& allocation = allocations[held[id]]; --allocation.holders == 0)
       now -= allocation.bytes;
@@ -121,7 +129,7 @@ int64_t peak_bytes(const Plan& plan) {
         allocations[id].bytes = bytes;
       if (needs_its_own) now += bytes;
     }
-    peak = std::max(peak, now);
+    if (now > peak.bytes) peak = {now, record.first_result()};
     for (const Input& input : plan.inputs_of(step)) {
       if (input.is_last_use) release(input.id);
     }

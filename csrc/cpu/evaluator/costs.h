@@ -9,6 +9,11 @@ namespace lockstep::cpu::evaluator {
 runtime::Evaluator::Estimate estimate(const Plan& plan);
 
 // The most that a run holds beyond its arguments.
-int64_t peak_bytes(const Plan& plan);
+struct Peak {
+  int64_t bytes = 0;
+  // The first result of the step that reaches it.
+  int32_t result = 0;
+};
+Peak find_peak(const Plan& plan);
 
 }  // namespace lockstep::cpu::evaluator

@@ -282,10 +282,7 @@ class Evaluation {
 class PlannedEvaluator final : public runtime::Evaluator {
  public:
   PlannedEvaluator(const Processor& processor, Plan plan)
-      : processor_(processor),
-        plan_(std::move(plan)),
-        estimate_(evaluator::estimate(plan_)),
-        needed_bytes_(peak_bytes(plan_)) {}
+      : processor_(processor), plan_(std::move(plan)), estimate_(evaluator::estimate(plan_)) {}
 
   Results start(const runtime::Target& target, std::span<runtime::Memory* const> arguments,
                 std::span<const uint64_t> scalars, int /*launch_id*/) const override {
@@ -293,14 +290,21 @@ class PlannedEvaluator final : public runtime::Evaluator {
     return Evaluation(processor_, plan_, arguments, scalars).run(target.platform);
   }
 
-  int64_t needed_bytes() const override { return needed_bytes_; }
+  int64_t needed_bytes() const override { return plan_.peak_bytes; }
   Estimate estimate() const override { return estimate_; }
+
+  bool waits_for_nobody() const noexcept override {
+    const auto effect = std::ranges::find_if(plan_.steps, [](const Step& step) {
+      return step.record.op() == Op::kCustomCall && step.record.has_effect();
+    });
+    return effect == plan_.steps.end() ||
+           processor_.waits_for_nobody(effect->record.as<op::CustomCall>().parameters);
+  }
 
  private:
   const Processor& processor_;
   Plan plan_;
   Estimate estimate_;
-  int64_t needed_bytes_;
 };
 
 }  // namespace

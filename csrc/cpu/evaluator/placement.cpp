@@ -42,7 +42,7 @@ std::vector<int64_t> offsets_of(const Processor& processor, Strided given, const
 // What one index selects: runs of adjacent elements, at the places of some axes.
 struct Window {
   Window(const Strided& x, IntSpan indexed, size_t index_rank) {
-    Words dims = row_major_order(x.dims.size());
+    Words dims = common_order({&x, 1}, x.dims.size());
     std::erase_if(dims, [&](int64_t dim) { return std::ranges::count(indexed, dim) > 0; });
     size_t outer = dims.size();
     for (; outer > 0; --outer) {
@@ -51,9 +51,13 @@ struct Window {
       run *= x.dims[dim];
     }
     axes = axes_of({&x, 1}, x.dims, IntSpan(dims).first(outer), 0);
-    order = row_major_order(index_rank + dims.size());
-    const auto window = order.begin() + static_cast<ptrdiff_t>(index_rank);
-    std::rotate(order.begin(), window, window + static_cast<ptrdiff_t>(outer));
+    for (const int64_t dim : dims) {
+      const auto is_earlier = [&](int64_t other) { return other < dim; };
+      order.push_back(index_rank + std::ranges::count_if(dims, is_earlier));
+    }
+    const Words of_indices = row_major_order(index_rank);
+    order.insert(order.begin() + static_cast<ptrdiff_t>(outer), of_indices.begin(),
+                 of_indices.end());
   }
 
   // `visit` takes the offset of a run in `x`, and its number. The index changes fastest.
@@ -162,6 +166,13 @@ Strided gather(const Processor& processor, Strided x, Strided indices, IntSpan d
 
 Strided scatter(const Processor& processor, Strided x, Strided indices, Strided updates,
                 const graph::op::Scatter& how) {
+  // One that has no order of its own, as zeros have not, takes that of its updates.
+  if (x.repeats_elements() && how.dims.size() == 1 && indices.dims.size() == 2) {
+    const int64_t indexed = how.dims.front();
+    Words order = common_order({&updates, 1}, x.dims.size());
+    for (int64_t& dim : order) dim = dim == 0 ? indexed : dim - (dim <= indexed ? 1 : 0);
+    x = dense(processor, std::move(x), order);
+  }
   Strided result = updatable(processor, std::move(x));
   const Window window(result, how.dims, indices.dims.size() - 1);
   const std::vector<int64_t> offsets =

@@ -4,6 +4,9 @@
 #include <numeric>
 #include <ranges>
 
+#include "cpu/evaluator/costs.h"
+#include "cpu/evaluator/recomputation.h"
+
 namespace lockstep::cpu::evaluator {
 namespace {
 
@@ -13,14 +16,17 @@ using graph::Record;
 // So that a formula's registers can be numbered in a byte, and fit the cache.
 constexpr int32_t kMostFused = 48;
 
+// In bytes.
+constexpr int64_t kLittle = 1 << 18;
+
 constexpr int32_t kNone = -1;
 constexpr int32_t kSeveral = -2;
 
 // Records are named by their place in the order of births.
 class Planner {
  public:
-  Planner(std::vector<Record> records, const kernels::Loops& loops, Plan& plan)
-      : records_(std::move(records)),
+  Planner(std::span<const Record> records, const kernels::Loops& loops, Plan& plan)
+      : records_(records),
         loops_(loops),
         plan_(plan),
         nodes_(records_.size()),
@@ -33,8 +39,12 @@ class Planner {
     for (int32_t place = 0; place < std::ssize(records_); ++place) {
       if (nodes_[place].root == place) add_step(place);
     }
-    for (Input& input : std::views::reverse(plan_.inputs))
-      input.is_last_use = !std::exchange(plan_.fates[input.id].is_needed, true);
+    hasten_reductions();
+    for (const Step& step : std::views::reverse(plan_.steps)) {
+      const auto inputs = std::span(plan_.inputs).subspan(step.first_input, step.input_count);
+      for (Input& input : std::views::reverse(inputs))
+        input.is_last_use = !std::exchange(plan_.fates[input.id].is_needed, true);
+    }
   }
 
  private:
@@ -57,15 +67,7 @@ class Planner {
       const Record& record = records_[place];
       Node& node = nodes_[place];
       node.earlier_bytes = bytes;
-      if (record.op() == Op::kCompare) {
-        node.loop = loops_.compare(record.as<graph::op::Compare>().direction,
-                                   shape_of(record.operands().back()).dtype());
-        graph::expect(node.loop != nullptr, "complex numbers have no order");
-      } else if (record.op() == Op::kElementwise) {
-        node.loop =
-            loops_.elementwise(record.as<graph::op::Elementwise>().primitive,
-                               shape_of(record.operands().back()).dtype(), record.shape().dtype());
-      }
+      node.loop = loop_of(record, plan_, loops_);
       if (node.loop == nullptr && !is_view(record.op())) bytes += record.shape().bytes();
     }
   }
@@ -73,7 +75,6 @@ class Planner {
   // Fusing puts a node off until its root, and keeps its operands that long. So a running total of
   // many large values is not fused.
   bool may_join(int32_t place, int32_t root) const {
-    constexpr int64_t kLittle = 1 << 18;
     const Record& record = records_[place];
     const Record& last = records_[root];
     const graph::Shape terms =
@@ -129,6 +130,30 @@ class Planner {
     plan_.steps.push_back(step);
   }
 
+  // One that reads a single large value, as a gradient's norm does, runs while that is still in the
+  // cache. It must not make the program wait sooner for a kernel that works in the background.
+  void hasten_reductions() {
+    std::vector<Step>& steps = plan_.steps;
+    std::vector<int32_t> makers(plan_.fates.size());
+    std::vector<std::pair<int32_t, int32_t>> order(steps.size());
+    for (int32_t place = 0; place < std::ssize(steps); ++place) {
+      const Record& record = steps[place].record;
+      std::fill_n(&makers[record.first_result()], record.result_count(), place);
+      order[place] = {place, place};
+      if (record.op() != Op::kReduce || steps[place].input_count != 1) continue;
+      const int32_t input = plan_.inputs_of(steps[place]).front().id;
+      const Record& maker = steps[makers[input]].record;
+      if (shape_of(input).bytes() >= kLittle && !maker.has_effect() && !maker.operands().empty())
+        order[place].first = order[makers[input]].first;
+    }
+    if (std::ranges::is_sorted(order)) return;
+    std::ranges::sort(order);
+    std::vector<Step> sorted;
+    sorted.reserve(steps.size());
+    for (const auto& [after, place] : order) sorted.push_back(steps[place]);
+    steps = std::move(sorted);
+  }
+
   void add_formula(Step& step) {
     constexpr int32_t kInner = -3;
     int32_t count = 0;
@@ -172,7 +197,7 @@ class Planner {
     step.widest_bytes = widest;
   }
 
-  std::vector<Record> records_;
+  std::span<const Record> records_;
   const kernels::Loops& loops_;
   Plan& plan_;
   std::vector<Node> nodes_;
@@ -183,7 +208,27 @@ class Planner {
   std::vector<int32_t> members_;
 };
 
+// Returns the place of the record at which most memory is held.
+size_t add_steps(const std::vector<Record>& records, const kernels::Loops& loops, Plan& plan) {
+  Planner(records, loops, plan).run();
+  const Peak peak = find_peak(plan);
+  plan.peak_bytes = peak.bytes;
+  return std::ranges::find(records, peak.result, &Record::first_result) - records.begin();
+}
+
 }  // namespace
+
+kernels::Loop loop_of(const Record& record, const Plan& plan, const kernels::Loops& loops) {
+  if (record.op() != Op::kCompare && record.op() != Op::kElementwise) return nullptr;
+  const DType operand = plan.fates[record.operands().back()].shape.dtype();
+  if (record.op() == Op::kElementwise) {
+    return loops.elementwise(record.as<graph::op::Elementwise>().primitive, operand,
+                             record.shape().dtype());
+  }
+  const kernels::Loop loop = loops.compare(record.as<graph::op::Compare>().direction, operand);
+  graph::expect(loop != nullptr, "complex numbers have no order");
+  return loop;
+}
 
 bool is_view(Op op) {
   switch (op) {
@@ -219,15 +264,23 @@ std::optional<Plan> Plan::of(const graph::Key& key, std::span<const uint64_t> bi
     for (int32_t i = 0; i < record.result_count(); ++i) {
       const bool is_output = record.op() != Op::kData && record.is_flagged(i) &&
                              record.shape(i).dtype() != DType::kToken;
-      plan.fates.push_back({record.shape(i), is_output, is_output, is_output});
+      plan.fates.push_back(Fate::before_planning(record.shape(i), is_output));
     }
   }
   std::ranges::sort(order);
   std::vector<Record> by_birth;
   by_birth.reserve(records.size());
   for (const auto& [birth, index] : order) by_birth.push_back(records[index]);
-  Planner(std::move(by_birth), loops, plan).run();
-  return plan;
+  const size_t fullest = add_steps(by_birth, loops, plan);
+
+  // A few more passes are a fair price only for a good share of much memory.
+  constexpr int64_t kMuch = int64_t{256} << 20;
+  if (plan.peak_bytes < kMuch) return plan;
+  Plan lean;
+  for (const Fate& fate : plan.fates)
+    lean.fates.push_back(Fate::before_planning(fate.shape, fate.is_output));
+  add_steps(with_recomputation(by_birth, fullest, loops, lean), loops, lean);
+  return std::move(lean.peak_bytes < plan.peak_bytes / 5 * 4 ? lean : plan);
 }
 
 }  // namespace lockstep::cpu::evaluator

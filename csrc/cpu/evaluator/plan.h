@@ -1,5 +1,5 @@
 // The steps in which a key is evaluated. Making them takes about as long as reading the key, so no
-// pass rewrites the graph.
+// pass rewrites the graph, except to save much memory.
 #pragma once
 
 #include "cpu/evaluator/formula.h"
@@ -29,6 +29,10 @@ struct Step {
 
 // What the plan knows of a result.
 struct Fate {
+  static Fate before_planning(graph::Shape shape, bool is_output) {
+    return {shape, is_output, is_output, is_output};
+  }
+
   graph::Shape shape;
   bool is_output = false;
   bool is_needed = false;
@@ -53,7 +57,13 @@ struct Plan {
   std::vector<Input> inputs;
   std::vector<Instruction> instructions;
   std::vector<Fate> fates;
+  // Those of the records that are not in the key.
+  std::vector<graph::Key> added_words;
+  int64_t peak_bytes = 0;
 };
+
+// Null unless the record is elementwise, and can be a part of a formula.
+kernels::Loop loop_of(const graph::Record& record, const Plan& plan, const kernels::Loops& loops);
 
 // Whether its result is its first operand's memory, or needs none.
 bool is_view(graph::Op op);

@@ -59,6 +59,8 @@ struct Processor {
   // It must make the effects that follow fail.
   std::function<void(const std::string& reason)> stop_effects;
   std::map<std::string, kernels::Kernel, std::less<>> kernels;
+  // For a kernel with an effect, from its parameters. See runtime::Evaluator::waits_for_nobody.
+  bool (*waits_for_nobody)(graph::IntSpan parameters) noexcept = nullptr;
 };
 
 // Work on fewer elements stays on its thread.

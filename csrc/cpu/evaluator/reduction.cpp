@@ -12,6 +12,7 @@ using kernels::kFoldLanes;
 constexpr int64_t kBlockTerms = 1024 * kFoldLanes;
 // How many results are worked on side by side.
 constexpr int64_t kMostResults = 256;
+constexpr int64_t kBytesOfLanes = kFoldLanes * kMostResults * sizeof(std::complex<double>) * 2;
 
 class Reduction {
  public:
@@ -35,7 +36,11 @@ class Reduction {
     is_across_ = results_.size >= 4 && (results_are_inner || terms_.size < 2 * kFoldLanes);
     const int64_t most = formula.tile_size();
     if (is_across_) {
-      results_at_once_ = std::min(results_.size, results_are_inner ? kMostResults : most / 16);
+      // Whole rows are read the fastest, but each thread needs some columns.
+      const int64_t share = (results_.size / processor.threads_for(arrays.back().size())) + 1;
+      const int64_t fitting = std::min(most, kBytesOfLanes / kFoldLanes / byte_size(folds.dtype));
+      results_at_once_ = std::min(
+          results_.size, results_are_inner ? std::clamp(share, kMostResults, fitting) : most / 16);
       terms_at_once_ = suits_single_rows(terms_, results_, results_at_once_)
                            ? 1
                            : std::min(terms_.size, most / results_at_once_);
@@ -60,8 +65,7 @@ class Reduction {
     TileComputer computer(processor_.loops, formula_, arrays_.first(arrays_.size() - 1),
                           is_across_ ? terms_ : results_, is_across_ ? results_ : terms_,
                           results_at_once_ * terms_at_once_);
-    alignas(64) std::array<std::byte, kFoldLanes * kMostResults * sizeof(std::complex<double>)>
-        lanes;
+    alignas(64) std::array<std::byte, kBytesOfLanes> lanes;
     const int64_t lanes_used = is_across_ ? std::min(kFoldLanes, term_count_) : kFoldLanes;
     const Strided& totals = arrays_.back();
     const int64_t total_bytes = byte_size(totals.dtype);

@@ -12,6 +12,8 @@
 namespace lockstep::cpu::kernels {
 
 // left, right -> [batch..., rows, columns]
+// The right may be bf16 if the rows are no more than kThin, and no more than the columns.
+inline constexpr int64_t kThin = 8;
 inline constexpr const char* kMatmul = "lockstep.matmul";
 struct MatmulParameters {
   graph::Ints encode() const;
@@ -56,6 +58,8 @@ inline constexpr const char* kDepthwiseWeightGradient = "lockstep.depthwise_weig
 struct AttentionParameters {
   bool is_causal;
   bool heads_are_inner;
+  // The same for the key, the value and their gradients.
+  bool key_heads_are_inner;
   // Whether the backward pass scales each row's weights to sum to one. They do not where a mask's
   // large number fills the row, and has rounded the logarithm of its length away.
   bool normalises = false;
@@ -90,7 +94,14 @@ enum class Softmax : uint8_t { kPlain, kSafe, kLog };
 //   input -> output
 inline constexpr const char* kSoftmax = "lockstep.softmax";
 //   grad, output -> the input's gradient
+// With a third operand, a row of `grad` is zeros but for one place. The first operand then has that
+// number for each row, and the third its place as an i64.
 inline constexpr const char* kSoftmaxBackward = "lockstep.softmax_backward";
+
+// Whether the kernel's one result may take the place of any operand of its shape.
+inline bool may_overwrite_operand(std::string_view kernel) {
+  return kernel == kSoftmax || kernel == kSoftmaxBackward;
+}
 
 // Sequences are [step, sample, feature], and a row of gates has a block of features for each gate,
 // in PyTorch's order. These two take the input's share of the gates, and activate them in place.
@@ -109,7 +120,8 @@ inline constexpr const char* kGruBackward = "lockstep.gru_backward";
 // These update all parameters and then each list of state in place. Their other operands are the
 // gradients, and numbers that start with the gradients' sign and the weight decay added to them.
 //   The state is exp_avg and exp_avg_sq. Then the share of a parameter that is kept, 1 - beta1,
-//   beta2, 1 - beta2, the corrected rate, the root of exp_avg_sq's correction, and epsilon.
+//   beta2, 1 - beta2, the corrected rate, the root of exp_avg_sq's correction, and epsilon. The
+//   two corrected ones are a number for all parameters, or a vector with one for each.
 inline constexpr const char* kAdam = "lockstep.adam";
 inline constexpr size_t kListsAdamUpdates = 3;
 //   The state is velocities, if any. Then the rate, the momentum, 1 - dampening, and whether this

@@ -50,7 +50,7 @@ void deliver(const at::Tensor& computed, const at::Tensor& result) {
 at::Tensor borrow(const kernels::Array& array, Layout layout) {
   const at::Tensor tensor = at::from_blob(array.data, {array.dims.data(), array.dims.size()},
                                           lockstep::tensor::to_scalar_type(array.dtype));
-  if (layout == Layout::kTransposed) return tensor.t();
+  if (layout == Layout::kTransposed) return tensor.mT();
   return layout == Layout::kChannelsLast ? tensor.movedim(-1, 1) : tensor;
 }
 

@@ -20,7 +20,7 @@ enum class Layout : uint8_t {
   kAbsent,
   kRowMajor,
   kChannelsLast,  // PyTorch's dim 1 comes last.
-  kTransposed,    // For a matrix.
+  kTransposed,    // The last two are swapped.
 };
 
 at::Tensor borrow(const kernels::Array& array, Layout layout = Layout::kRowMajor);

@@ -8,6 +8,10 @@ Ints channels_last_order(int64_t rank) {
   return order;
 }
 
+Ints order_of(const Tensor& x, Layout layout) {
+  return layout == Layout::kChannelsLast ? channels_last_order(x.dim()) : graph::range(0, x.dim());
+}
+
 void call_aten(const c10::OperatorName& op, Arguments arguments, Outputs& out, Formats formats) {
   if (out.are_empty()) return;
 
@@ -15,10 +19,6 @@ void call_aten(const c10::OperatorName& op, Arguments arguments, Outputs& out, F
     if (!x.defined()) return Layout::kAbsent;
     require(x.numel() > 0, kNoElements);
     return x.dim() == 4 && !is_weight ? formats.images : Layout::kRowMajor;
-  };
-  const auto order_of = [](const Tensor& x, Layout layout) {
-    return layout == Layout::kChannelsLast ? channels_last_order(x.dim())
-                                           : graph::range(0, x.dim());
   };
 
   Values operands;

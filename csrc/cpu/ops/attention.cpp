@@ -10,32 +10,36 @@ namespace {
 // `more` are the operands between the draws and the mask.
 Values call(const char* kernel, const Heads& heads, const Values& more,
             std::vector<graph::Shape> shapes, bool normalises = false) {
-  // Between the op's order of dims and the kernel's, either way.
-  const Ints order{0, 2, 1, 3};
-  const auto swapped = [&](const Value& x) {
-    return heads.heads_are_inner && x.rank() == 4 ? transpose(x, order) : x;
+  using enum kernels::attention_operand::Place;
+  // Between the op's order of dims and the kernel's, either way. Results are in the order of the
+  // first operands, except for the scores' gradient.
+  const auto order = [&](size_t place, int64_t rank) {
+    const bool is_inner =
+        place == kKey || place == kValue ? heads.key_heads_are_inner : heads.heads_are_inner;
+    return is_inner && rank == 4 ? Ints{0, 2, 1, 3} : graph::range(0, rank);
   };
-  Values operands{swapped(to_math(heads.q)),
-                  swapped(to_math(heads.k)),
-                  swapped(to_math(heads.v)),
+  Values operands{to_math(heads.q),
+                  to_math(heads.k),
+                  to_math(heads.v),
                   tensor::scalar(heads.scale, DType::kF32),
                   tensor::scalar(1 - heads.dropout, DType::kF32),
                   heads.dropout != 0 ? heads.draws : constant(DType::kU64, 0)};
-  for (const Value& operand : more) operands.push_back(swapped(operand));
+  operands.insert(operands.end(), more.begin(), more.end());
+  for (size_t i = 0; i < operands.size(); ++i)
+    operands[i] = transpose(operands[i], order(i, operands[i].rank()));
   if (heads.mask) {
     Ints dims = heads.mask.dims();
     dims.back() = heads.k.dim(2);
     operands.push_back(broadcast(to_math(heads.mask), dims));
   }
-  // The scores' gradient is in the op's order.
-  const size_t swapped_count = std::min<size_t>(shapes.size(), 3);
-  for (graph::Shape& shape : std::span(shapes).first(swapped_count)) {
-    if (heads.heads_are_inner && shape.rank() == 4)
-      shape = {shape.dtype(), graph::pick(shape.dims(), order)};
-  }
-  const kernels::AttentionParameters parameters{heads.is_causal, heads.heads_are_inner, normalises};
+  const size_t swapped_count = std::min<size_t>(shapes.size(), kValue + 1);
+  for (size_t i = 0; i < swapped_count; ++i)
+    shapes[i] = {DType::kF32, graph::pick(shapes[i].dims(), order(i, shapes[i].rank()))};
+  const kernels::AttentionParameters parameters{heads.is_causal, heads.heads_are_inner,
+                                                heads.key_heads_are_inner, normalises};
   Values results = custom_call(kernel, std::move(operands), shapes, encoding::encode(parameters));
-  for (Value& result : std::span(results).first(swapped_count)) result = swapped(result);
+  for (size_t i = 0; i < swapped_count; ++i)
+    results[i] = transpose(results[i], order(i, results[i].rank()));
   return results;
 }
 

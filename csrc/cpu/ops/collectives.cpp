@@ -63,6 +63,14 @@ void collective_kernel(const kernels::Call& frame) {
   });
 }
 
+bool waits_for_nobody(graph::IntSpan parameters) noexcept {
+  try {
+    return collectives::job_transport().is_everyone_coming(transport::Call::decode(parameters));
+  } catch (const std::exception&) {
+    return false;  // The call itself meets the error again.
+  }
+}
+
 bool record(const transport::Call& call, TensorList inputs, TensorList outputs) {
   graph::Values operands;
   std::vector<size_t> piece_counts;
@@ -100,7 +108,7 @@ bool record(const transport::Call& call, TensorList inputs, TensorList outputs) 
 }  // namespace
 
 void specialise_collectives(KernelPlatform& platform) {
-  platform.add_kernel(kCollective, collective_kernel);
+  platform.add_collective(kCollective, collective_kernel, waits_for_nobody);
   platform.specialise(collectives::transport_hook, record);
 }
 

@@ -1,4 +1,4 @@
-// Adam and SGD in float32, with one kernel call for many parameters that share a count of steps.
+// Adam and SGD in float32, with one kernel call for many parameters.
 
 #include <ranges>
 
@@ -35,8 +35,8 @@ bool share_memory(OptimizerStep& step, const Lists& lists) {
          }) != extents.end();
 }
 
-// Those of a batch share a count of steps. There is none if the kernel does not apply. A parameter
-// that counts on the device is on its own.
+// Those of a batch share a count of steps, or all count on the device. There is none if the kernel
+// does not apply.
 std::vector<std::vector<size_t>> batches_of(OptimizerStep& step, Lists lists) {
   // XLA's time over a call grows with the cube of the arrays that it updates.
   constexpr size_t kLargestBatch = 32;
@@ -54,7 +54,7 @@ std::vector<std::vector<size_t>> batches_of(OptimizerStep& step, Lists lists) {
     double steps = 0;
     if (counts_steps) {
       const Tensor& count = step.tensor_in("state_steps");
-      steps = count.is_cpu() ? number_in(count) : -1 - static_cast<double>(index);
+      steps = count.is_cpu() ? number_in(count) : -1;
     }
     size_t& latest = latest_batches.try_emplace(steps, batches.size()).first->second;
     if (latest == batches.size() || batches[latest].size() == kLargestBatch) {
@@ -78,6 +78,18 @@ Value from_memory_order(const Tensor& parameter, const Value& x) {
   return transpose(x, graph::inverse_permutation(tensor::view_of(parameter).memory_order()));
 }
 
+// Empty if the parameters count on the host.
+Value counts_on_device(OptimizerStep& step, const std::vector<size_t>& batch) {
+  if (!step.takes("state_steps") || step.tensor_in("state_steps").is_cpu()) return {};
+  Values counts;
+  for (const size_t index : batch) {
+    step.turn_to(index);
+    counts.push_back(
+        reshape(convert(tensor::read(step.tensor_in("state_steps")), DType::kF32), Ints{1}));
+  }
+  return convert(concatenate(counts, 0), DType::kF64);
+}
+
 // `lists` are those of the state. `numbers` gives what the kernel takes after the gradients' sign.
 bool update(OptimizerStep& step, const char* kernel, Lists lists,
             const std::function<Values()>& numbers, const Ints& parameters = {}) {
@@ -97,6 +109,7 @@ bool update(OptimizerStep& step, const char* kernel, Lists lists,
     for (const Value& updated : operands) shapes.push_back(updated.shape());
     take("grads");
     operands.push_back(constant(DType::kF32, step.flag("maximize") ? -1 : 1));
+    step.count_with(counts_on_device(step, batch));
     std::ranges::move(numbers(), std::back_inserter(operands));
     const Values results =
         custom_call(kernel, std::move(operands), shapes, parameters, std::ssize(shapes));

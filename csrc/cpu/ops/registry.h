@@ -23,6 +23,7 @@ void specialise_channels(KernelPlatform& platform);
 void specialise_collectives(KernelPlatform& platform);
 void specialise_convolution(KernelPlatform& platform);
 void specialise_optimizers(KernelPlatform& platform);
+void specialise_products(KernelPlatform& platform);
 void specialise_random(KernelPlatform& platform);
 void specialise_recurrence(KernelPlatform& platform);
 void specialise_rows(KernelPlatform& platform);

@@ -24,40 +24,46 @@ struct Target {
   int64_t stride;
 };
 
+int64_t heads_of(const Array& array, bool are_inner) { return array.dims[are_inner ? 2 : 1]; }
+int64_t length_of(const Array& array, bool are_inner) { return array.dims[are_inner ? 1 : 2]; }
+
+Target rows_in(const Array& array, bool heads_are_inner, int64_t head, int64_t first) {
+  const int64_t count = heads_of(array, heads_are_inner);
+  const int64_t length = length_of(array, heads_are_inner);
+  const int64_t row = heads_are_inner ? (((head / count * length) + first) * count) + (head % count)
+                                      : (head * length) + first;
+  return {reinterpret_cast<float*>(array.data) + (row * array.dims[3]),
+          (heads_are_inner ? count : 1) * array.dims[3]};
+}
+
 // What all the heads of a call share.
 struct Problem {
   Problem(const FloatCall& given, size_t place_of_mask)
       : call(given),
         kind(encoding::decode<AttentionParameters>(call.parameters)),
-        heads(heads_of(call.operands[kQuery])),
-        queries(length_of(call.operands[kQuery])),
-        keys(length_of(call.operands[kKey])),
+        heads(heads_of(call.operands[kQuery], kind.heads_are_inner)),
+        queries(length_of(call.operands[kQuery], kind.heads_are_inner)),
+        keys(length_of(call.operands[kKey], kind.key_heads_are_inner)),
         width(call.operands[kQuery].dims[3]),
         value_width(call.operands[kValue].dims[3]),
-        sharing(heads / heads_of(call.operands[kKey])),
+        sharing(heads / heads_of(call.operands[kKey], kind.key_heads_are_inner)),
         scale(*call.in(kScale)),
         kept(*call.in(kKept)),
         mask(call, place_of_mask < call.operands.size() ? &call.operands[place_of_mask] : nullptr,
              kind.is_causal, queries, keys) {}
 
-  int64_t heads_of(const Array& array) const { return array.dims[kind.heads_are_inner ? 2 : 1]; }
-  int64_t length_of(const Array& array) const { return array.dims[kind.heads_are_inner ? 1 : 2]; }
   // Heads are numbered as the query's, through all samples.
   int64_t head_count() const { return call.operands[kQuery].dims[0] * heads; }
   bool is_worth_sharing() const {
     return call.task_count(head_count() * queries * keys * width / kTermsPerElement) > 1;
   }
 
-  // A head's rows from `first` on, in an array that is laid out as the operands are.
-  Target rows_in(const Array& array, int64_t index, int64_t first = 0) const {
-    const int64_t count = heads_of(array);
-    const int64_t length = length_of(array);
-    const int64_t head = index / (heads / count);
-    const int64_t row = kind.heads_are_inner
-                            ? (((head / count * length) + first) * count) + (head % count)
-                            : (head * length) + first;
-    return {reinterpret_cast<float*>(array.data) + (row * array.dims[3]),
-            (kind.heads_are_inner ? count : 1) * array.dims[3]};
+  // A head's rows from `first` on, in an array that is laid out as the query is, or the key.
+  Target query_rows(const Array& array, int64_t head, int64_t first) const {
+    return rows_in(array, kind.heads_are_inner, head, first);
+  }
+  Target key_rows(const Array& array, int64_t head, int64_t first = 0) const {
+    return rows_in(array, kind.key_heads_are_inner, head / sharing, first);
   }
 
   const FloatCall& call;
@@ -80,8 +86,8 @@ void turn(Matrix from, int64_t rows, int64_t columns, Target to) {
 // brought together if they will be read often.
 struct Memory {
   Memory(const Problem& problem, int64_t head)
-      : key(problem.rows_in(problem.call.operands[kKey], head).read()),
-        value(problem.rows_in(problem.call.operands[kValue], head).read()) {
+      : key(problem.key_rows(problem.call.operands[kKey], head).read()),
+        value(problem.key_rows(problem.call.operands[kValue], head).read()) {
     if (key.row_stride == problem.width || problem.queries <= 2 * kSide) return;
     thread_local Scratch scratch;
     float* next = scratch.take(problem.keys * (problem.width + problem.value_width));
@@ -180,7 +186,7 @@ class Block {
              {call.out(kScores) + (number_ * problem_.keys) + tile.first_key, problem_.keys});
       }
       const auto add_to = [&](const Array& gradient, Target scores, Target rows) {
-        const Target out = problem_.rows_in(gradient, head_, tile.first_key);
+        const Target out = problem_.key_rows(gradient, head_, tile.first_key);
         multiply_in_cache(scores.read(), rows.read(), {tile.keys, count_, gradient.dims[3]},
                           out.data, out.stride, true);
       };
@@ -194,7 +200,7 @@ class Block {
   }
 
  private:
-  Target own(const Array& array) const { return problem_.rows_in(array, head_, first_); }
+  Target own(const Array& array) const { return problem_.query_rows(array, head_, first_); }
 
   // Calls `visit` with each tile that is not hidden, once `weights_` has its scores.
   template <class Visit>
@@ -311,7 +317,7 @@ void attention_backward(const FloatCall& call) {
   const int64_t sharing = problem.sharing;
   call.for_each(problem.head_count() / sharing, problem.is_worth_sharing(), [&](int64_t task) {
     for (const Array& gradient : call.results.subspan(kKey, 2)) {
-      const Target rows = problem.rows_in(gradient, task * sharing);
+      const Target rows = problem.key_rows(gradient, task * sharing);
       for (int64_t key = 0; key < problem.keys; ++key)
         along(gradient.dims[3], [&](auto part) { part.put(rows.at(key), Vector{}); });
     }

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "cpu/kernels/simd/entries.h"
+#include "cpu/kernels/simd/numbers.h"
 
 namespace lockstep::cpu::kernels::LOCKSTEP_ISA {
 namespace {
@@ -18,6 +19,15 @@ constexpr int64_t kStripRows = 16 * kTileRows;
 int64_t most_columns() {
   static const int64_t bytes = std::clamp(sysconf(_SC_LEVEL2_CACHE_SIZE), 1L << 19, 1L << 21);
   return bytes / 2 / (kMostDepth * int64_t{sizeof(float)});
+}
+
+// The sums are then taken in the same order as with it.
+bool needs_no_packing(Matrix left, Matrix right, Sizes sizes) {
+  constexpr int64_t kSmall = 1 << 14;
+  const int64_t of_left =
+      left.column_stride == 1 ? sizes.rows * sizes.depth : sizes.depth * left.column_stride;
+  return right.column_stride == 1 && sizes.columns % kLanes == 0 && sizes.depth <= kMostDepth &&
+         std::max(of_left, sizes.depth * right.row_stride) <= kSmall;
 }
 
 void multiply_block(Matrix left, const Panels& panels, Sizes sizes, float* out, int64_t out_stride,
@@ -55,8 +65,9 @@ int64_t cuts_of_rows(Sizes sizes, int64_t count) {
 }
 
 // Matrix `index` of a batch, whose strides are those of the batch's dims and then its own two.
-Matrix nth_matrix(const float* data, std::span<const int64_t> strides,
-                  std::span<const int64_t> batch, int64_t index) {
+template <class Element>
+MatrixOf<Element> nth_matrix(const Element* data, std::span<const int64_t> strides,
+                             std::span<const int64_t> batch, int64_t index) {
   for (size_t dim = batch.size(); dim-- > 0; index /= batch[dim])
     data += (index % batch[dim]) * strides[dim];
   return {data, strides[batch.size()], strides.back()};
@@ -75,12 +86,17 @@ void multiply_batch_of_thin(const FloatCall& call, Sizes sizes, int64_t count) {
     const Sizes part{std::min(sizes.rows, sizes.columns), sizes.depth,
                      std::min(share, length - first)};
     const Matrix left = nth_matrix(call.in(0), given.left_strides, batch, task / shares);
-    const Matrix right = nth_matrix(call.in(1), given.right_strides, batch, task / shares);
+    const auto right_of = [&](const auto* data) {
+      return nth_matrix(data, given.right_strides, batch, task / shares);
+    };
     float* const out = call.out(0) + (task / shares * sizes.rows * sizes.columns);
-    if (sizes.rows <= sizes.columns) {
+    if (call.operands[1].dtype == graph::DType::kBF16) {
+      const auto right = right_of(reinterpret_cast<const BFloat16*>(call.operands[1].data));
       multiply_thin(left, right.from(0, first), part, out + first, sizes.columns, 1);
+    } else if (sizes.rows <= sizes.columns) {
+      multiply_thin(left, right_of(call.in(1)).from(0, first), part, out + first, sizes.columns, 1);
     } else {
-      multiply_thin(right.transposed(), left.from(first, 0).transposed(), part,
+      multiply_thin(right_of(call.in(1)).transposed(), left.from(first, 0).transposed(), part,
                     out + (first * sizes.columns), 1, sizes.columns);
     }
   });
@@ -90,6 +106,10 @@ void multiply_batch_of_thin(const FloatCall& call, Sizes sizes, int64_t count) {
 
 void multiply(Matrix left, Matrix right, Sizes sizes, float* out, int64_t out_stride,
               bool accumulate) {
+  if (needs_no_packing(left, right, sizes)) {
+    multiply_in_cache(left, right, sizes, out, out_stride, accumulate);
+    return;
+  }
   const int64_t width = even_block(sizes.columns, most_columns(), kPanelWidth);
   const int64_t most_depth = even_block(sizes.depth, kMostDepth);
   for (int64_t column = 0; column < sizes.columns; column += width) {
@@ -115,7 +135,8 @@ void matmul(const FloatCall& call) {
   const auto [left, right] = call.inputs<2>();
   const Sizes sizes{dims[batch.size()], depth, dims.back()};
   const int64_t count = call.results[0].size() / (sizes.rows * sizes.columns);
-  if (std::min(sizes.rows, sizes.columns) <= kThin && depth >= 4 * kLanes) {
+  if (call.operands[1].dtype == graph::DType::kBF16 ||
+      (std::min(sizes.rows, sizes.columns) <= kThin && depth >= 4 * kLanes)) {
     multiply_batch_of_thin(call, sizes, count);
     return;
   }

@@ -6,19 +6,21 @@
 namespace lockstep::cpu::kernels::LOCKSTEP_ISA {
 
 // One of the two strides is 1.
-struct Matrix {
-  const float* at(int64_t row, int64_t column) const {
+template <class Element>
+struct MatrixOf {
+  const Element* at(int64_t row, int64_t column) const {
     return data + (row * row_stride) + (column * column_stride);
   }
-  Matrix from(int64_t row, int64_t column) const {
+  MatrixOf from(int64_t row, int64_t column) const {
     return {at(row, column), row_stride, column_stride};
   }
-  Matrix transposed() const { return {data, column_stride, row_stride}; }
+  MatrixOf transposed() const { return {data, column_stride, row_stride}; }
 
-  const float* data;
+  const Element* data;
   int64_t row_stride;
   int64_t column_stride = 1;
 };
+using Matrix = MatrixOf<float>;
 
 struct Sizes {
   int64_t rows;
@@ -30,10 +32,10 @@ struct Sizes {
 void multiply(Matrix left, Matrix right, Sizes sizes, float* out, int64_t out_stride,
               bool accumulate = false);
 
-// The same, faster where the left has no more than kThin rows.
-inline constexpr int64_t kThin = 8;
-void multiply_thin(Matrix vectors, Matrix matrix, Sizes sizes, float* out, int64_t row_stride,
-                   int64_t column_stride, bool accumulate = false);
+// The same, faster where the left has no more than kThin rows. The right is float or BFloat16.
+template <class Element>
+void multiply_thin(Matrix vectors, MatrixOf<Element> matrix, Sizes sizes, float* out,
+                   int64_t row_stride, int64_t column_stride, bool accumulate = false);
 
 // The same for small operands, which it packs neither of. The right's rows are contiguous, and are
 // read on to the end of their last vector.

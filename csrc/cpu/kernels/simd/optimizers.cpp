@@ -4,13 +4,25 @@
 #include <vector>
 
 #include "cpu/kernels/simd/entries.h"
+#include "cpu/kernels/simd/vector.h"
 
 namespace lockstep::cpu::kernels::LOCKSTEP_ISA {
 namespace {
 
-// Calls `update` with the length of a stretch of a parameter, where its gradient starts, and where
-// the parameter and each of its states start. `lists` counts those two.
-template <class Update>
+// The last operands, as they are for parameter `index`.
+template <size_t kCount>
+std::array<float, kCount> numbers_for(const FloatCall& call, size_t index) {
+  std::array<float, kCount> numbers{};
+  for (size_t i = 0; i < kCount; ++i) {
+    const size_t place = call.operands.size() - kCount + i;
+    numbers[i] = call.in(place)[call.operands[place].dims.empty() ? 0 : index];
+  }
+  return numbers;
+}
+
+// Calls `update` with the length of a stretch of a parameter, where its gradient starts, where the
+// parameter and each of its states start, and its numbers. `lists` counts the parameter and those.
+template <size_t kNumbers, class Update>
 void for_each_stretch(const FloatCall& call, size_t lists, const Update& update) {
   constexpr int64_t kStretch = 1 << 16;
   const size_t count = call.results.size() / lists;
@@ -26,24 +38,17 @@ void for_each_stretch(const FloatCall& call, size_t lists, const Update& update)
     std::array<float*, 3> updated{};
     for (size_t i = 0; i < lists; ++i) updated[i] = call.out((i * count) + index) + first;
     update(std::min(kStretch, call.results[index].size() - first),
-           call.in(call.results.size() + index) + first, updated);
+           call.in(call.results.size() + index) + first, updated,
+           numbers_for<kNumbers>(call, index));
   });
-}
-
-template <size_t kCount>
-std::array<float, kCount> trailing_numbers(const FloatCall& call) {
-  std::array<float, kCount> numbers{};
-  for (size_t i = 0; i < kCount; ++i) numbers[i] = *call.in(call.operands.size() - kCount + i);
-  return numbers;
 }
 
 }  // namespace
 
 void adam(const FloatCall& call) {
-  const auto numbers = trailing_numbers<9>(call);
-  for_each_stretch(
+  for_each_stretch<9>(
       call, kListsAdamUpdates,
-      [&](int64_t length, const float* grads, std::array<float*, 3> state) {
+      [](int64_t length, const float* grads, std::array<float*, 3> state, auto numbers) {
         const auto [sign, decay, kept, mean_share, beta2, square_share, rate, correction, epsilon] =
             numbers;
         for (int64_t i = 0; i < length; ++i) {
@@ -63,21 +68,22 @@ void sgd(const FloatCall& call) {
   const auto given = encoding::decode<SgdParameters>(call.parameters);
   const bool has_momentum = given.has_momentum;
   const bool is_nesterov = given.is_nesterov;
-  const auto numbers = trailing_numbers<6>(call);
-  for_each_stretch(
+  for_each_stretch<6>(
       call, given.updated_lists(),
-      [&](int64_t length, const float* grads, std::array<float*, 3> state) {
+      [&](int64_t length, const float* grads, std::array<float*, 3> state, auto numbers) {
         const auto [sign, decay, rate, momentum, share, is_first] = numbers;
-        for (int64_t i = 0; i < length; ++i) {
-          const float parameter = state[0][i];
-          float grad = decay == 0 ? sign * grads[i] : (sign * grads[i]) + (decay * parameter);
+        along(length, [&](auto part) {
+          const Vector parameter = part.get(state[0]);
+          Vector grad = sign * part.get(grads);
+          if (decay != 0) grad += decay * parameter;
           if (has_momentum) {
-            const float velocity = is_first != 0 ? grad : (state[1][i] * momentum) + (grad * share);
-            state[1][i] = velocity;
+            const Vector velocity =
+                is_first != 0 ? grad : (part.get(state[1]) * momentum) + (grad * share);
+            part.put(state[1], velocity);
             grad = is_nesterov ? grad + (momentum * velocity) : velocity;
           }
-          state[0][i] = parameter - (rate * grad);
-        }
+          part.put(state[0], parameter - (rate * grad));
+        });
       });
 }
 

@@ -6,6 +6,7 @@
 #include <immintrin.h>
 
 #include "cpu/kernels/simd/matmul.h"
+#include "cpu/kernels/simd/numbers.h"
 
 namespace lockstep::cpu::kernels::LOCKSTEP_ISA {
 namespace {
@@ -24,7 +25,20 @@ constexpr int64_t kVectorsAtOnce = kLanes == 16 ? 4 : 2;
 #endif
 }
 
+Vector terms_at(auto part, const float* row) { return part.get(row); }
+
+template <class Part>
+Vector terms_at(Part part, const BFloat16* row) {
+  using Narrow [[gnu::vector_size(kLanes * sizeof(BFloat16))]] = uint16_t;
+  Narrow bits{};
+  int64_t count = kLanes;
+  if constexpr (std::is_same_v<Part, Tail>) count = part.count;
+  std::memcpy(&bits, row + part.offset, count * sizeof(BFloat16));
+  return std::bit_cast<Vector>(__builtin_convertvector(bits, IntVector) << 16);
+}
+
 // The product of `vectors` [count, depth], which are packed, and `matrix` [length, depth].
+template <class Element>
 struct Product {
   void put(int64_t vector, int64_t row, float sum) const {
     float& place = out[(vector * vector_step) + (row * row_step)];
@@ -32,17 +46,17 @@ struct Product {
   }
 
   const float* vectors;
-  Matrix matrix;
+  MatrixOf<Element> matrix;
   int64_t count, length, depth;
   float* out;
   int64_t vector_step, row_step;
   bool accumulates;
 };
 
-template <int64_t kVectors>
-void dot_with_rows(const Product& product, int64_t first_vector, int64_t first_row) {
+template <int64_t kVectors, class Element>
+void dot_with_rows(const Product<Element>& product, int64_t first_vector, int64_t first_row) {
   const int64_t row_count = std::min(kGroup, product.length - first_row);
-  std::array<const float*, kGroup> rows;
+  std::array<const Element*, kGroup> rows;
   for (int64_t j = 0; j < kGroup; ++j)
     rows[j] = product.matrix.at(first_row + std::min(j, row_count - 1), 0);
   const float* const vectors = product.vectors + (first_vector * product.depth);
@@ -53,7 +67,7 @@ void dot_with_rows(const Product& product, int64_t first_vector, int64_t first_r
     for (int64_t j = 0; j < kGroup; ++j) {
       // Short rows end before the processor would have begun to fetch ahead by itself.
       __builtin_prefetch(rows[j] + part.offset + (kGroup * product.matrix.row_stride));
-      const Vector terms = part.get(rows[j]);
+      const Vector terms = terms_at(part, rows[j]);
 #pragma GCC unroll 4
       for (int64_t i = 0; i < kVectors; ++i)
         sums[i][j] = add_product(sums[i][j], part.get(vectors + (i * depth)), terms);
@@ -69,7 +83,8 @@ void dot_with_rows(const Product& product, int64_t first_vector, int64_t first_r
   }
 }
 
-void multiply_by_rows(const Product& product) {
+template <class Element>
+void multiply_by_rows(const Product<Element>& product) {
   for (int64_t row = 0; row < product.length; row += kGroup) {
     int64_t vector = 0;
     for (; vector + kVectorsAtOnce <= product.count; vector += kVectorsAtOnce)
@@ -79,9 +94,10 @@ void multiply_by_rows(const Product& product) {
 }
 
 // Adds that many of a lane's terms, from term `k` on, for `width` rows from `first_row`.
-template <int64_t kTerms>
-void add_columns(const Product& product, int64_t k, int64_t first_row, int64_t width, float* sums) {
-  std::array<const float*, kTerms> columns;
+template <int64_t kTerms, class Element>
+void add_columns(const Product<Element>& product, int64_t k, int64_t first_row, int64_t width,
+                 float* sums) {
+  std::array<const Element*, kTerms> columns;
   for (int64_t t = 0; t < kTerms; ++t) columns[t] = product.matrix.at(first_row, k + (t * kLanes));
   for (int64_t i = 0; i < product.count; ++i, sums += round_up(width, kLanes)) {
     std::array<Vector, kTerms> factors;
@@ -90,13 +106,15 @@ void add_columns(const Product& product, int64_t k, int64_t first_row, int64_t w
     along(width, [&](auto part) {
       Vector sum = load(sums + part.offset);
 #pragma GCC unroll 4
-      for (int64_t t = 0; t < kTerms; ++t) sum = add_product(sum, factors[t], part.get(columns[t]));
+      for (int64_t t = 0; t < kTerms; ++t)
+        sum = add_product(sum, factors[t], terms_at(part, columns[t]));
       store(sums + part.offset, sum);
     });
   }
 }
 
-void multiply_by_columns(const Product& product) {
+template <class Element>
+void multiply_by_columns(const Product<Element>& product) {
   thread_local Scratch scratch;
   const int64_t most = even_block(product.length, 4096 / product.count, kLanes);
   for (int64_t row = 0; row < product.length; row += most) {
@@ -124,8 +142,9 @@ void multiply_by_columns(const Product& product) {
 
 }  // namespace
 
-void multiply_thin(Matrix vectors, Matrix matrix, Sizes sizes, float* out, int64_t row_stride,
-                   int64_t column_stride, bool accumulate) {
+template <class Element>
+void multiply_thin(Matrix vectors, MatrixOf<Element> matrix, Sizes sizes, float* out,
+                   int64_t row_stride, int64_t column_stride, bool accumulate) {
   // Long sums are taken in blocks, so that rounding errors do not grow with the length.
   constexpr int64_t kBlock = 8192;
   thread_local Scratch scratch;
@@ -135,13 +154,20 @@ void multiply_thin(Matrix vectors, Matrix matrix, Sizes sizes, float* out, int64
     for (int64_t i = 0; i < sizes.rows; ++i) {
       for (int64_t k = 0; k < depth; ++k) packed[(i * depth) + k] = *vectors.at(i, first + k);
     }
-    const Product product{packed,     matrix.from(first, 0).transposed(),
-                          sizes.rows, sizes.columns,
-                          depth,      out,
-                          row_stride, column_stride,
-                          accumulate || first > 0};
+    const Product<Element> product{packed,
+                                   matrix.from(first, 0).transposed(),
+                                   sizes.rows,
+                                   sizes.columns,
+                                   depth,
+                                   out,
+                                   row_stride,
+                                   column_stride,
+                                   accumulate || first > 0};
     product.matrix.column_stride == 1 ? multiply_by_rows(product) : multiply_by_columns(product);
   }
 }
+
+template void multiply_thin(Matrix, Matrix, Sizes, float*, int64_t, int64_t, bool);
+template void multiply_thin(Matrix, MatrixOf<BFloat16>, Sizes, float*, int64_t, int64_t, bool);
 
 }  // namespace lockstep::cpu::kernels::LOCKSTEP_ISA

@@ -29,8 +29,8 @@ Panels::Panels(int64_t depth, int64_t columns) : depth_(depth), columns_(columns
 void multiply(const Rows& rows, std::span<const Run> runs, const Panels& panels, bool accumulate) {
   for (int64_t column = 0; column < panels.columns(); column += kPanelWidth) {
     const int64_t width = std::min(kPanelWidth, panels.columns() - column);
-    kernel_for<FromPanel>(rows.count, width)(
-        rows, runs, panels.at(0, column), column, width, accumulate);
+    kernel_for<FromPanel>(rows.count, width)(rows, runs, panels.at(0, column), column, width,
+                                             accumulate);
   }
 }
 

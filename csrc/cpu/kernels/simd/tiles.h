@@ -148,6 +148,16 @@ struct Run {
   int64_t length;
 };
 
+// Joins `run` to the last one if it follows on. `step` is from one term of a left row to the next.
+inline void append(std::vector<Run>& runs, const Run& run, int64_t step) {
+  if (!runs.empty() && runs.back().left + (runs.back().length * step) == run.left &&
+      runs.back().right + runs.back().length == run.right) {
+    runs.back().length += run.length;
+  } else {
+    runs.push_back(run);
+  }
+}
+
 struct Rows {
   std::array<const float*, kTileRows> left;
   std::array<float*, kTileRows> out;

@@ -9,13 +9,19 @@
 namespace lockstep::cpu::kernels::LOCKSTEP_ISA {
 namespace {
 
-// Beyond what `exp` takes, a part of the power is split off. Subtracting it is exact.
 Vector exp_of_any(Vector x) {
-  constexpr float kPart = 32;
-  constexpr float kItsPower = 7.896296018268069e13F;
-  const Vector part = x > 80.0F ? splat(kPart) : x < -80.0F ? splat(-kPart) : Vector{};
-  const Vector factor = x > 80.0F ? splat(kItsPower) : x < -80.0F ? splat(1 / kItsPower) : splat(1);
-  return x > 89.0F ? splat(kInfinity) : exp(x - part) * factor;
+  // Beyond these the result is infinite, or 0. NaN passes.
+  x = x > 89.0F ? splat(89) : x;
+  const auto [factor, shifted] = split_exp(x < -128.0F ? splat(-128) : x);
+#if LOCKSTEP_LANES == 16
+  return _mm512_maskz_scalef_ps(0xffff, factor, shifted - Power::kRounder);
+#else
+  // In two halves, each of which a float can hold.
+  const IntVector whole =
+      std::bit_cast<IntVector>(shifted) - std::bit_cast<int32_t>(Power::kRounder);
+  const auto two_to = [](IntVector n) { return std::bit_cast<Vector>((n + 127) << 23); };
+  return factor * two_to(whole >> 1) * two_to(whole - (whole >> 1));
+#endif
 }
 
 Vector sigmoid_of_any(Vector x) { return 1 / (1 + exp_of_any(-x)); }

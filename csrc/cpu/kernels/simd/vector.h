@@ -122,11 +122,18 @@ inline float greatest(const float* row, int64_t length) {
   return across(best, greater);
 }
 
-// For x up to 88. It is within two units in the last place, keeps NaN, and gives 0 where the
-// result would be denormal.
-inline Vector exp(Vector x) {
+// A power of e, as a factor near 1 and a power of two.
+struct Power {
   // Adding this leaves the nearest whole number in the low bits.
-  constexpr float kRounder = 0x1.8p23F;
+  static constexpr float kRounder = 0x1.8p23F;
+
+  Vector factor;
+  // The exponent of two, plus kRounder.
+  Vector shifted;
+};
+
+inline Power split_exp(Vector x) {
+  constexpr float kRounder = Power::kRounder;
   constexpr float kLog2E = 0x1.715476p0F;
   // ln 2 in two parts, of which the first times a small whole number is exact.
   constexpr float kLn2High = 0x1.62e4p-1F;
@@ -137,8 +144,20 @@ inline Vector exp(Vector x) {
   Vector series = splat(1.0F / 5040);
   for (const float term : {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F})
     series = (series * rest) + term;
+  return {series, shifted};
+}
+
+// For x up to 88. It is within two units in the last place, keeps NaN, and gives 0 where the
+// result would be denormal.
+inline Vector exp(Vector x) {
+  const auto [factor, shifted] = split_exp(x);
+#if LOCKSTEP_LANES == 16
+  const __mmask16 is_normal = _mm512_cmp_ps_mask(x, splat(-87), _CMP_NLT_UQ);
+  return _mm512_maskz_scalef_ps(is_normal, factor, shifted - Power::kRounder);
+#else
   const auto power = std::bit_cast<Vector>((std::bit_cast<IntVector>(shifted) + 127) << 23);
-  return x < -87.0F ? Vector{} : series * power;
+  return x < -87.0F ? Vector{} : factor * power;
+#endif
 }
 
 inline Vector sigmoid(Vector x) { return x < -87.0F ? Vector{} : 1 / (1 + exp(-x)); }

@@ -32,6 +32,12 @@ struct Geometry {
   Axis y, x;
 };
 
+// Of a dense convolution.
+inline int64_t task_count(const FloatCall& call, const Geometry& shape) {
+  return call.task_count(shape.batch * shape.y.output * shape.x.output * shape.outputs *
+                         shape.inputs * shape.taps / kTermsPerElement);
+}
+
 // Taps, each with its source relative to that of the first.
 using Pattern = std::vector<std::pair<int64_t, int64_t>>;
 

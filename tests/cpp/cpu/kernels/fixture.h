@@ -26,6 +26,8 @@ struct Floats {
 
   Ints dims;
   std::vector<float> data;
+  // What a kernel is told that the bytes are.
+  graph::DType dtype = graph::DType::kF32;
 };
 
 // Claims three threads, so that kernels split large work, and runs the tasks last to first.
@@ -65,8 +67,7 @@ class Kernels : public testing::TestWithParam<std::string> {
       std::vector<Array> views;
       views.reserve(all.size());
       for (Floats* each : all)
-        views.push_back(
-            {reinterpret_cast<std::byte*>(each->data.data()), graph::DType::kF32, each->dims});
+        views.push_back({reinterpret_cast<std::byte*>(each->data.data()), each->dtype, each->dims});
       return views;
     };
     const auto entries = vectorised_kernels(GetParam());

@@ -1,5 +1,7 @@
 // The kernels that pass over their arrays once or twice.
 
+#include <cstring>
+
 #include "cpu/kernels/fixture.h"
 
 namespace lockstep::cpu::kernels {
@@ -44,6 +46,25 @@ TEST_P(Kernels, Softmax) {
       expect_gradients(oracle, {x.wide()}, grad.wide(), {slope.wide()});
     }
   }
+}
+
+TEST_P(Kernels, SoftmaxBackwardOfOneNumberInEachRow) {
+  constexpr int64_t kLength = 21;
+  // The last two are out of range, and count for nothing.
+  const Ints places{0, 20, 7, 21, -1};
+  Floats numbers = noise({5});
+  Floats y = noise({5, kLength});
+  Floats as_floats({10});
+  std::memcpy(as_floats.data.data(), places.data(), places.size() * sizeof(int64_t));
+  Floats slope(y.dims);
+  call(kSoftmaxBackward, {&numbers, &y, &as_floats}, {&slope}, encoding::encode(Softmax::kLog));
+  Doubles expected(y.data.size());
+  for (int64_t i = 0; i < 3 * kLength; ++i) {
+    const int64_t row = i / kLength;
+    expected[i] =
+        numbers.data[row] * ((i % kLength == places[row] ? 1 : 0) - std::exp(double{y.data[i]}));
+  }
+  expect_near(slope, expected);
 }
 
 TEST_P(Kernels, LayerNorm) {

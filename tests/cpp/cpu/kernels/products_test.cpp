@@ -40,6 +40,36 @@ TEST_P(Kernels, Matmul) {
   }
 }
 
+TEST_P(Kernels, VectorsTimesBFloat16) {
+  for (int round = 0; round < 8; ++round) {
+    const int64_t rows = one_of({1, 3, 8});
+    const int64_t depth = one_of({1, 21, 83});
+    const int64_t columns = one_of({8, 22, 70});
+    const Ints strides = round % 2 == 0 ? Ints{columns, 1} : Ints{1, depth};
+    Floats left = noise({rows, depth});
+    Floats pairs = noise({depth * columns / 2});
+    pairs.dtype = graph::DType::kBF16;
+    Doubles right;
+    for (float& pair : pairs.data) {
+      const uint32_t high = std::bit_cast<uint32_t>(pair) & 0xffff0000U;
+      const uint32_t low = std::bit_cast<uint32_t>(pair * 3) >> 16;
+      pair = std::bit_cast<float>(high | low);
+      right.insert(right.end(), {std::bit_cast<float>(low << 16), std::bit_cast<float>(high)});
+    }
+    Floats product({rows, columns});
+    call(kMatmul, {&left, &pairs}, {&product},
+         MatmulParameters{depth, Ints{depth, 1}, strides}.encode());
+
+    Doubles expected(product.data.size());
+    for (int64_t i = 0; i < std::ssize(expected); ++i) {
+      for (int64_t k = 0; k < depth; ++k)
+        expected[i] += left.data[(i / columns * depth) + k] *
+                       right[(k * strides[0]) + (i % columns * strides[1])];
+    }
+    expect_near(product, expected);
+  }
+}
+
 Doubles convolved(const Inputs& given, const Ints& image, const Ints& taps, const Ints& output,
                   const ConvolutionParameters& window) {
   Doubles sums(graph::product(output));
@@ -132,16 +162,16 @@ TEST_P(Kernels, Depthwise) {
 // One sample with two heads. `given` is the query, the key, the value and a mask of [query, key].
 struct Attention {
   Doubles operator()(const Inputs& given) const {
-    const auto start = [&](int64_t head, int64_t position, int64_t length) {
-      return width * (kind.heads_are_inner ? (position * 2) + head : (head * length) + position);
+    const auto start = [&](bool are_inner, int64_t head, int64_t position, int64_t length) {
+      return width * (are_inner ? (position * 2) + head : (head * length) + position);
     };
     Doubles output(given[0].size());
     for (int64_t row = 0; row < 2 * queries; ++row) {
       const int64_t query = row % queries;
-      const int64_t own = start(row / queries, query, queries);
+      const int64_t own = start(kind.heads_are_inner, row / queries, query, queries);
       double total = 0;
       for (int64_t key = 0; key < (kind.is_causal ? std::min(query + 1, keys) : keys); ++key) {
-        const int64_t other = start(row / queries, key, keys);
+        const int64_t other = start(kind.key_heads_are_inner, row / queries, key, keys);
         const double product =
             std::inner_product(&given[0][own], &given[0][own] + width, &given[1][other], 0.0);
         const double weight = std::exp((0.5 * product) + given[3][(query * keys) + key]);
@@ -158,19 +188,19 @@ struct Attention {
 };
 
 TEST_P(Kernels, Attention) {
-  for (int round = 0; round < 8; ++round) {
-    const Attention oracle{{(round & 1) != 0, (round & 2) != 0},
-                           one_of({1, 7, 53}),
+  for (int round = 0; round < 9; ++round) {
+    // The last has enough queries for its keys to be brought together.
+    const Attention oracle{{(round & 1) != 0, (round & 2) != 0, round % 3 != 0},
+                           round == 8 ? 131 : one_of({1, 7, 67}),
                            one_of({1, 18, 67}),
                            one_of({3, 16, 21})};
-    const auto heads = [&](int64_t length) {
-      return noise(oracle.kind.heads_are_inner ? Ints{1, length, 2, oracle.width}
-                                               : Ints{1, 2, length, oracle.width});
+    const auto heads = [&](bool are_inner, int64_t length) {
+      return noise(are_inner ? Ints{1, length, 2, oracle.width} : Ints{1, 2, length, oracle.width});
     };
-    Floats query = heads(oracle.queries);
-    Floats key = heads(oracle.keys);
-    Floats value = heads(oracle.keys);
-    Floats grad = heads(oracle.queries);
+    Floats query = heads(oracle.kind.heads_are_inner, oracle.queries);
+    Floats key = heads(oracle.kind.key_heads_are_inner, oracle.keys);
+    Floats value = heads(oracle.kind.key_heads_are_inner, oracle.keys);
+    Floats grad = heads(oracle.kind.heads_are_inner, oracle.queries);
     Floats scale({}, 0.5);
     Floats kept({}, 1);
     Floats draws({2}, 0);
@@ -182,6 +212,9 @@ TEST_P(Kernels, Attention) {
     std::vector backward{&query, &key, &value, &scale, &kept, &draws, &grad, &output, &log_totals};
     if ((round & 4) != 0) {
       mask = noise(mask.dims);
+      for (int64_t i = 0; i < std::ssize(mask.data); ++i) {
+        if (i % oracle.keys > 11 + (i / oracle.keys)) mask.data[i] = -INFINITY;
+      }
       forward.push_back(&mask);
       backward.push_back(&mask);
     }

@@ -1,0 +1,102 @@
+#include "cpu/evaluator/recomputation.h"
+
+#include <algorithm>
+
+namespace lockstep::cpu::evaluator {
+namespace {
+
+using graph::Op;
+using graph::Record;
+
+// Smaller values are held.
+constexpr int64_t kLarge = 1 << 18;
+// How many nodes may be computed again for one value.
+constexpr int32_t kMostRedone = 16;
+constexpr int32_t kLost = kMostRedone + 1;
+
+class Recomputer {
+ public:
+  Recomputer(std::span<const Record> records, size_t fullest, Plan& plan)
+      : early_(records.first(fullest + 1)),
+        late_(records.subspan(fullest + 1)),
+        plan_(plan),
+        values_(plan.fates.size()) {}
+
+  std::vector<Record> run(const kernels::Loops& loops) && {
+    for (const Record& record : late_) {
+      for (const int64_t operand : record.operands()) values_[operand].is_used_late = true;
+    }
+    for (const Record& record : early_) appraise(record, loops);
+    records_.assign(early_.begin(), early_.end());
+    for (const Record& record : late_) {
+      const bool changes =
+          std::ranges::any_of(record.operands(), [&](int64_t id) { return values_[id].cost > 0; });
+      records_.push_back(changes ? with_copies(record) : record);
+    }
+    return std::move(records_);
+  }
+
+ private:
+  struct Value {
+    const Record* record = nullptr;
+    // The nodes that it takes to have it late, which are none if it is held.
+    int32_t cost = 0;
+    int32_t copy = -1;
+    bool is_used_late = false;
+  };
+
+  void appraise(const Record& record, const kernels::Loops& loops) {
+    constexpr std::array kPlainViews{Op::kBroadcast, Op::kReshape, Op::kTranspose, Op::kSlice};
+    int32_t cost = kLost;
+    if (const bool views = std::ranges::count(kPlainViews, record.op()) > 0;
+        views || loop_of(record, plan_, loops) != nullptr) {
+      cost = views ? 0 : 1;
+      for (const int64_t operand : record.operands()) cost += values_[operand].cost;
+    }
+    for (int32_t i = 0; i < record.result_count(); ++i) {
+      const Fate& fate = plan_.fates[record.first_result() + i];
+      Value& value = values_[record.first_result() + i];
+      const bool is_held = fate.is_output || fate.shape.bytes() < kLarge ||
+                           record.operands().empty() || (cost > kMostRedone && value.is_used_late);
+      value.record = &record;
+      value.cost = is_held ? 0 : std::min(cost, kLost);
+    }
+  }
+
+  int64_t late_id(int64_t id) {
+    Value& value = values_[id];
+    if (value.cost == 0) return id;
+    if (value.copy < 0) {
+      const Record copy = with_copies(*value.record, true);
+      records_.push_back(copy);
+      value.copy = copy.first_result();
+    }
+    return value.copy;
+  }
+
+  // The record's words as key.h lays them out, with the operands that it has late.
+  Record with_copies(const Record& record, bool is_copy = false) {
+    graph::Key words{static_cast<int64_t>(record.op()), std::ssize(record.operands())};
+    for (const int64_t operand : record.operands()) words.push_back(late_id(operand));
+    words.insert(words.end(), std::to_address(record.operands().end()), record.end());
+    const auto first_result =
+        is_copy ? static_cast<int32_t>(plan_.fates.size()) : record.first_result();
+    if (is_copy) plan_.fates.push_back({record.shape()});
+    return {plan_.added_words.emplace_back(std::move(words)).data(), first_result};
+  }
+
+  std::span<const Record> early_;
+  std::span<const Record> late_;
+  Plan& plan_;
+  std::vector<Value> values_;
+  std::vector<Record> records_;
+};
+
+}  // namespace
+
+std::vector<Record> with_recomputation(std::span<const Record> records, size_t fullest,
+                                       const kernels::Loops& loops, Plan& plan) {
+  return Recomputer(records, fullest, plan).run(loops);
+}
+
+}  // namespace lockstep::cpu::evaluator

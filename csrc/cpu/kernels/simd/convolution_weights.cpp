@@ -1,0 +1,222 @@
+// The gradient of a convolution's weight, as matrix products that sum over the pixels.
+
+#include <ranges>
+
+#include "cpu/kernels/simd/sum.h"
+#include "cpu/kernels/simd/tiles.h"
+#include "cpu/kernels/simd/windows.h"
+
+namespace lockstep::cpu::kernels::LOCKSTEP_ISA {
+namespace {
+
+constexpr int64_t kPixelBlock = 256;
+
+// A block of the weight's gradient, with a matrix of sums for each tap. Pixels are numbered through
+// the whole batch.
+struct WeightBlock {
+  float* of_tap(int64_t tap) const { return sums + (tap * rows * columns); }
+
+  const float* grad;
+  const float* input;
+  int64_t rows;
+  int64_t columns;
+  float* sums;
+};
+
+// Each tap's runs, from strips of the output pixels [first, end) to the input pixels under it. The
+// stride along x is 1.
+void find_runs(const Geometry& shape, int64_t first, int64_t end,
+               std::span<std::vector<Run>> runs) {
+  for (int64_t tap = 0; tap < shape.taps; ++tap) {
+    runs[tap].clear();
+    const int64_t shift = (tap % shape.x.taps * shape.x.dilation) - shape.x.padding;
+    for (int64_t line = first / shape.x.output; line * shape.x.output < end; ++line) {
+      const int64_t y = shape.y.input_at(line % shape.y.output, tap / shape.x.taps);
+      const int64_t start = line * shape.x.output;
+      const int64_t begin = std::max({first - start, -shift, int64_t{0}});
+      const int64_t stop = std::min({end - start, shape.x.input - shift, shape.x.output});
+      if (y < 0 || begin >= stop) continue;
+      const int64_t source =
+          (((line / shape.y.output * shape.y.input) + y) * shape.x.input) + shift;
+      append(runs[tap], {(start + begin - first) * kTileRows, source + begin, stop - begin},
+             kTileRows);
+    }
+  }
+}
+
+// Where the taps lie close and move by single pixels, all can share one packing of both operands.
+bool taps_share_packing(const Geometry& shape) {
+  constexpr int64_t kShortestLine = 6;
+  return shape.x.stride == 1 && shape.y.stride == 1 &&
+         (shape.x.output >= kShortestLine || shape.x.taps == 1) &&
+         shape.x.input * (shape.y.taps - 1) * shape.y.dilation <= 4 * kPixelBlock;
+}
+
+void sum_taps_together(const Geometry& shape, const WeightBlock& block) {
+  const int64_t pixels = shape.batch * shape.y.output * shape.x.output;
+  std::vector<std::vector<Run>> runs(shape.taps);
+  for (int64_t first = 0; first < pixels; first += kPixelBlock) {
+    const int64_t depth = std::min(kPixelBlock, pixels - first);
+    find_runs(shape, first, first + depth, runs);
+    int64_t lowest = shape.batch * shape.y.input * shape.x.input;
+    int64_t end = 0;
+    for (const Run& run : runs | std::views::join) {
+      lowest = std::min(lowest, run.right);
+      end = std::max(end, run.right + run.length);
+    }
+    for (Run& run : runs | std::views::join) run.right -= lowest;
+    const Strips strips(block.rows, depth);
+    const Panels panels(std::max<int64_t>(end - lowest, 0), block.columns);
+    for (int64_t k = 0; k < depth; ++k)
+      strips.put_column(k, block.grad + ((first + k) * shape.outputs));
+    for (int64_t k = lowest; k < end; ++k)
+      panels.put_row(k - lowest, block.input + (k * shape.inputs));
+    for (int64_t tap = 0; tap < shape.taps; ++tap)
+      strips.multiply(runs[tap], panels, block.of_tap(tap), block.columns, first > 0);
+  }
+}
+
+// The output pixels of one image at which a tap lies on the input.
+std::vector<Pixel> pixels_of_tap(const Geometry& shape, int64_t tap) {
+  std::vector<Pixel> list;
+  for (int64_t y = 0; y < shape.y.output; ++y) {
+    const int64_t from_y = shape.y.input_at(y, tap / shape.x.taps);
+    for (int64_t x = 0; from_y >= 0 && x < shape.x.output; ++x) {
+      const int64_t from_x = shape.x.input_at(x, tap % shape.x.taps);
+      if (from_x >= 0)
+        list.push_back({(y * shape.x.output) + x, (from_y * shape.x.input) + from_x});
+    }
+  }
+  return list;
+}
+
+void sum_taps_apart(const Geometry& shape, std::span<const std::vector<Pixel>> lists,
+                    const WeightBlock& block) {
+  const Pixel area{shape.y.output * shape.x.output, shape.y.input * shape.x.input};
+  for (int64_t first = 0; first < shape.batch * area.target; first += kPixelBlock) {
+    for (int64_t tap = 0; tap < shape.taps; ++tap) {
+      const std::vector<Pixel>& list = lists[tap];
+      const int64_t size = std::ssize(list);
+      const int64_t depth = std::min(kPixelBlock, (shape.batch * size) - first);
+      if (size == 0 && first == 0) std::fill_n(block.of_tap(tap), block.rows * block.columns, 0);
+      if (depth <= 0) continue;
+      const Strips strips(block.rows, depth);
+      const Panels panels(depth, block.columns);
+      for (int64_t k = 0, image = first / size, place = first % size; k < depth; ++k) {
+        const Pixel& pixel = list[place];
+        strips.put_column(k, block.grad + (((image * area.target) + pixel.target) * shape.outputs));
+        panels.put_row(k, block.input + (((image * area.source) + pixel.source) * shape.inputs));
+        if (++place == size) place = 0, ++image;
+      }
+      strips.multiply(panels, block.of_tap(tap), block.columns, first > 0);
+    }
+  }
+}
+
+void weight_gradient_by_tap(const FloatCall& call, const Geometry& shape) {
+  const int64_t tasks = task_count(call, shape);
+  const int64_t width = even_block(shape.inputs, shape.taps == 1 ? 256 : 128, kPanelWidth);
+  const int64_t across = parts(shape.inputs, width);
+  const int64_t most =
+      std::min(22 * kTileRows, parts(shape.outputs, parts(parts(tasks, 2), across)));
+  const int64_t height = even_block(shape.outputs, most, kTileRows);
+  std::vector<std::vector<Pixel>> lists(taps_share_packing(shape) ? 0 : shape.taps);
+  for (int64_t tap = 0; tap < std::ssize(lists); ++tap) lists[tap] = pixels_of_tap(shape, tap);
+
+  call.for_each(parts(shape.outputs, height) * across, tasks > 1, [&](int64_t task) {
+    const int64_t row = task / across * height;
+    const int64_t column = task % across * width;
+    const int64_t rows = std::min(height, shape.outputs - row);
+    const int64_t columns = std::min(width, shape.inputs - column);
+    thread_local Scratch scratch;
+    const WeightBlock block{call.in(0) + row, call.in(1) + column, rows, columns,
+                            scratch.take(shape.taps * rows * columns)};
+    lists.empty() ? sum_taps_together(shape, block) : sum_taps_apart(shape, lists, block);
+    for (int64_t i = 0; i < rows; ++i) {
+      float* const out = call.out(0) + ((((row + i) * shape.inputs) + column) * shape.taps);
+      if (shape.taps == 1) {
+        std::copy_n(block.sums + (i * columns), columns, out);
+      } else {
+        transpose(block.sums + (i * columns), rows * columns, shape.taps, columns,
+                  [&](int64_t channel) { return out + (channel * shape.taps); });
+      }
+    }
+  });
+}
+
+// The input with its padding written out.
+std::vector<float> with_padding(const FloatCall& call, const Geometry& shape, int64_t height,
+                                int64_t width) {
+  const int64_t length = width * shape.inputs;
+  std::vector<float> padded(shape.batch * height * length);
+  call.for_each_row(shape.batch * height, length, [&](int64_t line) {
+    const int64_t y = (line % height) - shape.y.padding;
+    if (y < 0 || y >= shape.y.input) return;
+    const int64_t count = shape.x.input * shape.inputs;
+    std::copy_n(call.in(1) + (((line / height * shape.y.input) + y) * count), count,
+                &padded[(line * length) + (shape.x.padding * shape.inputs)]);
+  });
+  return padded;
+}
+
+// Too few channels would not fill a vector, which therefore runs along the outputs. Each element of
+// a patch is a left row, whose terms are read from the padded input where they lie.
+void weight_gradient_by_patch(const FloatCall& call, const Geometry& shape) {
+  // No patch may reach beyond it, whatever sizes a transposed convolution's gradient was given.
+  const auto padded_length = [](const Axis& axis) {
+    return std::max(axis.input + (2 * axis.padding),
+                    ((axis.output - 1) * axis.stride) + ((axis.taps - 1) * axis.dilation) + 1);
+  };
+  const int64_t height = padded_length(shape.y);
+  const int64_t width = padded_length(shape.x);
+  const std::vector<float> input = with_padding(call, shape, height, width);
+  const int64_t length = shape.inputs * shape.taps;
+  const int64_t size = length * shape.outputs;
+  const int64_t pixels = shape.batch * shape.y.output * shape.x.output;
+  const int64_t blocks = parts(pixels, kPixelBlock);
+  // Their number decides the order of the sums, and so must not depend on the threads.
+  const int64_t tasks = std::min<int64_t>(parts(blocks, 8), 16);
+  std::vector<float> shares(tasks * size);
+
+  const auto add_block = [&](int64_t first, int64_t end, float* sums) {
+    const Panels panels(end - first, shape.outputs);
+    for (int64_t k = first; k < end; ++k)
+      panels.put_row(k - first, call.in(0) + (k * shape.outputs));
+    std::vector<Run> runs;
+    for (int64_t k = first; k < end; k += runs.back().length) {
+      const auto [line, x] = std::div(k, shape.x.output);
+      const int64_t y = (line / shape.y.output * height) + (line % shape.y.output * shape.y.stride);
+      runs.push_back({((y * width) + (x * shape.x.stride)) * shape.inputs, k - first,
+                      std::min(shape.x.output - x, end - k)});
+    }
+    for (int64_t row = 0; row < length; row += kTileRows) {
+      Rows rows{.count = std::min(kTileRows, length - row), .step = shape.x.stride * shape.inputs};
+      for (int64_t i = 0; i < rows.count; ++i) {
+        const auto [channel, tap] = std::div(row + i, shape.taps);
+        const int64_t pixel = (tap / shape.x.taps * shape.y.dilation * width) +
+                              (tap % shape.x.taps * shape.x.dilation);
+        rows.left[i] = &input[(pixel * shape.inputs) + channel];
+        rows.out[i] = sums + ((row + i) * shape.outputs);
+      }
+      multiply(rows, runs, panels, true);
+    }
+  };
+  call.for_each(tasks, task_count(call, shape) > 1, [&](int64_t task) {
+    for (int64_t block = blocks * task / tasks; block < blocks * (task + 1) / tasks; ++block)
+      add_block(block * kPixelBlock, std::min(pixels, (block + 1) * kPixelBlock),
+                &shares[task * size]);
+  });
+  std::vector<float> total(size);
+  add_up(shares, total);
+  transpose(total.data(), shape.outputs, length, shape.outputs,
+            [&](int64_t output) { return call.out(0) + (output * length); });
+}
+
+}  // namespace
+
+void convolution_weight_gradient(const FloatCall& call) {
+  const Geometry shape(call, call.operands[1], call.results[0].dims.last(2), call.operands[0]);
+  (shape.inputs < 16 ? weight_gradient_by_patch : weight_gradient_by_tap)(call, shape);
+}
+
+}  // namespace lockstep::cpu::kernels::LOCKSTEP_ISA

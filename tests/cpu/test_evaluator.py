@@ -1,0 +1,102 @@
+"""What the evaluator does to save memory and passes over it, none of which may change a bit."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import ranks
+import torch_xla
+from models import assert_as_eager, assert_close, on_cpu, randn
+
+MB = 1 << 20
+
+
+def rise_of_the_peak(work):
+    torch_xla.sync(wait=True)
+    torch.xla.reset_peak_memory_stats()
+    before = torch.xla.memory_allocated()
+    results = work()
+    torch_xla.sync(wait=True)
+    return on_cpu(results), torch.xla.max_memory_allocated() - before
+
+
+def gated_layers(device, after_each_layer=lambda: None):
+    """Autograd saves six values of 8 MB for each layer, of which two come from products."""
+    x = randn(1 << 16, 32).to(device)
+    weights = [(randn(2, 32, 32, seed=i) / 6).to(device).requires_grad_() for i in range(7)]
+
+    def step():
+        y = x
+        for gate, up in weights:
+            y = (F.silu(y @ gate) * (y @ up).tanh().mul(2)).clamp(-1, 1)
+            after_each_layer()
+        return torch.autograd.grad(y.square().mean(), weights)
+
+    return step
+
+
+def _recomputed_and_held():
+    return [rise_of_the_peak(gated_layers("xla", cut)) for cut in (lambda: None, torch_xla.sync)]
+
+
+def test_a_large_step_computes_cheap_values_again_in_place_of_holding_them():
+    (grads, lean), (held_grads, held) = ranks.in_process(_recomputed_and_held)
+    assert held > 7 * 5 * 8 * MB
+    assert lean < 7 * 3 * 8 * MB
+    assert_close(grads, held_grads, 0)
+    assert_close([1e3 * x for x in grads], [1e3 * x for x in gated_layers("cpu")()], 1e-4)
+
+
+def _loss_whole_and_cut():
+    hidden, labels = randn(1024, 8).to("xla"), torch.arange(1024).to("xla")
+    weight = randn(8, 4096).to("xla").requires_grad_()
+
+    def step(cuts):
+        scores = F.log_softmax(hidden @ weight, -1)
+        if cuts:
+            scores.register_hook(lambda grad: torch_xla.sync())
+        loss = F.nll_loss(scores, labels)
+        del scores
+        return torch.autograd.grad(loss, weight)
+
+    return [rise_of_the_peak(lambda cuts=cuts: step(cuts)) for cuts in (False, True)]
+
+
+def test_a_loss_over_many_classes_holds_one_array_of_scores():
+    (grad, rise), (cut_grad, _) = ranks.in_process(_loss_whole_and_cut)
+    assert rise < 1.1 * 16 * MB
+    assert_close(grad, cut_grad, 0)
+
+
+def _pieces_of_a_flat_buffer():
+    flat = torch.arange((1 << 20) + 1.0).to("xla")
+    starts = range(3, 1 << 19, 1 << 14)
+    return rise_of_the_peak(lambda: [flat[i : i + 35].view(5, 7).clone() for i in starts])
+
+
+def test_a_piece_of_a_flat_buffer_costs_its_own_size():
+    pieces, rise = ranks.in_process(_pieces_of_a_flat_buffer)
+    assert rise < MB
+    assert_close(
+        pieces, [torch.arange(i, i + 35.0).view(5, 7) for i in range(3, 1 << 19, 1 << 14)], 0
+    )
+
+
+@pytest.mark.usefixtures("no_fallback")
+def test_gathers_and_scatters_on_values_in_any_order_in_memory():
+    def program(device):
+        chance, results = random.Random(0), []
+        for _ in range(40):
+            order = chance.sample(range(4), 4)
+            x = randn(3, 4, 5, 6).to(device).permute(order) * 2
+            dim = chance.randrange(4)
+            places = torch.tensor(chance.choices(range(x.size(dim)), k=7)).to(device)
+            picked = x.index_select(dim, places)
+            results += picked, x.new_zeros(x.shape).index_add(dim, places, picked)
+            results.append(x.index_add(dim, places, picked))
+        torch_xla.sync()
+        return results
+
+    assert_as_eager(program)
