@@ -160,6 +160,7 @@ class Workload:
     adamw: bool
     max_grad_norm: float | None = None
     is_fused: bool = False
+    rate: float | None = None
     bf16: bool = False
     is_random: bool = False
 
@@ -177,6 +178,7 @@ class Workload:
         """A function that applies the model's gradients. The caller clears them."""
         params = [p for p in model.parameters() if p.requires_grad]
         kind, settings = (torch.optim.AdamW, ADAMW) if self.adamw else (torch.optim.SGD, SGD)
+        settings = settings | {"lr": self.rate or settings["lr"]}
         optimizer = kind(params, **settings, fused=fused or self.is_fused or None)
 
         def update() -> None:
@@ -219,6 +221,7 @@ def find(name: str) -> Workload:
         adamw=True,
         max_grad_norm=1.0,
         is_fused=True,
+        rate=1e-4,
         bf16=job.bf16,
         is_random=job.is_random,
     )
