@@ -7,18 +7,17 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-// Long enough for a peer on another core to fill a slot.
+// Long enough for a peer on another core to fill a slot, or to hand a call to another thread and
+// back.
 constexpr std::chrono::microseconds kSpinTime{60};
-// About what it takes to hand a call to another thread and back, twice over.
-constexpr std::chrono::microseconds kTimeForPromises{15};
 // After this many spins in vain the peer probably shares this core, and most waits sleep at once.
 // Yielding instead would give a whole time slice to the rank's own computing.
 constexpr int kMostVainSpins = 4;
 constexpr int kWaitsBetweenTrials = 16;
 
 template <class Ready>
-bool spin_until(const Ready& is_ready, std::chrono::microseconds limit) {
-  const auto deadline = Clock::now() + limit;
+bool spin_until(const Ready& is_ready) {
+  const auto deadline = Clock::now() + kSpinTime;
   while (!is_ready()) {
     if (Clock::now() > deadline) return false;
   }
@@ -40,7 +39,7 @@ template <class Arrived>
 void Lane::await(const Ranks& peers, const Arrived& has_arrived, Deadline& deadline) {
   const auto all_arrived = [&] { return std::ranges::all_of(peers, has_arrived); };
   if (all_arrived()) return;
-  if (is_worth_spinning() && spin_until(all_arrived, kSpinTime)) {
+  if (is_worth_spinning() && spin_until(all_arrived)) {
     vain_waits_ = 0;
     return;
   }
@@ -82,7 +81,7 @@ bool Lane::promise(const Ranks& peers) {
       return std::max(from_peer.promised.load(), from_peer.posted.load()) > from_peer.released;
     });
   };
-  return all_will_post() || (is_worth_spinning() && spin_until(all_will_post, kTimeForPromises));
+  return all_will_post() || (is_worth_spinning() && spin_until(all_will_post));
 }
 
 void Lane::post(int peer, const Parcel& parcel) {
