@@ -78,7 +78,7 @@ def side_by_side(name: str, label: str, engines: dict[str, Program]) -> Runs:
 
 def workload(name: str, release: Path | None, quick: bool) -> Runs:
     def usual(ranks: int = 1, **variables: str) -> dict[str, Program]:
-        """So few steps earn no compile, and "xla" is therefore the evaluator."""
+        """These steps earn no compile, and "xla" is therefore the evaluator."""
         engines = {each: trainer(name, each, ranks=ranks, **variables) for each in ("eager", "xla")}
         if name in WORKLOADS:
             engines["compiled"] = trainer(name, "xla", ranks=ranks, **variables, **COMPILED)

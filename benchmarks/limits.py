@@ -42,7 +42,10 @@ def memcpy_us(megabytes: int) -> float:
 
 
 def describe(workload: workloads.Workload) -> harness.Result:
-    """Counts matmuls and convolutions only; attention in full, padding included."""
+    """Counts matmuls and convolutions only; attention in full, padding included.
+
+    PyTorch's counter takes a grouped convolution's weight gradient for a dense one.
+    """
     model = workload.model()
     # The counter has no formula for the fused CPU attention kernel.
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
