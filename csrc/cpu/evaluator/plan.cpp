@@ -73,16 +73,18 @@ class Planner {
   }
 
   // Fusing puts a node off until its root, and keeps its operands that long. So a running total of
-  // many large values is not fused.
+  // many large values is not fused, and a widening always is.
   bool may_join(int32_t place, int32_t root) const {
     const Record& record = records_[place];
     const Record& last = records_[root];
     const graph::Shape terms =
         last.op() == Op::kReduce ? shape_of(last.operands().front()) : last.shape();
-    return nodes_[place].loop != nullptr && !record.is_flagged() &&
-           record.shape().rank() == terms.rank() && nodes_[root].member_count < kMostFused &&
-           nodes_[root].earlier_bytes - nodes_[place].earlier_bytes <=
-               kLittle + (2 * record.shape().bytes());
+    if (nodes_[place].loop == nullptr || record.is_flagged() ||
+        record.shape().rank() != terms.rank() || nodes_[root].member_count >= kMostFused)
+      return false;
+    const int64_t bytes = record.shape().bytes();
+    return nodes_[root].earlier_bytes - nodes_[place].earlier_bytes <= kLittle + (2 * bytes) ||
+           (record.operands().size() == 1 && shape_of(record.operands().front()).bytes() < bytes);
   }
 
   // All that use the record's results have been seen.

@@ -16,4 +16,8 @@ std::span<const Entry> vectorised_kernels(std::string_view capability) {
   return capability == "AVX2" ? avx2::entries() : baseline::entries();
 }
 
+bool has_bfloat16_products(std::string_view capability) {
+  return capability == "AVX512" && __builtin_cpu_supports("avx512bf16");
+}
+
 }  // namespace lockstep::cpu::kernels

@@ -15,6 +15,10 @@ namespace lockstep::cpu::kernels {
 // The right may be bf16 if the rows are no more than kThin, and no more than the columns.
 inline constexpr int64_t kThin = 8;
 inline constexpr const char* kMatmul = "lockstep.matmul";
+// left, right, bias? -> [batch..., rows, columns]
+// The left and the result are bf16. So is the right, or else it is rounded as it is read. The bias
+// has a number for each column. It needs `has_bfloat16_products`.
+inline constexpr const char* kMatmulBFloat16 = "lockstep.matmul_bfloat16";
 struct MatmulParameters {
   graph::Ints encode() const;
   static MatmulParameters decode(graph::IntSpan words);
@@ -55,7 +59,19 @@ inline constexpr const char* kDepthwiseWeightGradient = "lockstep.depthwise_weig
 // logs of the rows' totals are [batch, head, position]. A mask is [batch, head, query, key], in
 // which the first three may be 1. Keys and values may have fewer heads, which queries then share.
 // Dropout keeps a weight with the chance `kept`. `draws` is as for kUniform.
+// With `has_bfloat16_products` the query, key, value, grad and output may all be given as bf16. The
+// weights and their gradients are then rounded to that before they are multiplied.
+namespace attention_operand {
+// The forward pass takes those before the gradient.
+enum Place : uint8_t { kQuery, kKey, kValue, kScale, kKept, kDraws, kGrad, kOutput, kLogTotal };
+}  // namespace attention_operand
 struct AttentionParameters {
+  // For the operand in that place, or the result.
+  bool has_heads_inner(size_t place) const {
+    using enum attention_operand::Place;
+    return place == kKey || place == kValue ? key_heads_are_inner : heads_are_inner;
+  }
+
   bool is_causal;
   bool heads_are_inner;
   // The same for the key, the value and their gradients.
@@ -64,10 +80,6 @@ struct AttentionParameters {
   // large number fills the row, and has rounded the logarithm of its length away.
   bool normalises = false;
 };
-// The places of the operands. The forward pass takes those before the gradient.
-namespace attention_operand {
-enum Place : uint8_t { kQuery, kKey, kValue, kScale, kKept, kDraws, kGrad, kOutput, kLogTotal };
-}
 //   query, key, value, scale, kept, draws, mask? -> output, log totals
 inline constexpr const char* kAttention = "lockstep.attention";
 inline constexpr size_t kPlaceOfMask = attention_operand::kDraws + 1;
@@ -119,6 +131,8 @@ inline constexpr const char* kGruBackward = "lockstep.gru_backward";
 
 // These update all parameters and then each list of state in place. Their other operands are the
 // gradients, and numbers that start with the gradients' sign and the weight decay added to them.
+// If there is one more list of results, it takes the gradients times a factor, which precedes the
+// numbers. The update is then by those, and a gradient may be bf16.
 //   The state is exp_avg and exp_avg_sq. Then the share of a parameter that is kept, 1 - beta1,
 //   beta2, 1 - beta2, the corrected rate, the root of exp_avg_sq's correction, and epsilon. The
 //   two corrected ones are a number for all parameters, or a vector with one for each.
@@ -142,6 +156,9 @@ struct Entry {
 
 // `capability` is an instruction set, as torch.backends.cpu.get_cpu_capability names it.
 std::span<const Entry> vectorised_kernels(std::string_view capability);
+
+// Whether those multiply in bfloat16 on this processor, at twice the rate of float32.
+bool has_bfloat16_products(std::string_view capability);
 
 // One build of simd/ each.
 namespace baseline {

@@ -11,9 +11,6 @@ Ints channels_last_order(int64_t rank);
 // That which gives a tensor's dims as a call takes them.
 Ints order_of(const Tensor& x, Layout layout);
 
-// Its products and convolutions use the instructions for it, and Lockstep's kernels do not.
-inline bool aten_is_faster_in_bfloat16() { return __builtin_cpu_supports("avx512bf16"); }
-
 // Any tensor can stand for an operand.
 inline Tensor stand_in() { return Tensor(at::detail::empty_meta({}, at::kByte)); }
 

@@ -11,22 +11,28 @@ namespace {
 Values call(const char* kernel, const Heads& heads, const Values& more,
             std::vector<graph::Shape> shapes, bool normalises = false) {
   using enum kernels::attention_operand::Place;
+  const kernels::AttentionParameters parameters{heads.is_causal, heads.heads_are_inner,
+                                                heads.key_heads_are_inner, normalises};
   // Between the op's order of dims and the kernel's, either way. Results are in the order of the
   // first operands, except for the scores' gradient.
   const auto order = [&](size_t place, int64_t rank) {
-    const bool is_inner =
-        place == kKey || place == kValue ? heads.key_heads_are_inner : heads.heads_are_inner;
-    return is_inner && rank == 4 ? Ints{0, 2, 1, 3} : graph::range(0, rank);
+    return parameters.has_heads_inner(place) && rank == 4 ? Ints{0, 2, 1, 3} : graph::range(0, rank);
   };
-  Values operands{to_math(heads.q),
-                  to_math(heads.k),
-                  to_math(heads.v),
+  Values operands{heads.q,
+                  heads.k,
+                  heads.v,
                   tensor::scalar(heads.scale, DType::kF32),
                   tensor::scalar(1 - heads.dropout, DType::kF32),
                   heads.dropout != 0 ? heads.draws : constant(DType::kU64, 0)};
   operands.insert(operands.end(), more.begin(), more.end());
-  for (size_t i = 0; i < operands.size(); ++i)
-    operands[i] = transpose(operands[i], order(i, operands[i].rank()));
+  // A few queries would leave most of a vector of pairs empty.
+  constexpr int64_t kFewestQueries = 8;
+  const bool stays_narrow = heads.q.dtype() == DType::kBF16 && has_bfloat16_products() &&
+                            heads.q.dim(2) >= kFewestQueries;
+  for (size_t i = 0; i < operands.size(); ++i) {
+    operands[i] = transpose(stays_narrow ? operands[i] : to_math(operands[i]),
+                            order(i, operands[i].rank()));
+  }
   if (heads.mask) {
     Ints dims = heads.mask.dims();
     dims.back() = heads.k.dim(2);
@@ -35,8 +41,6 @@ Values call(const char* kernel, const Heads& heads, const Values& more,
   const size_t swapped_count = std::min<size_t>(shapes.size(), kValue + 1);
   for (size_t i = 0; i < swapped_count; ++i)
     shapes[i] = {DType::kF32, graph::pick(shapes[i].dims(), order(i, shapes[i].rank()))};
-  const kernels::AttentionParameters parameters{heads.is_causal, heads.heads_are_inner,
-                                                heads.key_heads_are_inner, normalises};
   Values results = custom_call(kernel, std::move(operands), shapes, encoding::encode(parameters));
   for (size_t i = 0; i < swapped_count; ++i)
     results[i] = transpose(results[i], order(i, results[i].rank()));
@@ -67,7 +71,7 @@ Values attention_backward(const Heads& heads, const AttentionGradient& given) {
   std::vector shapes{wide_shape(heads.q), wide_shape(heads.k), wide_shape(heads.v)};
   if (given.is_for_mask) shapes.push_back(per_query(heads, {heads.k.dim(2)}));
   Values results = call(kernels::kAttentionBackward, heads,
-                        {to_math(given.grad), to_math(given.output), given.log_total},
+                        {given.grad, given.output, given.log_total},
                         std::move(shapes), heads.mask && given.has_all_keys);
   if (given.is_for_mask) results.back() = summed_for_mask(heads, results.back());
   return results;

@@ -63,7 +63,7 @@ Layout image_layout(const Tensor& input, const Tensor& weight, const Tensor& out
 bool needs_aten(const Tensor& weight, const graph::Window& window) {
   const DType dtype = tensor::dtype_of(weight);
   return !has_kernel(dtype, weight.sizes(), window) ||
-         (dtype == DType::kBF16 && window.groups == 1 && aten_is_faster_in_bfloat16());
+         (dtype == DType::kBF16 && window.groups == 1 && has_bfloat16_products());
 }
 
 bool convolution(Arguments arguments, Outputs& out, const graph::Window& window) {

@@ -2,6 +2,7 @@
 
 #include <ranges>
 
+#include "cpu/ops/patterns.h"
 #include "cpu/ops/registry.h"
 #include "ops/optimizer_step.h"
 #include "tensor/allocation.h"
@@ -39,7 +40,7 @@ bool share_memory(OptimizerStep& step, const Lists& lists) {
 // does not apply.
 std::vector<std::vector<size_t>> batches_of(OptimizerStep& step, Lists lists) {
   // XLA's time over a call grows with the cube of the arrays that it updates.
-  constexpr size_t kLargestBatch = 32;
+  constexpr size_t kLargestBatch = 24;
   if (step.is_given("found_inf") || step.is_given("grad_scale")) return {};
   lists.push_back("grads");
   const bool counts_steps = step.takes("state_steps");
@@ -90,13 +91,40 @@ Value counts_on_device(OptimizerStep& step, const std::vector<size_t>& batch) {
   return convert(concatenate(counts, 0), DType::kF64);
 }
 
+// If all the batch's gradients were multiplied by one number, as clipping does, this returns them
+// as they were before, and then that number. It sorts the batch so that those in f32 come first,
+// since only the first operands can be updated in place.
+Values before_scaling(OptimizerStep& step, std::vector<size_t>& batch) {
+  std::vector<std::pair<size_t, Value>> grads;
+  Value factor;
+  for (const size_t index : batch) {
+    step.turn_to(index);
+    const Values parts = as_scaled(step.read("grads"));
+    if (parts.empty() || (factor && &factor.result() != &parts[1].result())) return {};
+    grads.emplace_back(index, parts[0]);
+    factor = parts[1];
+  }
+  std::ranges::stable_partition(
+      grads, [](const auto& each) { return each.second.dtype() == DType::kF32; });
+  Values operands;
+  batch.clear();
+  for (const auto& [index, grad] : grads) {
+    step.turn_to(index);
+    batch.push_back(index);
+    operands.push_back(to_memory_order(step.tensor_in("self"), grad));
+  }
+  operands.push_back(factor);
+  return operands;
+}
+
 // `lists` are those of the state. `numbers` gives what the kernel takes after the gradients' sign.
 bool update(OptimizerStep& step, const char* kernel, Lists lists,
             const std::function<Values()>& numbers, const Ints& parameters = {}) {
   lists.insert(lists.begin(), "self");
-  const auto batches = batches_of(step, lists);
+  auto batches = batches_of(step, lists);
   // The last parameters' gradients come first, so they are updated while the others' are reduced.
-  for (const std::vector<size_t>& batch : std::views::reverse(batches)) {
+  for (std::vector<size_t>& batch : std::views::reverse(batches)) {
+    const Values unscaled = before_scaling(step, batch);
     Values operands;
     std::vector<graph::Shape> shapes;
     const auto take = [&](const char* list) {
@@ -107,18 +135,29 @@ bool update(OptimizerStep& step, const char* kernel, Lists lists,
     };
     std::ranges::for_each(lists, take);
     for (const Value& updated : operands) shapes.push_back(updated.shape());
-    take("grads");
+    int64_t in_place = std::ssize(shapes);
+    if (unscaled.empty()) take("grads");
+    operands.insert(operands.end(), unscaled.begin(), unscaled.end());
+    for (size_t i = 0; i + 1 < unscaled.size(); ++i) {
+      shapes.push_back(unscaled[i].shape().with(DType::kF32));
+      in_place += unscaled[i].dtype() == DType::kF32 ? 1 : 0;
+    }
     operands.push_back(constant(DType::kF32, step.flag("maximize") ? -1 : 1));
     step.count_with(counts_on_device(step, batch));
     std::ranges::move(numbers(), std::back_inserter(operands));
     const Values results =
-        custom_call(kernel, std::move(operands), shapes, parameters, std::ssize(shapes));
+        custom_call(kernel, std::move(operands), shapes, parameters, in_place);
     auto result = results.begin();
     for (const char* list : lists) {
       for (const size_t index : batch) {
         step.turn_to(index);
         step.write(list, from_memory_order(step.tensor_in("self"), *result++));
       }
+    }
+    // The numbers are those that the gradients held, so their versions stay.
+    for (auto index = batch.begin(); result != results.end(); ++index, ++result) {
+      step.turn_to(*index);
+      tensor::write(step.tensor_in("grads"), from_memory_order(step.tensor_in("self"), *result));
     }
   }
   return !batches.empty();

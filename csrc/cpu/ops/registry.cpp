@@ -7,6 +7,11 @@
 
 namespace lockstep::cpu {
 
+bool has_bfloat16_products() {
+  static const bool has = kernels::has_bfloat16_products(at::get_cpu_capability());
+  return has;
+}
+
 std::unique_ptr<runtime::Platform> make_platform(std::shared_ptr<const pjrt::Client> client,
                                                  const runtime::Settings& settings) {
   if (!settings.use_kernels) return std::make_unique<PlainPlatform>(std::move(client), settings);

@@ -18,6 +18,9 @@ inline bool suits_kernels(const Value& x) {
   return math_type(x.dtype()) == DType::kF32 && x.size() > 0;
 }
 
+// See kernels::has_bfloat16_products.
+bool has_bfloat16_products();
+
 void specialise_attention(KernelPlatform& platform);
 void specialise_channels(KernelPlatform& platform);
 void specialise_collectives(KernelPlatform& platform);

@@ -1,5 +1,6 @@
 // Softmax and layer norm along the last dims.
 
+#include "cpu/ops/patterns.h"
 #include "cpu/ops/registry.h"
 
 namespace lockstep::cpu {
@@ -29,37 +30,8 @@ Value softmax(Softmax kind, const Value& x, int64_t dim) {
   return along_rows(kernels::kSoftmax, kind, {x}, dim);
 }
 
-// If `grad` is a matrix as nll_loss records its gradient, this gives each row's one number and its
-// place. The matrix then need never exist.
-Values as_one_in_each_row(const Value& grad) {
-  using enum graph::Op;
-  const auto per_row = [](const Value& x) {
-    const graph::Node& node = x.node();
-    const bool is_column = x.rank() == 2 && node.op == kBroadcast &&
-                           node.operands[0].dims() == Ints{x.dim(0)} &&
-                           node.as<graph::op::Broadcast>().placement[0] == 0;
-    return is_column ? node.operands[0] : Value();
-  };
-  const graph::Node& choice = grad.node();
-  if (grad.rank() != 2 || grad.dtype() != DType::kF32 || choice.op != kElementwise ||
-      choice.as<graph::op::Elementwise>().primitive != graph::Primitive::kSelect)
-    return {};
-  const graph::Node& test = choice.operands[0].node();
-  const graph::Node& others = choice.operands[2].node();
-  if (others.op != kConstant || others.as<graph::op::Constant>().word != 0 || test.op != kCompare ||
-      test.as<graph::op::Compare>().direction != graph::Direction::kEqual)
-    return {};
-  const graph::Node& columns = test.operands[0].node();
-  const Value numbers = per_row(choice.operands[1]);
-  const Value places = per_row(test.operands[1]);
-  const bool matches = numbers && places && places.dtype() == DType::kI64 && columns.op == kIota &&
-                       columns.as<graph::op::Iota>().dim == 1;
-  return matches ? Values{numbers, places} : Values();
-}
-
 Value softmax_backward(Softmax kind, const Value& grad, const Value& output, int64_t dim) {
-  const Values sparse = runtime::device().inspect([&] { return as_one_in_each_row(grad); });
-  if (!sparse.empty() && !runtime::platform().settings().partitions)
+  if (const Values sparse = as_one_in_each_row(grad); !sparse.empty())
     return along_rows(kernels::kSoftmaxBackward, kind, {sparse[0], output, sparse[1]}, dim);
   return along_rows(kernels::kSoftmaxBackward, kind, {grad, output}, dim);
 }

@@ -34,18 +34,15 @@ Ints leading(const Ints& dims, int64_t count) {
 
 // By sample and by head.
 Factors of_attention(const Node& node, size_t place_of_mask) {
-  using enum kernels::attention_operand::Place;
   const auto kind =
       encoding::decode<kernels::AttentionParameters>(node.as<graph::op::CustomCall>().parameters);
   return factors_by(node, [&](size_t place, const Ints& dims) {
     if (dims.empty()) return Ints();
     Ints factors = leading(dims, 2);
     const size_t index = place < node.operands.size() ? place : place - node.operands.size();
-    const bool heads_are_inner =
-        index == kKey || index == kValue ? kind.key_heads_are_inner : kind.heads_are_inner;
     if (place == place_of_mask && place < node.operands.size()) {
       for (const int dim : {0, 1}) factors[dim] = dims[dim] == 1 ? kUnsplit : dim;
-    } else if (heads_are_inner && dims.size() == 4) {
+    } else if (kind.has_heads_inner(index) && dims.size() == 4) {
       std::swap(factors[1], factors[2]);
     }
     return factors;

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "cpu/kernels/simd/attention_mask.h"
+#include "cpu/kernels/simd/pairs.h"
 #include "cpu/kernels/simd/random.h"
 
 namespace lockstep::cpu::kernels::LOCKSTEP_ISA {
@@ -16,24 +17,27 @@ constexpr size_t kScores = 3;
 // A number for each query of a tile.
 using PerQuery = std::array<float, kSide>;
 
-struct Target {
-  float* at(int64_t row) const { return data + (row * stride); }
-  Matrix read() const { return {data, stride}; }
-
-  float* data;
-  int64_t stride;
-};
-
 int64_t heads_of(const Array& array, bool are_inner) { return array.dims[are_inner ? 2 : 1]; }
 int64_t length_of(const Array& array, bool are_inner) { return array.dims[are_inner ? 1 : 2]; }
 
-Target rows_in(const Array& array, bool heads_are_inner, int64_t head, int64_t first) {
+// Some of an array's rows.
+struct HeadRows {
+  template <class Element>
+  MatrixOf<Element> read() const {
+    return {reinterpret_cast<const Element*>(data) + offset, stride};
+  }
+  Target target() const { return {reinterpret_cast<float*>(data) + offset, stride}; }
+
+  std::byte* data;
+  int64_t offset, stride;
+};
+
+HeadRows rows_in(const Array& array, bool heads_are_inner, int64_t head, int64_t first) {
   const int64_t count = heads_of(array, heads_are_inner);
   const int64_t length = length_of(array, heads_are_inner);
   const int64_t row = heads_are_inner ? (((head / count * length) + first) * count) + (head % count)
                                       : (head * length) + first;
-  return {reinterpret_cast<float*>(array.data) + (row * array.dims[3]),
-          (heads_are_inner ? count : 1) * array.dims[3]};
+  return {array.data, row * array.dims[3], (heads_are_inner ? count : 1) * array.dims[3]};
 }
 
 // What all the heads of a call share.
@@ -46,6 +50,7 @@ struct Problem {
         keys(length_of(call.operands[kKey], kind.key_heads_are_inner)),
         width(call.operands[kQuery].dims[3]),
         value_width(call.operands[kValue].dims[3]),
+        widest(round_up(std::max(width, value_width), 2 * kLanes)),
         sharing(heads / heads_of(call.operands[kKey], kind.key_heads_are_inner)),
         scale(*call.in(kScale)),
         kept(*call.in(kKept)),
@@ -59,53 +64,80 @@ struct Problem {
   }
 
   // A head's rows from `first` on, in an array that is laid out as the query is, or the key.
-  Target query_rows(const Array& array, int64_t head, int64_t first) const {
+  HeadRows query_rows(const Array& array, int64_t head, int64_t first) const {
     return rows_in(array, kind.heads_are_inner, head, first);
   }
-  Target key_rows(const Array& array, int64_t head, int64_t first = 0) const {
+  HeadRows key_rows(const Array& array, int64_t head, int64_t first = 0) const {
     return rows_in(array, kind.key_heads_are_inner, head / sharing, first);
   }
 
   const FloatCall& call;
   AttentionParameters kind;
-  int64_t heads, queries, keys, width, value_width, sharing;
+  int64_t heads, queries, keys, width, value_width, widest, sharing;
   float scale, kept;
   AttentionMask mask;
 };
 
-void copy_scaled(Matrix from, int64_t rows, int64_t width, float scale, Target to) {
+Matrix copy_scaled(Matrix from, int64_t rows, int64_t width, float scale, Target to) {
   for (int64_t row = 0; row < rows; ++row)
     along(width, [&](auto part) { part.put(to.at(row), part.get(from.at(row, 0)) * scale); });
+  return to.read();
 }
 
 void turn(Matrix from, int64_t rows, int64_t columns, Target to) {
   transpose(from.data, from.row_stride, rows, columns, [&](int64_t row) { return to.at(row); });
 }
 
-// One head's keys and values. Rows that lie far apart would share sets of the cache, so those are
-// brought together if they will be read often.
+// Hands out parts of a thread's scratch memory.
+class Rooms {
+ public:
+  Rooms(Scratch& scratch, int64_t size) : next_(scratch.take(size)) {}
+  Target take(int64_t rows, int64_t stride) {
+    return {std::exchange(next_, next_ + (rows * stride)), stride};
+  }
+
+ private:
+  float* next_;
+};
+
+// One head's keys and values, as terms of sums over the features and of sums over the keys.
+template <class Terms>
 struct Memory {
-  Memory(const Problem& problem, int64_t head)
-      : key(problem.key_rows(problem.call.operands[kKey], head).read()),
-        value(problem.key_rows(problem.call.operands[kValue], head).read()) {
-    if (key.row_stride == problem.width || problem.queries <= 2 * kSide) return;
+  struct Arranged {
+    Matrix for_features, for_keys;
+  };
+
+  Memory(const Problem& problem, int64_t head) {
     thread_local Scratch scratch;
-    float* next = scratch.take(problem.keys * (problem.width + problem.value_width));
-    for (const auto& [rows, width] :
-         {std::pair(&key, problem.width), std::pair(&value, problem.value_width)}) {
-      copy_scaled(*rows, problem.keys, width, 1, {next, width});
-      *rows = {std::exchange(next, next + (problem.keys * width)), width};
+    const int64_t rows = round_up(problem.keys, Terms::kNumbers);
+    // Rows that lie far apart would share sets of the cache, so those are brought together if they
+    // will be read often.
+    const bool copies = Terms::kNumbers > 1 || (problem.kind.key_heads_are_inner &&
+                                                problem.queries > 2 * kSide);
+    Rooms rooms(scratch, copies ? 2 * rows * problem.widest : 0);
+    for (const auto& [arranged, place] : {std::pair(&key, kKey), std::pair(&value, kValue)}) {
+      const Array& array = problem.call.operands[place];
+      const int64_t width = array.dims[3];
+      auto given = problem.key_rows(array, head).template read<typename Terms::Element>();
+      if constexpr (Terms::kNumbers > 1) {
+        *arranged = {
+            Terms::along_rows(given, problem.keys, width, rooms.take(rows, problem.widest / 2)),
+            Terms::down_columns(given, problem.keys, width, rooms.take(rows / 2, problem.widest))};
+      } else {
+        if (copies) given = copy_scaled(given, problem.keys, width, 1, rooms.take(rows, width));
+        *arranged = {given, given};
+      }
     }
   }
 
-  Matrix key;
-  Matrix value;
+  Arranged key, value;
 };
 
 // Up to kSide queries of one head. A thread may have one at a time.
+template <class Terms>
 class Block {
  public:
-  Block(const Problem& problem, const Memory& memory, int64_t head, int64_t first)
+  Block(const Problem& problem, const Memory<Terms>& memory, int64_t head, int64_t first)
       : problem_(problem),
         memory_(memory),
         head_(head),
@@ -114,18 +146,18 @@ class Block {
         number_((head * problem.queries) + first),
         matrix_(problem.mask.matrix_of(head / problem.heads, head % problem.heads)) {
     thread_local Scratch scratch;
-    const int64_t widest = round_up(std::max(problem.width, problem.value_width), kLanes);
-    float* next = scratch.take(kSide * ((5 * widest) + (3 * kSide)));
-    const auto take = [&](int64_t rows, int64_t stride) {
-      return Target{std::exchange(next, next + (rows * stride)), stride};
-    };
-    for (Target* each : {&weights_, &slopes_, &factors_}) *each = take(kSide, kSide);
-    for (Target* each : {&query_columns_, &grad_columns_, &sums_}) *each = take(widest, kSide);
-    for (Target* each : {&query_rows_, &grad_rows_}) *each = take(kSide, widest);
-    copy_scaled(own(problem.call.operands[kQuery]).read(), count_, problem.width, problem.scale,
-                query_rows_);
-    turn(query_rows_.read(), count_, problem.width, query_columns_);
+    Rooms rooms(scratch, kSide * ((5 * problem.widest) + (4 * kSide)));
+    for (Target* each : {&weights_, &slopes_, &factors_, &arranged_scores_})
+      *each = rooms.take(kSide, kSide);
+    for (Target* each : {&query_columns_, &grad_columns_, &sums_})
+      *each = rooms.take(problem.widest, kSide);
+    for (Target* each : {&query_rows_, &grad_rows_}) *each = rooms.take(kSide, problem.widest);
+    arrange(kQuery, problem.scale, query_rows_, query_columns_);
   }
+
+  // A query in bfloat16 would be rounded again if it were scaled. So the scores are, and in the end
+  // the key's gradient.
+  static constexpr bool kScalesQuery = Terms::kNumbers == 1;
 
   void attend() const {
     const int64_t width = problem_.value_width;
@@ -148,7 +180,7 @@ class Block {
     }
     for (int64_t lane = 0; lane < count_; lane += kLanes)
       scale_sums(width, lane, 1 / load(&totals[lane]));
-    turn(sums_.read(), width, count_, own(problem_.call.results[0]));
+    turn(sums_.read(), width, count_, own(problem_.call.results[0]).target());
   }
 
   // Adds to the gradients of the key and the value.
@@ -156,21 +188,25 @@ class Block {
     const FloatCall& call = problem_.call;
     const int64_t width = problem_.width;
     const int64_t value_width = problem_.value_width;
-    copy_scaled(own(call.operands[kGrad]).read(), count_, value_width, 1, grad_rows_);
-    turn(grad_rows_.read(), count_, value_width, grad_columns_);
-    const Target output = own(call.operands[kOutput]);
+    arrange(kGrad, 1, grad_rows_, grad_columns_);
+    const auto grad = given(kGrad);
+    const auto output = given(kOutput);
+    if constexpr (Terms::kNumbers > 1) {
+      Terms::down_columns(given(kQuery), count_, width, query_rows_);
+      Terms::down_columns(grad, count_, value_width, grad_rows_);
+    }
     PerQuery expected{};
     PerQuery log_totals{};
     for (int64_t i = 0; i < count_; ++i) {
       expected[i] = sum_along(value_width, [&](auto part) {
-        return part.get(grad_rows_.at(i)) * part.get(output.at(i));
+        return terms_at(part, grad.at(i, 0)) * terms_at(part, output.at(i, 0));
       });
       log_totals[i] = call.in(kLogTotal)[number_ + i];
     }
     const PerQuery corrections = corrections_for(log_totals);
     std::fill_n(sums_.data, width * kSide, 0);
     for_each_tile([&](const Tile& tile) {
-      multiply_in_cache(memory_.value.from(tile.first_key, 0), grad_columns_.read(),
+      multiply_in_cache<Terms>(memory_.value.for_features.from(tile.first_key, 0), grad_columns_.read(),
                         {tile.keys, value_width, count_}, slopes_.data, kSide);
       const bool drops = draw_factors(tile);
       for_each_vector(tile, [&, weights = weights_.data, slopes = slopes_.data,
@@ -186,8 +222,8 @@ class Block {
              {call.out(kScores) + (number_ * problem_.keys) + tile.first_key, problem_.keys});
       }
       const auto add_to = [&](const Array& gradient, Target scores, Target rows) {
-        const Target out = problem_.key_rows(gradient, head_, tile.first_key);
-        multiply_in_cache(scores.read(), rows.read(), {tile.keys, count_, gradient.dims[3]},
+        const Target out = problem_.key_rows(gradient, head_, tile.first_key).target();
+        multiply_in_cache<Terms>(Terms::along_rows(scores.read(), tile.keys, count_, arranged_scores_), rows.read(), {tile.keys, count_, gradient.dims[3]},
                           out.data, out.stride, true);
       };
       add_to(call.results[kValue], weights_, grad_rows_);
@@ -196,11 +232,27 @@ class Block {
     });
     for (int64_t lane = 0; lane < count_; lane += kLanes)
       scale_sums(width, lane, splat(problem_.scale));
-    turn(sums_.read(), width, count_, own(call.results[kQuery]));
+    turn(sums_.read(), width, count_, own(call.results[kQuery]).target());
   }
 
  private:
-  Target own(const Array& array) const { return problem_.query_rows(array, head_, first_); }
+  using Element = Terms::Element;
+
+  HeadRows own(const Array& array) const { return problem_.query_rows(array, head_, first_); }
+  MatrixOf<Element> given(size_t place) const {
+    return own(problem_.call.operands[place]).template read<Element>();
+  }
+
+  // Both get the block's rows of an operand, as terms of sums over the features.
+  void arrange(size_t place, float scale, Target rows, Target columns) const {
+    const int64_t width = problem_.call.operands[place].dims[3];
+    if constexpr (kScalesQuery) {
+      copy_scaled(given(place), count_, width, scale, rows);
+    } else {
+      Terms::along_rows(given(place), count_, width, rows);
+    }
+    turn(rows.read(), count_, parts(width, Terms::kNumbers), columns);
+  }
 
   // Calls `visit` with each tile that is not hidden, once `weights_` has its scores.
   template <class Visit>
@@ -208,8 +260,9 @@ class Block {
     for (int64_t key = 0; key < problem_.keys; key += kSide) {
       const Tile tile = problem_.mask.tile_at(matrix_, first_, key);
       if (tile.keys == 0) continue;
-      multiply_in_cache(memory_.key.from(key, 0), query_columns_.read(),
+      multiply_in_cache<Terms>(memory_.key.for_features.from(key, 0), query_columns_.read(),
                         {tile.keys, problem_.width, count_}, weights_.data, kSide);
+      if (!kScalesQuery) copy_scaled(weights_.read(), tile.keys, kSide, problem_.scale, weights_);
       problem_.mask.apply(matrix_, tile, weights_.data);
       visit(tile);
     }
@@ -276,8 +329,9 @@ class Block {
     return true;
   }
 
-  void add_to_sums(Matrix by_key, int64_t width, Target scores, const Tile& tile) const {
-    multiply_in_cache(by_key.from(tile.first_key, 0).transposed(), scores.read(),
+  void add_to_sums(const Memory<Terms>::Arranged& rows, int64_t width, Target scores, const Tile& tile) const {
+    multiply_in_cache<Terms>(rows.for_keys.from(tile.first_key / Terms::kNumbers, 0).transposed(),
+                      Terms::down_columns(scores.read(), tile.keys, count_, arranged_scores_),
                       {width, tile.keys, count_}, sums_.data, kSide, true);
   }
 
@@ -287,47 +341,69 @@ class Block {
   }
 
   const Problem& problem_;
-  const Memory& memory_;
+  const Memory<Terms>& memory_;
   int64_t head_, first_, count_;
   // Of the first query, among those of all heads.
   int64_t number_;
   int64_t matrix_;
   // As [key, query].
-  Target weights_{}, slopes_{}, factors_{};
+  Target weights_{}, slopes_{}, factors_{}, arranged_scores_{};
   // As [feature, query]. The sums are the output's, or the query's gradient's.
   Target query_columns_{}, grad_columns_{}, sums_{};
-  // As [query, feature]. The query has been scaled.
+  // As [query, feature].
   Target query_rows_{}, grad_rows_{};
 };
 
-}  // namespace
-
-void attention(const FloatCall& call) {
-  const Problem problem(call, kPlaceOfMask);
-  call.for_each(problem.head_count(), problem.is_worth_sharing(), [&](int64_t head) {
-    const Memory memory(problem, head);
+template <class Terms>
+void attend(const Problem& problem) {
+  problem.call.for_each(problem.head_count(), problem.is_worth_sharing(), [&](int64_t head) {
+    const Memory<Terms> memory(problem, head);
     for (int64_t first = 0; first < problem.queries; first += kSide)
       Block(problem, memory, head, first).attend();
   });
 }
 
 // The heads that share a key are one task, since they add to its gradient.
-void attention_backward(const FloatCall& call) {
-  const Problem problem(call, kPlaceOfMaskInBackward);
+template <class Terms>
+void attend_backward(const Problem& problem) {
+  const FloatCall& call = problem.call;
   const int64_t sharing = problem.sharing;
   call.for_each(problem.head_count() / sharing, problem.is_worth_sharing(), [&](int64_t task) {
     for (const Array& gradient : call.results.subspan(kKey, 2)) {
-      const Target rows = problem.key_rows(gradient, task * sharing);
+      const Target rows = problem.key_rows(gradient, task * sharing).target();
       for (int64_t key = 0; key < problem.keys; ++key)
         along(gradient.dims[3], [&](auto part) { part.put(rows.at(key), Vector{}); });
     }
     const int64_t scores = sharing * problem.queries * problem.keys;
     if (call.results.size() > kScores) std::fill_n(call.out(kScores) + (task * scores), scores, 0);
-    const Memory memory(problem, task * sharing);
+    const Memory<Terms> memory(problem, task * sharing);
     for (int64_t head = task * sharing; head < (task + 1) * sharing; ++head) {
       for (int64_t first = 0; first < problem.queries; first += kSide)
         Block(problem, memory, head, first).attend_backward();
     }
+    if (Block<Terms>::kScalesQuery) return;
+    const Target rows = problem.key_rows(call.results[kKey], task * sharing).target();
+    copy_scaled(rows.read(), problem.keys, problem.width, problem.scale, rows);
+  });
+}
+
+template <class Visit>
+void with_terms([[maybe_unused]] const FloatCall& call, const Visit& visit) {
+#if LOCKSTEP_LANES == 16
+  if (call.operands[kQuery].dtype == graph::DType::kBF16) return visit(Pairs());
+#endif
+  visit(Floats());
+}
+
+}  // namespace
+
+void attention(const FloatCall& call) {
+  with_terms(call, [&]<class Terms>(Terms) { attend<Terms>(Problem(call, kPlaceOfMask)); });
+}
+
+void attention_backward(const FloatCall& call) {
+  with_terms(call, [&]<class Terms>(Terms) {
+    attend_backward<Terms>(Problem(call, kPlaceOfMaskInBackward));
   });
 }
 

@@ -13,6 +13,9 @@ void run(const Call& call) {
 std::span<const Entry> entries() {
   static constexpr Entry kEntries[]{
       {kMatmul, run<matmul>},
+#if LOCKSTEP_LANES == 16
+      {kMatmulBFloat16, run<matmul_bfloat16>},
+#endif
       {kSum, run<sum>},
       {kUniform, run<uniform>},
       {kConvolution, run<convolution>},

@@ -61,6 +61,7 @@ struct FloatCall : Call {
 };
 
 void matmul(const FloatCall& call);
+void matmul_bfloat16(const FloatCall& call);
 void sum(const FloatCall& call);
 void uniform(const FloatCall& call);
 void convolution(const FloatCall& call);

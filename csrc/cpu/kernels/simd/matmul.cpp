@@ -2,10 +2,8 @@
 
 #include <unistd.h>
 
-#include <numeric>
-
-#include "cpu/kernels/simd/entries.h"
-#include "cpu/kernels/simd/numbers.h"
+#include "cpu/kernels/simd/batch.h"
+#include "cpu/kernels/simd/zeros.h"
 
 namespace lockstep::cpu::kernels::LOCKSTEP_ISA {
 namespace {
@@ -33,71 +31,58 @@ bool needs_no_packing(Matrix left, Matrix right, Sizes sizes) {
 void multiply_block(Matrix left, const Panels& panels, Sizes sizes, float* out, int64_t out_stride,
                     bool accumulate) {
   if (left.column_stride != 1) {
+    std::vector<Run> runs;
     for (int64_t first = 0; first < sizes.rows; first += kStripRows) {
-      const Strips strips(std::min(kStripRows, sizes.rows - first), sizes.depth);
-      for (int64_t k = 0; k < sizes.depth; ++k) strips.put_column(k, left.at(first, k));
-      strips.multiply(panels, out + (first * out_stride), out_stride, accumulate);
+      const int64_t count = std::min(kStripRows, sizes.rows - first);
+      const Strips strips(count, sizes.depth);
+      runs.clear();
+      for (int64_t k = 0; k < sizes.depth; ++k) {
+        for (int64_t i = 0; i < count; i += kLine) __builtin_prefetch(left.at(first + i, k + 8));
+        if (count >= kLanes && are_zeros(left.at(first, k), count) && panels.are_finite()) continue;
+        strips.put_column(k, left.at(first, k));
+        append(runs, {k * kTileRows, k, 1}, kTileRows);
+      }
+      strips.multiply(runs, panels, out + (first * out_stride), out_stride, accumulate);
     }
     return;
   }
   const Run all{0, 0, sizes.depth};
   for (int64_t first = 0; first < sizes.rows; first += kTileRows) {
     Rows rows{.count = std::min(kTileRows, sizes.rows - first)};
+    bool is_zero = true;
     for (int64_t i = 0; i < rows.count; ++i) {
       rows.left[i] = left.at(first + i, 0);
       rows.out[i] = out + ((first + i) * out_stride);
+      is_zero = is_zero && are_zeros(rows.left[i], sizes.depth);
     }
-    multiply(rows, {&all, 1}, panels, accumulate);
+    multiply(rows, {&all, is_zero && panels.are_finite() ? 0U : 1U}, panels, accumulate);
   }
-}
-
-// Into how many parts to cut the rows, if there are that many in all. A part reads all of its rows
-// of the left and its columns of the right, and so should be square.
-int64_t cuts_of_rows(Sizes sizes, int64_t count) {
-  const auto edges = [&](int64_t cuts) {
-    return (sizes.rows / cuts) + (sizes.columns * cuts / count);
-  };
-  int64_t best = 1;
-  for (int64_t cuts = 2; cuts <= count; ++cuts) {
-    if (count % cuts == 0 && edges(cuts) <= edges(best)) best = cuts;
-  }
-  return best;
-}
-
-// Matrix `index` of a batch, whose strides are those of the batch's dims and then its own two.
-template <class Element>
-MatrixOf<Element> nth_matrix(const Element* data, std::span<const int64_t> strides,
-                             std::span<const int64_t> batch, int64_t index) {
-  for (size_t dim = batch.size(); dim-- > 0; index /= batch[dim])
-    data += (index % batch[dim]) * strides[dim];
-  return {data, strides[batch.size()], strides.back()};
 }
 
 // Either side of the product may be the thin one. The other is shared out among the threads.
-void multiply_batch_of_thin(const FloatCall& call, Sizes sizes, int64_t count) {
-  const auto batch = call.results[0].dims.first(call.results[0].dims.size() - 2);
-  const MatmulParameters given = MatmulParameters::decode(call.parameters);
+void multiply_batch_of_thin(const FloatCall& call, const Batch& batch) {
+  const Sizes sizes = batch.sizes();
   const int64_t length = std::max(sizes.rows, sizes.columns);
-  const int64_t wanted = call.task_count(count * length * sizes.depth);
-  const int64_t share = round_up(parts(length, parts(wanted, count)), kLanes);
+  const int64_t wanted = call.task_count(batch.count() * length * sizes.depth);
+  const int64_t share = round_up(parts(length, parts(wanted, batch.count())), kLanes);
   const int64_t shares = parts(length, share);
-  call.for_each(count * shares, wanted > 1, [&](int64_t task) {
+  const bool left_is_thin = sizes.rows <= sizes.columns;
+  call.for_each(batch.count() * shares, wanted > 1, [&](int64_t task) {
     const int64_t first = task % shares * share;
-    const Sizes part{std::min(sizes.rows, sizes.columns), sizes.depth,
-                     std::min(share, length - first)};
-    const Matrix left = nth_matrix(call.in(0), given.left_strides, batch, task / shares);
-    const auto right_of = [&](const auto* data) {
-      return nth_matrix(data, given.right_strides, batch, task / shares);
-    };
-    float* const out = call.out(0) + (task / shares * sizes.rows * sizes.columns);
+    const Batch::Part part{
+        task / shares,
+        left_is_thin ? 0 : first,
+        left_is_thin ? first : 0,
+        {std::min(sizes.rows, sizes.columns), sizes.depth, std::min(share, length - first)}};
+    const Matrix left = batch.left<float>(part);
+    auto* const out = batch.out<float>(part);
     if (call.operands[1].dtype == graph::DType::kBF16) {
-      const auto right = right_of(reinterpret_cast<const BFloat16*>(call.operands[1].data));
-      multiply_thin(left, right.from(0, first), part, out + first, sizes.columns, 1);
-    } else if (sizes.rows <= sizes.columns) {
-      multiply_thin(left, right_of(call.in(1)).from(0, first), part, out + first, sizes.columns, 1);
+      multiply_thin(left, batch.right<BFloat16>(part), part.sizes, out, sizes.columns, 1);
+    } else if (left_is_thin) {
+      multiply_thin(left, batch.right<float>(part), part.sizes, out, sizes.columns, 1);
     } else {
-      multiply_thin(right_of(call.in(1)).transposed(), left.from(first, 0).transposed(), part,
-                    out + (first * sizes.columns), 1, sizes.columns);
+      multiply_thin(batch.right<float>(part).transposed(), left.transposed(), part.sizes, out, 1,
+                    sizes.columns);
     }
   });
 }
@@ -129,35 +114,16 @@ void multiply(Matrix left, Matrix right, Sizes sizes, float* out, int64_t out_st
 }
 
 void matmul(const FloatCall& call) {
-  const std::span<const int64_t> dims = call.results[0].dims;
-  const std::span<const int64_t> batch = dims.first(dims.size() - 2);
-  const auto [depth, left_strides, right_strides] = MatmulParameters::decode(call.parameters);
-  const auto [left, right] = call.inputs<2>();
-  const Sizes sizes{dims[batch.size()], depth, dims.back()};
-  const int64_t count = call.results[0].size() / (sizes.rows * sizes.columns);
+  const Batch batch(call);
+  const Sizes sizes = batch.sizes();
   if (call.operands[1].dtype == graph::DType::kBF16 ||
-      (std::min(sizes.rows, sizes.columns) <= kThin && depth >= 4 * kLanes)) {
-    multiply_batch_of_thin(call, sizes, count);
+      (std::min(sizes.rows, sizes.columns) <= kThin && sizes.depth >= 4 * kLanes)) {
+    multiply_batch_of_thin(call, batch);
     return;
   }
-
-  const int64_t wanted = call.task_count(call.results[0].size() * sizes.depth / kTermsPerElement);
-  const int64_t threads = wanted > 1 ? std::min(wanted, call.caller.thread_count()) : 1;
-  const int64_t cuts = threads / std::gcd(threads, count);
-  const int64_t row_cuts = cuts_of_rows(sizes, cuts);
-  const int64_t height = round_up(parts(sizes.rows, row_cuts), kTileRows);
-  const int64_t width = round_up(parts(sizes.columns, cuts / row_cuts), kPanelWidth);
-  const int64_t across = parts(sizes.columns, width);
-  const int64_t down = parts(sizes.rows, height);
-  call.for_each(count * down * across, wanted > 1, [&](int64_t task) {
-    const int64_t index = task / (down * across);
-    const int64_t row = task / across % down * height;
-    const int64_t column = task % across * width;
-    multiply(
-        nth_matrix(left, left_strides, batch, index).from(row, 0),
-        nth_matrix(right, right_strides, batch, index).from(0, column),
-        {std::min(height, sizes.rows - row), sizes.depth, std::min(width, sizes.columns - column)},
-        call.out(0) + (((index * sizes.rows) + row) * sizes.columns) + column, sizes.columns);
+  batch.for_each_part(kTileRows, kPanelWidth, [&](const Batch::Part& part) {
+    multiply(batch.left<float>(part), batch.right<float>(part), part.sizes, batch.out<float>(part),
+             sizes.columns);
   });
 }
 

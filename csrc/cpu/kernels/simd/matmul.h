@@ -1,6 +1,7 @@
 // Matrix products on one thread.
 #pragma once
 
+#include "cpu/kernels/simd/numbers.h"
 #include "cpu/kernels/simd/tiles.h"
 
 namespace lockstep::cpu::kernels::LOCKSTEP_ISA {
@@ -22,6 +23,44 @@ struct MatrixOf {
 };
 using Matrix = MatrixOf<float>;
 
+// As `part.get`, for either kind of element.
+Vector terms_at(auto part, const float* row) { return part.get(row); }
+
+template <class Part>
+Vector terms_at(Part part, const BFloat16* row) {
+  using Narrow [[gnu::vector_size(kLanes * sizeof(BFloat16))]] = uint16_t;
+  Narrow bits{};
+  int64_t count = kLanes;
+  if constexpr (std::is_same_v<Part, Tail>) count = part.count;
+  std::memcpy(&bits, row + part.offset, count * sizeof(BFloat16));
+  return std::bit_cast<Vector>(__builtin_convertvector(bits, IntVector) << 16);
+}
+
+// Rows to be written.
+struct Target {
+  float* at(int64_t row) const { return data + (row * stride); }
+  Matrix read() const { return {data, stride}; }
+
+  float* data;
+  int64_t stride;
+};
+
+// Terms that are one float each, and so need no arranging. pairs.h has the other kind.
+struct Floats {
+  using Element = float;
+  static constexpr int64_t kNumbers = 1;
+
+  [[gnu::always_inline]] static Vector add_product(Vector sum, Vector a, Vector b) {
+    return sum + (a * b);
+  }
+  static Matrix along_rows(Matrix from, int64_t /*rows*/, int64_t /*columns*/, Target /*room*/) {
+    return from;
+  }
+  static Matrix down_columns(Matrix from, int64_t /*rows*/, int64_t /*columns*/, Target /*room*/) {
+    return from;
+  }
+};
+
 struct Sizes {
   int64_t rows;
   int64_t depth;
@@ -38,7 +77,8 @@ void multiply_thin(Matrix vectors, MatrixOf<Element> matrix, Sizes sizes, float*
                    int64_t row_stride, int64_t column_stride, bool accumulate = false);
 
 // The same for small operands, which it packs neither of. The right's rows are contiguous, and are
-// read on to the end of their last vector.
+// read on to the end of their last vector. The depth counts numbers, and not terms.
+template <class Terms = Floats>
 void multiply_in_cache(Matrix left, Matrix right, Sizes sizes, float* out, int64_t out_stride,
                        bool accumulate = false);
 

@@ -3,7 +3,9 @@
 #include <array>
 #include <vector>
 
+#include "cpu/kernels/denormals.h"
 #include "cpu/kernels/simd/entries.h"
+#include "cpu/kernels/simd/numbers.h"
 #include "cpu/kernels/simd/vector.h"
 
 namespace lockstep::cpu::kernels::LOCKSTEP_ISA {
@@ -20,26 +22,51 @@ std::array<float, kCount> numbers_for(const FloatCall& call, size_t index) {
   return numbers;
 }
 
+// As a multiplication of its own would, which keeps denormals.
+template <class Element>
+void scale(const Element* from, float factor, int64_t length, float* to) {
+  const DenormalsScope scope(Denormals::kKept);
+#pragma omp simd
+  for (int64_t i = 0; i < length; ++i) to[i] = widened(from[i]) * factor;
+}
+
 // Calls `update` with the length of a stretch of a parameter, where its gradient starts, where the
 // parameter and each of its states start, and its numbers. `lists` counts the parameter and those.
 template <size_t kNumbers, class Update>
 void for_each_stretch(const FloatCall& call, size_t lists, const Update& update) {
-  constexpr int64_t kStretch = 1 << 16;
-  const size_t count = call.results.size() / lists;
+  constexpr int64_t kShare = 1 << 16;
+  const size_t count = (call.operands.size() - kNumbers) / (lists + 1);
+  const size_t first_grad = lists * count;
+  const bool scales = call.results.size() > first_grad;
+  // So short that the gradients and the states are fetched side by side.
+  const int64_t stretch = scales ? 256 : kShare;
   std::vector<std::pair<size_t, int64_t>> starts;
   int64_t elements = 0;
   for (size_t i = 0; i < count; ++i) {
     const int64_t size = call.results[i].size();
-    for (int64_t first = 0; first < size; first += kStretch) starts.emplace_back(i, first);
+    for (int64_t first = 0; first < size; first += kShare) starts.emplace_back(i, first);
     elements += size;
   }
   call.for_each(std::ssize(starts), call.task_count(elements) > 1, [&](int64_t task) {
-    const auto [index, first] = starts[task];
-    std::array<float*, 3> updated{};
-    for (size_t i = 0; i < lists; ++i) updated[i] = call.out((i * count) + index) + first;
-    update(std::min(kStretch, call.results[index].size() - first),
-           call.in(call.results.size() + index) + first, updated,
-           numbers_for<kNumbers>(call, index));
+    const auto [index, start] = starts[task];
+    const int64_t end = std::min(start + kShare, call.results[index].size());
+    const auto numbers = numbers_for<kNumbers>(call, index);
+    const Array& given = call.operands[first_grad + index];
+    for (int64_t first = start; first < end; first += stretch) {
+      const int64_t length = std::min(stretch, end - first);
+      const float* grads = call.in(first_grad + index) + first;
+      if (scales) {
+        float* const scaled = call.out(first_grad + index) + first;
+        const float factor = *call.in(first_grad + count);
+        given.dtype == graph::DType::kBF16
+            ? scale(reinterpret_cast<const BFloat16*>(given.data) + first, factor, length, scaled)
+            : scale(grads, factor, length, scaled);
+        grads = scaled;
+      }
+      std::array<float*, 3> updated{};
+      for (size_t i = 0; i < lists; ++i) updated[i] = call.out((i * count) + index) + first;
+      update(length, grads, updated, numbers);
+    }
   });
 }
 

@@ -1,19 +1,19 @@
 // Products whose operands are in the cache already.
 
-#include "cpu/kernels/simd/matmul.h"
+#include "cpu/kernels/simd/pairs.h"
 #include "cpu/kernels/simd/tile.h"
 
 namespace lockstep::cpu::kernels::LOCKSTEP_ISA {
 namespace {
 
 // The rows are a multiple of kRows, and the columns fill no more than a panel.
-template <int64_t kRows, int64_t kVectors>
+template <int64_t kRows, int64_t kVectors, class Terms>
 struct DownTheRows {
   static void run(Matrix left, Matrix right, Sizes sizes, float* out, int64_t out_stride,
                   bool accumulate) {
     for (int64_t first = 0; first < sizes.rows; first += kRows, out += kRows * out_stride) {
       const auto row_of_out = [&](int64_t row) { return out + (row * out_stride); };
-      TileSums<kRows, kVectors> sums;
+      TileSums<kRows, kVectors, Terms> sums;
       if (accumulate) sums.prefetch(row_of_out);
       sums.add([&](int64_t row) { return left.at(first + row, 0); }, left.column_stride, right.data,
                right.row_stride, sizes.depth);
@@ -24,9 +24,10 @@ struct DownTheRows {
 
 }  // namespace
 
+template <class Terms>
 void multiply_in_cache(Matrix left, Matrix right, Sizes sizes, float* out, int64_t out_stride,
                        bool accumulate) {
-  if (sizes.columns <= kLanes / 4) {
+  if (Terms::kNumbers == 1 && sizes.columns <= kLanes / 4) {
     multiply_thin(right.transposed(), left.transposed(), {sizes.columns, sizes.depth, sizes.rows},
                   out, 1, out_stride, accumulate);
     return;
@@ -36,13 +37,18 @@ void multiply_in_cache(Matrix left, Matrix right, Sizes sizes, float* out, int64
   for (int64_t column = 0; column < sizes.columns; column += kPanelWidth) {
     const int64_t width = std::min(kPanelWidth, sizes.columns - column);
     const auto down = [&](int64_t tile_rows, int64_t first, int64_t rows) {
-      kernel_for<DownTheRows>(tile_rows, width)(
-          left.from(first, 0), right.from(0, column), {rows, sizes.depth, width},
+      kernel_for<DownTheRows, Terms>(tile_rows, width)(
+          left.from(first, 0), right.from(0, column), {rows, parts(sizes.depth, Terms::kNumbers), width},
           out + (first * out_stride) + column, out_stride, accumulate);
     };
     down(kTileRows, 0, whole);
     if (rest > 0) down(rest, whole, rest);
   }
 }
+
+template void multiply_in_cache<Floats>(Matrix, Matrix, Sizes, float*, int64_t, bool);
+#if LOCKSTEP_LANES == 16
+template void multiply_in_cache<Pairs>(Matrix, Matrix, Sizes, float*, int64_t, bool);
+#endif
 
 }  // namespace lockstep::cpu::kernels::LOCKSTEP_ISA

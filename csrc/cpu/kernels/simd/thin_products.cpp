@@ -25,18 +25,6 @@ constexpr int64_t kVectorsAtOnce = kLanes == 16 ? 4 : 2;
 #endif
 }
 
-Vector terms_at(auto part, const float* row) { return part.get(row); }
-
-template <class Part>
-Vector terms_at(Part part, const BFloat16* row) {
-  using Narrow [[gnu::vector_size(kLanes * sizeof(BFloat16))]] = uint16_t;
-  Narrow bits{};
-  int64_t count = kLanes;
-  if constexpr (std::is_same_v<Part, Tail>) count = part.count;
-  std::memcpy(&bits, row + part.offset, count * sizeof(BFloat16));
-  return std::bit_cast<Vector>(__builtin_convertvector(bits, IntVector) << 16);
-}
-
 // The product of `vectors` [count, depth], which are packed, and `matrix` [length, depth].
 template <class Element>
 struct Product {

@@ -1,11 +1,11 @@
 // The innermost loop of products. Its loops must unroll for the sums to stay in registers.
 #pragma once
 
-#include "cpu/kernels/simd/tiles.h"
+#include "cpu/kernels/simd/matmul.h"
 
 namespace lockstep::cpu::kernels::LOCKSTEP_ISA {
 
-template <int64_t kRows, int64_t kVectors>
+template <int64_t kRows, int64_t kVectors, class Terms = Floats>
 class TileSums {
  public:
   // `left(row)` is where a row's terms start, and `out(row)` where its sums go.
@@ -25,10 +25,13 @@ class TileSums {
       for (int64_t row = 0; row < kRows; ++row) {
         const Vector number = splat(rows[row][term]);
 #pragma GCC unroll 4
-        for (int64_t i = 0; i < kVectors; ++i) sums_[row][i] += number * factors[i];
+        for (int64_t i = 0; i < kVectors; ++i)
+ sums_[row][i] = Terms::add_product(sums_[row][i], number, factors[i]);
       }
     }
   }
+
+  [[gnu::always_inline]] Vector at(int64_t row, int64_t vector) const { return sums_[row][vector]; }
 
   template <class Out>
   [[gnu::always_inline]] static void prefetch(const Out& out) {
@@ -60,11 +63,11 @@ class TileSums {
   Vector sums_[kRows][kVectors] = {};
 };
 
-// Finds `Kernel<rows, vectors>::run` for a tile of that many rows and columns.
-template <template <int64_t, int64_t> class Kernel>
+// Finds `Kernel<rows, vectors, More...>::run` for a tile of that many rows and columns.
+template <template <int64_t, int64_t, class...> class Kernel, class... More>
 auto kernel_for(int64_t rows, int64_t columns) {
   static constexpr auto kAll = []<size_t... I>(std::index_sequence<I...>) {
-    return std::array{&Kernel<(I / kTileVectors) + 1, (I % kTileVectors) + 1>::run...};
+    return std::array{&Kernel<(I / kTileVectors) + 1, (I % kTileVectors) + 1, More...>::run...};
   }(std::make_index_sequence<kTileRows * kTileVectors>());
   return kAll[((rows - 1) * kTileVectors) + parts(columns, kLanes) - 1];
 }

@@ -1,4 +1,5 @@
 #include "cpu/kernels/simd/tile.h"
+#include "cpu/kernels/simd/zeros.h"
 
 namespace lockstep::cpu::kernels::LOCKSTEP_ISA {
 namespace {
@@ -24,6 +25,12 @@ struct FromPanel {
 Panels::Panels(int64_t depth, int64_t columns) : depth_(depth), columns_(columns) {
   thread_local Scratch scratch;
   data_ = scratch.take(depth * round_up(columns, kPanelWidth));
+}
+
+bool Panels::are_finite() const {
+  if (!are_finite_)
+    are_finite_ = LOCKSTEP_ISA::are_finite<float>(data_, depth_ * round_up(columns_, kPanelWidth));
+  return *are_finite_;
 }
 
 void multiply(const Rows& rows, std::span<const Run> runs, const Panels& panels, bool accumulate) {

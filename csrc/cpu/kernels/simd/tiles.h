@@ -3,6 +3,7 @@
 #pragma once
 
 #include <array>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -110,6 +111,8 @@ class Panels {
   Panels(int64_t depth, int64_t columns);
 
   int64_t columns() const { return columns_; }
+  // It looks once, so they must be complete.
+  bool are_finite() const;
   // A row of the panel that starts at `column`.
   float* at(int64_t row, int64_t column) const {
     return data_ + (column * depth_) + (row * kPanelWidth);
@@ -138,6 +141,7 @@ class Panels {
   int64_t depth_;
   int64_t columns_;
   float* data_;
+  mutable std::optional<bool> are_finite_;
 };
 
 // `length` terms of a sum: those from `left` on in each row, times the panels' rows from `right`

@@ -1,0 +1,78 @@
+#include "cpu/ops/patterns.h"
+
+#include "runtime/process.h"
+
+namespace lockstep::cpu {
+namespace {
+
+using graph::DType;
+using graph::Node;
+using graph::Op;
+using graph::Primitive;
+using graph::Value;
+using graph::Values;
+
+template <class Match>
+auto found_by(const Match& match) -> decltype(match()) {
+  if (runtime::platform().settings().partitions) return {};
+  return runtime::device().inspect(match);
+}
+
+bool is_made_by(const Value& x, Primitive primitive) {
+  return x.node().op == Op::kElementwise &&
+         x.node().as<graph::op::Elementwise>().primitive == primitive;
+}
+
+Value before_conversion(const Value& x, DType from) {
+  const bool matches = is_made_by(x, Primitive::kConvert) && x.node().operands[0].dtype() == from;
+  return matches ? x.node().operands[0] : Value();
+}
+
+// The vector of which a matrix repeats an element in each row.
+Value per_row(const Value& x) {
+  const Node& node = x.node();
+  const bool is_column = x.rank() == 2 && node.op == Op::kBroadcast &&
+                         node.operands[0].dims() == graph::Ints{x.dim(0)} &&
+                         node.as<graph::op::Broadcast>().placement[0] == 0;
+  return is_column ? node.operands[0] : Value();
+}
+
+}  // namespace
+
+Values as_one_in_each_row(const Value& x) {
+  return found_by([&]() -> Values {
+    if (x.rank() != 2 || x.dtype() != DType::kF32 || !is_made_by(x, Primitive::kSelect)) return {};
+    const Values& choice = x.node().operands;
+    const Node& test = choice[0].node();
+    const Node& others = choice[2].node();
+    if (others.op != Op::kConstant || others.as<graph::op::Constant>().word != 0 ||
+        test.op != Op::kCompare ||
+        test.as<graph::op::Compare>().direction != graph::Direction::kEqual)
+      return {};
+    const Node& columns = test.operands[0].node();
+    const Value numbers = per_row(choice[1]);
+    const Value places = per_row(test.operands[1]);
+    const bool matches = numbers && places && places.dtype() == DType::kI64 &&
+                         columns.op == Op::kIota && columns.as<graph::op::Iota>().dim == 1;
+    return matches ? Values{numbers, places} : Values();
+  });
+}
+
+Value before_narrowing(const Value& x) {
+  return found_by([&] {
+    const Value wide = before_conversion(x, DType::kF32);
+    return wide && !wide.is_pending() ? wide : Value();
+  });
+}
+
+Values as_scaled(const Value& x) {
+  return found_by([&]() -> Values {
+    if (x.dtype() != DType::kF32 || !is_made_by(x, Primitive::kMultiply)) return {};
+    const Values& factors = x.node().operands;
+    if (factors[1].rank() != 0) return {};
+    const Value narrow = before_conversion(factors[0], DType::kBF16);
+    return {narrow ? narrow : factors[0], factors[1]};
+  });
+}
+
+}  // namespace lockstep::cpu

@@ -1,0 +1,21 @@
+// What a value that is still pending was made from. A kernel that takes those parts saves a pass
+// over memory, and gives the same bits, so it does not matter where a graph was cut.
+//
+// Each is empty for any other value, and in SPMD mode, which could not split such a call.
+#pragma once
+
+#include "graph/node.h"
+
+namespace lockstep::cpu {
+
+// For a matrix as nll_loss records its gradient, each row's one number and its place.
+graph::Values as_one_in_each_row(const graph::Value& x);
+
+// For the cast of an f32 array that exists already, such as a weight under autocast, that array.
+graph::Value before_narrowing(const graph::Value& x);
+
+// For an f32 array times one number, such as a clipped gradient, those two. The array is bf16 if it
+// was widened from that.
+graph::Values as_scaled(const graph::Value& x);
+
+}  // namespace lockstep::cpu
