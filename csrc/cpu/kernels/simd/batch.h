@@ -43,16 +43,15 @@ class Batch {
   // Cuts fall between tiles of that size.
   template <class Visit>
   void for_each_part(int64_t tile_rows, int64_t tile_columns, const Visit& visit) const {
-    const int64_t wanted =
-        call_.task_count(call_.results[0].size() * sizes_.depth / kTermsPerElement);
-    const int64_t threads = wanted > 1 ? std::min(wanted, call_.caller.thread_count()) : 1;
+    const int64_t threads =
+        call_.thread_count(call_.results[0].size() * sizes_.depth / kTermsPerElement);
     const int64_t cuts = threads / std::gcd(threads, count());
     const int64_t row_cuts = cuts_of_rows(cuts);
     const int64_t height = round_up(parts(sizes_.rows, row_cuts), tile_rows);
     const int64_t width = round_up(parts(sizes_.columns, cuts / row_cuts), tile_columns);
     const int64_t across = parts(sizes_.columns, width);
     const int64_t down = parts(sizes_.rows, height);
-    call_.for_each(count() * down * across, wanted > 1, [&](int64_t task) {
+    call_.for_each(count() * down * across, threads > 1, [&](int64_t task) {
       const int64_t row = task / across % down * height;
       const int64_t column = task % across * width;
       visit(Part{task / (down * across),

@@ -1,6 +1,8 @@
 // Convolution as matrix products whose left rows are read from the images where they lie. Taps
 // that fall on the padding are skipped, and weights are never kept in another layout.
 
+#include <numeric>
+
 #include "cpu/kernels/simd/tiles.h"
 #include "cpu/kernels/simd/windows.h"
 
@@ -44,24 +46,36 @@ void slide(const FloatCall& call, const Geometry& shape, bool forward) {
   constexpr int64_t kPanelsSize = 72 << 10;
   const int64_t sources = forward ? shape.inputs : shape.outputs;
   const int64_t targets = forward ? shape.outputs : shape.inputs;
-  const int64_t width = even_block(targets, shape.taps == 1 ? 256 : 128, kPanelWidth);
+  int64_t width = even_block(targets, shape.taps == 1 ? 256 : 128, kPanelWidth);
+  // It decides the order of the sums, and so must not depend on the threads.
   const int64_t depth = even_block(sources, parts(kPanelsSize, width * shape.taps));
+  const int64_t threads = thread_count(call, shape);
+  // Threads that share columns each pack all their weights, which only many pixels repay.
+  const int64_t pixels = shape.batch * shape.y.output * shape.x.output;
+  if (pixels < 2 * width * shape.taps && parts(targets, width) % threads != 0)
+    width = round_up(parts(targets, round_up(parts(targets, width), threads)), kPanelWidth);
   const int64_t across = parts(targets, width);
-  const int64_t tasks = task_count(call, shape);
-  const int64_t down = parts(tasks, across);
+  const int64_t down = threads / (targets % width == 0 ? std::gcd(threads, across) : 1);
   const std::vector<Region> regions = find_regions(shape, forward);
   const auto [source, weight] = call.inputs<2>();
   const auto [target] = call.outputs<1>();
 
-  call.for_each(across * down, tasks > 1, [&](int64_t task) {
+  call.for_each(across * down, threads > 1, [&](int64_t task) {
     const int64_t column = task % across * width;
     const int64_t share = task / across;
+    const auto weights_from = [&](int64_t channel) {
+      return weight + (shape.taps * (forward ? (column * shape.inputs) + channel
+                                             : (channel * shape.inputs) + column));
+    };
     for (int64_t channel = 0; channel < sources; channel += depth) {
       const int64_t count = std::min(depth, sources - channel);
       const Panels panels(count * shape.taps, std::min(width, targets - column));
-      const int64_t corner =
-          forward ? (column * shape.inputs) + channel : (channel * shape.inputs) + column;
-      pack_weight(panels, weight + (corner * shape.taps), shape, count, forward);
+      pack_weight(panels, weights_from(channel), shape, count, forward);
+      const int64_t next = std::min(depth, sources - channel - count);
+      const auto [outputs, inputs] =
+          forward ? std::pair(panels.columns(), next) : std::pair(next, panels.columns());
+      fetched_meanwhile() = {weights_from(channel + count), shape.inputs * shape.taps, outputs,
+                             inputs * shape.taps};
       for (const Region& region : regions) {
         const std::vector<Run> runs = runs_of(region.pattern, sources, count);
         const int64_t size = std::ssize(region.pixels);

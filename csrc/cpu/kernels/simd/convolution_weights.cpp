@@ -1,5 +1,6 @@
 // The gradient of a convolution's weight, as matrix products that sum over the pixels.
 
+#include <numeric>
 #include <ranges>
 
 #include "cpu/kernels/simd/sum.h"
@@ -113,27 +114,52 @@ void sum_taps_apart(const Geometry& shape, std::span<const std::vector<Pixel>> l
   }
 }
 
+// A small weight has too few blocks for the threads, which therefore share out the samples too. Their
+// number of parts decides the order of the sums, and so does not depend on the threads.
+int64_t parts_of_batch(const Geometry& shape) {
+  constexpr int64_t kLargeWeight = 1 << 17;
+  constexpr int64_t kFewestPixels = 8 * kPixelBlock;
+  if (shape.outputs * shape.inputs * shape.taps > kLargeWeight) return 1;
+  const int64_t pixels = shape.batch * shape.y.output * shape.x.output;
+  return std::bit_floor<uint64_t>(
+      std::clamp<int64_t>(pixels / kFewestPixels, 1, std::min<int64_t>(shape.batch, 8)));
+}
+
 void weight_gradient_by_tap(const FloatCall& call, const Geometry& shape) {
-  const int64_t tasks = task_count(call, shape);
+  const int64_t threads = thread_count(call, shape);
+  const int64_t batches = parts_of_batch(shape);
   const int64_t width = even_block(shape.inputs, shape.taps == 1 ? 256 : 128, kPanelWidth);
   const int64_t across = parts(shape.inputs, width);
-  const int64_t most =
-      std::min(22 * kTileRows, parts(shape.outputs, parts(parts(tasks, 2), across)));
-  const int64_t height = even_block(shape.outputs, most, kTileRows);
+  const int64_t alike = batches * (shape.inputs % width == 0 ? across : 1);
+  const int64_t down =
+      round_up(parts(shape.outputs, 22 * kTileRows), threads / std::gcd(threads, alike));
+  const int64_t height = round_up(parts(shape.outputs, down), kTileRows);
   std::vector<std::vector<Pixel>> lists(taps_share_packing(shape) ? 0 : shape.taps);
   for (int64_t tap = 0; tap < std::ssize(lists); ++tap) lists[tap] = pixels_of_tap(shape, tap);
+  const int64_t size = call.results[0].size();
+  thread_local Scratch for_shares;
+  float* const shares = batches > 1 ? for_shares.take(batches * size) : call.out(0);
 
-  call.for_each(parts(shape.outputs, height) * across, tasks > 1, [&](int64_t task) {
-    const int64_t row = task / across * height;
-    const int64_t column = task % across * width;
+  const int64_t blocks = parts(shape.outputs, height) * batches;
+  call.for_each(blocks * across, threads > 1, [&](int64_t task) {
+    const int64_t share = task % batches;
+    const int64_t row = task % blocks / batches * height;
+    const int64_t column = task / blocks * width;
     const int64_t rows = std::min(height, shape.outputs - row);
     const int64_t columns = std::min(width, shape.inputs - column);
+    const int64_t first = shape.batch * share / batches;
+    Geometry part = shape;
+    part.batch = (shape.batch * (share + 1) / batches) - first;
     thread_local Scratch scratch;
-    const WeightBlock block{call.in(0) + row, call.in(1) + column, rows, columns,
-                            scratch.take(shape.taps * rows * columns)};
-    lists.empty() ? sum_taps_together(shape, block) : sum_taps_apart(shape, lists, block);
-    for (int64_t i = 0; i < rows; ++i) {
-      float* const out = call.out(0) + ((((row + i) * shape.inputs) + column) * shape.taps);
+    const WeightBlock block{
+        call.in(0) + (first * shape.y.output * shape.x.output * shape.outputs) + row,
+        call.in(1) + (first * shape.y.input * shape.x.input * shape.inputs) + column, rows, columns,
+        scratch.take(shape.taps * rows * columns)};
+    const int64_t stride = shape.inputs * shape.taps;
+    float* out = shares + (share * size) + (row * stride) + (column * shape.taps);
+    fetched_meanwhile() = {out, stride, rows, columns * shape.taps};
+    lists.empty() ? sum_taps_together(part, block) : sum_taps_apart(part, lists, block);
+    for (int64_t i = 0; i < rows; ++i, out += stride) {
       if (shape.taps == 1) {
         std::copy_n(block.sums + (i * columns), columns, out);
       } else {
@@ -142,6 +168,7 @@ void weight_gradient_by_tap(const FloatCall& call, const Geometry& shape) {
       }
     }
   });
+  if (batches > 1) add_up({shares, shares + (batches * size)}, {call.out(0), call.out(0) + size});
 }
 
 // The input with its padding written out.
@@ -201,7 +228,7 @@ void weight_gradient_by_patch(const FloatCall& call, const Geometry& shape) {
       multiply(rows, runs, panels, true);
     }
   };
-  call.for_each(tasks, task_count(call, shape) > 1, [&](int64_t task) {
+  call.for_each(tasks, thread_count(call, shape) > 1, [&](int64_t task) {
     for (int64_t block = blocks * task / tasks; block < blocks * (task + 1) / tasks; ++block)
       add_block(block * kPixelBlock, std::min(pixels, (block + 1) * kPixelBlock),
                 &shares[task * size]);

@@ -33,6 +33,12 @@ struct FloatCall : Call {
     return threads > 1 ? std::min(worthwhile, 2 * threads) : 1;
   }
 
+  // For work that is cut into one part for each.
+  int64_t thread_count(int64_t elements) const {
+    const int64_t tasks = task_count(elements);
+    return tasks > 1 ? std::min(tasks, caller.thread_count()) : 1;
+  }
+
   template <class Task>
   void for_each(int64_t count, bool in_parallel, const Task& task) const {
     if (in_parallel) {

@@ -16,6 +16,10 @@ struct MatrixOf {
     return {at(row, column), row_stride, column_stride};
   }
   MatrixOf transposed() const { return {data, column_stride, row_stride}; }
+  Lookahead lookahead(int64_t rows, int64_t columns) const {
+    return column_stride == 1 ? Lookahead(data, row_stride, rows, columns)
+                              : Lookahead(data, column_stride, columns, rows);
+  }
 
   const Element* data;
   int64_t row_stride;

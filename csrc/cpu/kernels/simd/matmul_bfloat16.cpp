@@ -22,41 +22,6 @@ constexpr int64_t kMostDepth = 512;
 constexpr int64_t kMostColumns = 2048;
 constexpr int64_t kMostOfLeft = 1 << 18;
 
-// Fetches a part of a matrix into the L2 cache, a few lines at a time.
-class Lookahead {
- public:
-  template <class Element>
-  Lookahead(MatrixOf<Element> matrix, int64_t rows, int64_t columns, int64_t turns) {
-    if (matrix.column_stride != 1) {
-      matrix = matrix.transposed();
-      std::swap(rows, columns);
-    }
-    row_ = reinterpret_cast<const std::byte*>(matrix.data);
-    stride_ = matrix.row_stride * int64_t{sizeof(Element)};
-    row_bytes_ = columns * int64_t{sizeof(Element)};
-    rows_ = columns > 0 ? rows : 0;
-    lines_a_turn_ = parts(rows * parts(row_bytes_, kLineBytes), turns);
-  }
-
-  void take_turn() {
-    for (int64_t i = 0; i < lines_a_turn_ && rows_ > 0; ++i) {
-      __builtin_prefetch(row_ + offset_, 0, 2);
-      offset_ += kLineBytes;
-      if (offset_ < row_bytes_) continue;
-      offset_ = 0;
-      row_ += stride_;
-      --rows_;
-    }
-  }
-
- private:
-  static constexpr int64_t kLineBytes = kLine * sizeof(float);
-
-  const std::byte* row_;
-  int64_t stride_, row_bytes_, rows_, lines_a_turn_;
-  int64_t offset_ = 0;
-};
-
 // As [pair, column].
 template <class Element>
 void pack_panel(MatrixOf<Element> right, int64_t depth, int64_t columns, Target panel) {
@@ -195,8 +160,9 @@ void multiply_by_panel(const Left& left, const float* panel, Sizes sizes, const 
   const Run all{0, 0, parts(sizes.depth, 2)};
   const bool skips = left.has_zeros() && are_finite<BFloat16>(panel, 2 * all.length * kColumns);
   const int64_t tiles = parts(sizes.rows, kRows);
+  const int64_t lines = parts(next.lines_left(), tiles);
   for (int64_t index = 0; index < tiles; ++index) {
-    next.take_turn();
+    next.fetch(lines);
     multiply_tile(left.tile(index), skips ? left.runs_of(index) : std::span(&all, 1), panel,
                   index * kRows, std::min(kRows, sizes.rows - (index * kRows)), sizes.columns, sums);
   }
@@ -212,8 +178,8 @@ void multiply_block(Narrow left, MatrixOf<Element> right, const float* bias, Siz
       scratch.take(panel_size +
                    (most_depth < sizes.depth ? sizes.rows * round_up(sizes.columns, kColumns) : 0));
   const auto panel_at = [&](int64_t k, int64_t column) {
-    return Lookahead(right.from(k, column), std::min(most_depth, sizes.depth - k),
-                  std::min(kColumns, sizes.columns - column), parts(sizes.rows, kRows));
+    return right.from(k, column).lookahead(std::min(most_depth, sizes.depth - k),
+                  std::min(kColumns, sizes.columns - column));
   };
   for (int64_t k = 0; k < sizes.depth; k += most_depth) {
     const int64_t depth = std::min(most_depth, sizes.depth - k);

@@ -7,13 +7,17 @@ namespace {
 template <int64_t kRows, int64_t kVectors>
 struct FromPanel {
   static void run(const Rows& rows, std::span<const Run> runs, const float* panel, int64_t column,
-                  int64_t width, bool accumulate) {
+                  int64_t width, bool accumulate, Lookahead& ahead) {
     const auto out = [&](int64_t row) { return rows.out[row] + column; };
     TileSums<kRows, kVectors> sums;
     sums.prefetch(out);
     for (const Run& run : runs) {
-      sums.add([&](int64_t row) { return rows.left[row] + run.left; }, rows.step,
-               panel + (run.right * kPanelWidth), kPanelWidth, run.length);
+      for (int64_t done = 0, length = 0; done < run.length; done += length) {
+        length = ahead.is_done() ? run.length - done : std::min<int64_t>(32, run.length - done);
+        ahead.fetch(length * kLanes / kLine);
+        sums.add([&](int64_t row) { return rows.left[row] + run.left + (done * rows.step); }, rows.step,
+                 panel + ((run.right + done) * kPanelWidth), kPanelWidth, length);
+      }
     }
     sums.put(out, width, accumulate);
   }
@@ -33,11 +37,17 @@ bool Panels::are_finite() const {
   return *are_finite_;
 }
 
+Lookahead& fetched_meanwhile() {
+  constinit thread_local Lookahead ahead;
+  return ahead;
+}
+
 void multiply(const Rows& rows, std::span<const Run> runs, const Panels& panels, bool accumulate) {
+  Lookahead& ahead = fetched_meanwhile();
   for (int64_t column = 0; column < panels.columns(); column += kPanelWidth) {
     const int64_t width = std::min(kPanelWidth, panels.columns() - column);
     kernel_for<FromPanel>(rows.count, width)(rows, runs, panels.at(0, column), column, width,
-                                             accumulate);
+ accumulate, ahead);
   }
 }
 

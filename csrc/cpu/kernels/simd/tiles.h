@@ -7,6 +7,7 @@
 #include <span>
 #include <vector>
 
+#include "cpu/kernels/simd/lookahead.h"
 #include "cpu/kernels/simd/vector.h"
 
 namespace lockstep::cpu::kernels::LOCKSTEP_ISA {
@@ -171,6 +172,9 @@ struct Rows {
 };
 
 void multiply(const Rows& rows, std::span<const Run> runs, const Panels& panels, bool accumulate);
+
+// What this thread's calls of that fetch while they work.
+Lookahead& fetched_meanwhile();
 
 // A block of a left operand whose columns are contiguous, rearranged tile by tile. This thread's
 // next one takes over its memory.

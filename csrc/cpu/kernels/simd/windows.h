@@ -33,8 +33,8 @@ struct Geometry {
 };
 
 // Of a dense convolution.
-inline int64_t task_count(const FloatCall& call, const Geometry& shape) {
-  return call.task_count(shape.batch * shape.y.output * shape.x.output * shape.outputs *
+inline int64_t thread_count(const FloatCall& call, const Geometry& shape) {
+  return call.thread_count(shape.batch * shape.y.output * shape.x.output * shape.outputs *
                          shape.inputs * shape.taps / kTermsPerElement);
 }
 

@@ -1,0 +1,42 @@
+// Fetches the rows that a kernel will pack or write next into the L2 cache. It goes a few lines at a
+// time between the products, since a long burst would stall them.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace lockstep::cpu::kernels::LOCKSTEP_ISA {
+
+class Lookahead {
+ public:
+  Lookahead() = default;
+  // Of no rows, if either size is not positive.
+  template <class Element>
+  Lookahead(const Element* first, int64_t stride, int64_t rows, int64_t length)
+      : row_(reinterpret_cast<const std::byte*>(first)),
+        stride_(stride * int64_t{sizeof(Element)}),
+        row_bytes_(length * int64_t{sizeof(Element)}),
+        rows_(length > 0 ? rows : 0) {}
+
+  bool is_done() const { return rows_ <= 0; }
+  int64_t lines_left() const { return rows_ * ((row_bytes_ + kLineBytes - 1) / kLineBytes); }
+
+  void fetch(int64_t lines) {
+    for (; lines > 0 && rows_ > 0; --lines) {
+      __builtin_prefetch(row_ + offset_, 0, 2);
+      offset_ += kLineBytes;
+      if (offset_ < row_bytes_) continue;
+      offset_ = 0;
+      row_ += stride_;
+      --rows_;
+    }
+  }
+
+ private:
+  static constexpr int64_t kLineBytes = 64;
+
+  const std::byte* row_ = nullptr;
+  int64_t stride_ = 0, row_bytes_ = 0, rows_ = 0, offset_ = 0;
+};
+
+}  // namespace lockstep::cpu::kernels::LOCKSTEP_ISA
