@@ -12,34 +12,23 @@
 namespace lockstep::graph {
 namespace {
 
-struct TypeFacts {
-  std::string_view name;
-  int64_t bytes;
-};
-
 using enum DType;
 // clang-format off
-constexpr DTypeTable<TypeFacts> kTypes{
-    {kBool, {"bool", 1}},
-    {kI8, {"i8", 1}}, {kI16, {"i16", 2}}, {kI32, {"i32", 4}}, {kI64, {"i64", 8}},
-    {kU8, {"u8", 1}}, {kU16, {"u16", 2}}, {kU32, {"u32", 4}}, {kU64, {"u64", 8}},
-    {kF16, {"f16", 2}}, {kBF16, {"bf16", 2}}, {kF32, {"f32", 4}}, {kF64, {"f64", 8}},
-    {kC64, {"c64", 8}}, {kC128, {"c128", 16}}};
+constexpr DTypeTable<std::string_view> kNames{
+    {kBool, "bool"},
+    {kI8, "i8"}, {kI16, "i16"}, {kI32, "i32"}, {kI64, "i64"},
+    {kU8, "u8"}, {kU16, "u16"}, {kU32, "u32"}, {kU64, "u64"},
+    {kF16, "f16"}, {kBF16, "bf16"}, {kF32, "f32"}, {kF64, "f64"},
+    {kC64, "c64"}, {kC128, "c128"}};
 // clang-format on
 
 }  // namespace
 
-int64_t byte_size(DType type) { return type == kToken ? 0 : kTypes[type].bytes; }
-
-std::string_view name(DType type) { return type == kToken ? "token" : kTypes[type].name; }
+std::string_view name(DType type) { return type == kToken ? "token" : kNames[type]; }
 
 DType real_type(DType type) {
   if (!is_complex(type)) return type;
   return type == DType::kC64 ? DType::kF32 : DType::kF64;
-}
-
-DType math_type(DType type) {
-  return type == DType::kF16 || type == DType::kBF16 ? DType::kF32 : type;
 }
 
 Shape::Shape() {

@@ -60,14 +60,28 @@ constexpr bool is_integer(DType type) { return type >= DType::kI8 && type <= DTy
 constexpr bool is_float(DType type) { return type >= DType::kF16 && type <= DType::kF64; }
 constexpr bool is_complex(DType type) { return type == DType::kC64 || type == DType::kC128; }
 
-int64_t byte_size(DType type);
+inline int64_t byte_size(DType type) {
+  using enum DType;
+  // clang-format off
+  static constexpr DTypeTable<uint8_t> kBytes{
+      {kBool, 1},
+      {kI8, 1}, {kI16, 2}, {kI32, 4}, {kI64, 8},
+      {kU8, 1}, {kU16, 2}, {kU32, 4}, {kU64, 8},
+      {kF16, 2}, {kBF16, 2}, {kF32, 4}, {kF64, 8},
+      {kC64, 8}, {kC128, 16}};
+  // clang-format on
+  return type == kToken ? 0 : kBytes[type];
+}
+
 std::string_view name(DType type);
 
 // The type of a complex number's parts; any other type is its own.
 DType real_type(DType type);
 
 // The type that arithmetic on `type` is carried out in: f32 for the 16-bit floats.
-DType math_type(DType type);
+constexpr DType math_type(DType type) {
+  return type == DType::kF16 || type == DType::kBF16 ? DType::kF32 : type;
+}
 
 // Shapes are interned, so copying, comparing and keying one costs a word.
 class Shape {

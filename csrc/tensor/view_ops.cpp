@@ -26,8 +26,8 @@ using torch::autograd::ViewInfo;
 class Restride final : public ViewFunc {
  public:
   explicit Restride(const Tensor& view)
-      : sizes_(view.sizes().vec()),
-        strides_(view.strides().vec()),
+      : sizes_(view.sizes()),
+        strides_(view.strides()),
         offset_(view.storage_offset()) {}
 
   Tensor operator()(const Tensor& base) const override {
@@ -41,8 +41,8 @@ class Restride final : public ViewFunc {
   }
 
  private:
-  std::vector<int64_t> sizes_;
-  std::vector<int64_t> strides_;
+  at::DimVector sizes_;
+  at::DimVector strides_;
   int64_t offset_;
 };
 

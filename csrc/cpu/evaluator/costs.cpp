@@ -90,11 +90,13 @@ runtime::Evaluator::Estimate estimate(const Plan& plan) {
   const auto nodes = static_cast<double>(plan.steps.size() + plan.instructions.size());
   const double run = work + (static_cast<double>(plan.steps.size()) * kStep);
   const bool gains = saving > (nodes * kCompiledNode) + (run * kLostByCompiled);
+  int64_t held_bytes = bytes_of(plan.steps) + bytes_of(plan.inputs) + bytes_of(plan.instructions) +
+                       bytes_of(plan.fates);
+  for (const graph::Key& words : plan.added_words) held_bytes += bytes_of(words);
   return {.run_seconds = run,
           .compile_seconds = gains ? kCompileOfAProgram + (nodes * kCompileOfANode) : INFINITY,
           .is_brief = is_plain && run < kCompiledProgram,
-          .held_bytes = bytes_of(plan.steps) + bytes_of(plan.inputs) + bytes_of(plan.instructions) +
-                        bytes_of(plan.fates)};
+          .held_bytes = held_bytes};
 }
 
 Peak find_peak(const Plan& plan) {

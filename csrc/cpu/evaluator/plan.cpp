@@ -6,6 +6,7 @@
 
 #include "cpu/evaluator/costs.h"
 #include "cpu/evaluator/recomputation.h"
+#include "cpu/evaluator/repeats.h"
 
 namespace lockstep::cpu::evaluator {
 namespace {
@@ -15,9 +16,6 @@ using graph::Record;
 
 // So that a formula's registers can be numbered in a byte, and fit the cache.
 constexpr int32_t kMostFused = 48;
-
-// In bytes.
-constexpr int64_t kLittle = 1 << 18;
 
 constexpr int32_t kNone = -1;
 constexpr int32_t kSeveral = -2;
@@ -83,7 +81,7 @@ class Planner {
         record.shape().rank() != terms.rank() || nodes_[root].member_count >= kMostFused)
       return false;
     const int64_t bytes = record.shape().bytes();
-    return nodes_[root].earlier_bytes - nodes_[place].earlier_bytes <= kLittle + (2 * bytes) ||
+    return nodes_[root].earlier_bytes - nodes_[place].earlier_bytes <= kLargeBytes + (2 * bytes) ||
            (record.operands().size() == 1 && shape_of(record.operands().front()).bytes() < bytes);
   }
 
@@ -145,7 +143,7 @@ class Planner {
       if (record.op() != Op::kReduce || steps[place].input_count != 1) continue;
       const int32_t input = plan_.inputs_of(steps[place]).front().id;
       const Record& maker = steps[makers[input]].record;
-      if (shape_of(input).bytes() >= kLittle && !maker.has_effect() && !maker.operands().empty())
+      if (shape_of(input).bytes() >= kLargeBytes && !maker.has_effect() && !maker.operands().empty())
         order[place].first = order[makers[input]].first;
     }
     if (std::ranges::is_sorted(order)) return;
@@ -273,6 +271,7 @@ std::optional<Plan> Plan::of(const graph::Key& key, std::span<const uint64_t> bi
   std::vector<Record> by_birth;
   by_birth.reserve(records.size());
   for (const auto& [birth, index] : order) by_birth.push_back(records[index]);
+  by_birth = without_repeated_casts(std::move(by_birth), plan);
   const size_t fullest = add_steps(by_birth, loops, plan);
 
   // A few more passes are a fair price only for a good share of much memory.
@@ -282,7 +281,9 @@ std::optional<Plan> Plan::of(const graph::Key& key, std::span<const uint64_t> bi
   for (const Fate& fate : plan.fates)
     lean.fates.push_back(Fate::before_planning(fate.shape, fate.is_output));
   add_steps(with_recomputation(by_birth, fullest, loops, lean), loops, lean);
-  return std::move(lean.peak_bytes < plan.peak_bytes / 5 * 4 ? lean : plan);
+  if (lean.peak_bytes >= plan.peak_bytes / 5 * 4) return plan;
+  std::ranges::move(plan.added_words, std::back_inserter(lean.added_words));
+  return lean;
 }
 
 }  // namespace lockstep::cpu::evaluator

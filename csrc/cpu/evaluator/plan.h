@@ -7,6 +7,9 @@
 
 namespace lockstep::cpu::evaluator {
 
+// A value of this size is worth work on the plan.
+inline constexpr int64_t kLargeBytes = 1 << 18;
+
 struct Input {
   // The number of a result in the key.
   int32_t id;
@@ -50,6 +53,16 @@ struct Plan {
   Formula formula_of(const Step& step) const {
     return {std::span(instructions).subspan(step.first_instruction, step.instruction_count),
             step.register_count, step.widest_bytes};
+  }
+
+  // A copy of `record` that takes `change(id)` for each operand. key.h has the layout of its words.
+  template <class Change>
+  graph::Record with_operands(const graph::Record& record, const Change& change,
+                              int32_t first_result) {
+    graph::Key words{static_cast<int64_t>(record.op()), std::ssize(record.operands())};
+    for (const int64_t operand : record.operands()) words.push_back(change(operand));
+    words.insert(words.end(), std::to_address(record.operands().end()), record.end());
+    return {added_words.emplace_back(std::move(words)).data(), first_result};
   }
 
   // The arguments and the scalars come first, each in the key's order.

@@ -8,8 +8,6 @@ namespace {
 using graph::Op;
 using graph::Record;
 
-// Smaller values are held.
-constexpr int64_t kLarge = 1 << 18;
 // How many nodes may be computed again for one value.
 constexpr int32_t kMostRedone = 16;
 constexpr int32_t kLost = kMostRedone + 1;
@@ -56,7 +54,7 @@ class Recomputer {
     for (int32_t i = 0; i < record.result_count(); ++i) {
       const Fate& fate = plan_.fates[record.first_result() + i];
       Value& value = values_[record.first_result() + i];
-      const bool is_held = fate.is_output || fate.shape.bytes() < kLarge ||
+      const bool is_held = fate.is_output || fate.shape.bytes() < kLargeBytes ||
                            record.operands().empty() || (cost > kMostRedone && value.is_used_late);
       value.record = &record;
       value.cost = is_held ? 0 : std::min(cost, kLost);
@@ -74,15 +72,11 @@ class Recomputer {
     return value.copy;
   }
 
-  // The record's words as key.h lays them out, with the operands that it has late.
   Record with_copies(const Record& record, bool is_copy = false) {
-    graph::Key words{static_cast<int64_t>(record.op()), std::ssize(record.operands())};
-    for (const int64_t operand : record.operands()) words.push_back(late_id(operand));
-    words.insert(words.end(), std::to_address(record.operands().end()), record.end());
     const auto first_result =
         is_copy ? static_cast<int32_t>(plan_.fates.size()) : record.first_result();
     if (is_copy) plan_.fates.push_back({record.shape()});
-    return {plan_.added_words.emplace_back(std::move(words)).data(), first_result};
+    return plan_.with_operands(record, [&](int64_t id) { return late_id(id); }, first_result);
   }
 
   std::span<const Record> early_;
