@@ -1,6 +1,7 @@
 """The jobs of library_jobs.py, as users train them, on xla and on CPU eager.
 
-Both engines share one process and its cores, and take turns step by step. Prints a JSON line a job.
+Both engines share one process, its cores and Lockstep's malloc settings, and take turns step by
+step. Prints a JSON line a job.
 `steady` is the median ratio of the later steps, and `whole` the ratio of all, compiles included.
 """
 
@@ -28,8 +29,12 @@ import torch_xla  # noqa: E402
 from torch_xla.debug import metrics  # noqa: E402
 
 
-def stepper(job: Job, model: nn.Module, device: str) -> Callable[[Batch], float]:
+def stepper(
+    job: Job, model: nn.Module, device: str, compiles: bool = False
+) -> Callable[[Batch], float]:
     model = copy.deepcopy(model).to(device).train(not job.new_tokens)
+    if compiles:
+        model.forward = torch.compile(model.forward)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
 
     def generate(batch: Batch) -> float:
@@ -51,10 +56,13 @@ def stepper(job: Job, model: nn.Module, device: str) -> Callable[[Batch], float]
     return generate if job.new_tokens else train
 
 
-def measure(job: Job, reference: str) -> harness.Result:
+def measure(job: Job, reference: str, inductor: bool = False) -> harness.Result:
     torch.manual_seed(0)
     model, rng = job.model(), torch.Generator().manual_seed(1)
-    steppers = {device: stepper(job, model, device) for device in (reference, "xla")}
+    steppers = {
+        reference: stepper(job, model, reference, inductor),
+        "xla": stepper(job, model, "xla"),
+    }
     seconds: dict[str, list[float]] = {device: [] for device in steppers}
     values: dict[str, list[float]] = {device: [] for device in steppers}
     metrics.clear_all()
@@ -66,7 +74,7 @@ def measure(job: Job, reference: str) -> harness.Result:
             seconds[device].append(time.perf_counter() - start)
     eager, xla = seconds[reference], seconds["xla"]
     later = range(job.steps // 3, job.steps)
-    tolerance = 0 if job.new_tokens else 0.3 if job.is_random else 3e-2 if job.bf16 else 5e-3
+    tolerance = 0 if job.new_tokens else harness.loss_tolerance(job.is_random, job.bf16)
     first = zip(values[reference][:3], values["xla"][:3], strict=True)
     return {
         "steady": round(statistics.median(xla[i] / eager[i] for i in later), 2),
@@ -84,11 +92,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", nargs="*", help=f"default: {' '.join(JOBS)}")
     parser.add_argument("--device", default="cpu", help="eager's")
+    parser.add_argument("--inductor", action="store_true", help="in place of eager")
     args = parser.parse_args()
     warnings.simplefilter("ignore")
     harness.pin(harness.allowed_cores(1)[0])
     for name in args.jobs or JOBS:
-        print(json.dumps({"job": name, **measure(JOBS[name], args.device)}), flush=True)
+        print(
+            json.dumps({"job": name, **measure(JOBS[name], args.device, args.inductor)}), flush=True
+        )
 
 
 if __name__ == "__main__":

@@ -26,9 +26,7 @@ using torch::autograd::ViewInfo;
 class Restride final : public ViewFunc {
  public:
   explicit Restride(const Tensor& view)
-      : sizes_(view.sizes()),
-        strides_(view.strides()),
-        offset_(view.storage_offset()) {}
+      : sizes_(view.sizes()), strides_(view.strides()), offset_(view.storage_offset()) {}
 
   Tensor operator()(const Tensor& base) const override {
     return base.as_strided(sizes_, strides_, offset_);

@@ -70,6 +70,54 @@ def test_a_loss_over_many_classes_holds_one_array_of_scores():
     assert_close(grad, cut_grad, 0)
 
 
+def _projections_under_autocast():
+    x = randn(1 << 15, 64).to("xla")
+    weights = [randn(16, 64, seed=i).to("xla").requires_grad_() for i in range(4)]
+
+    def step(cut):
+        loss = 0
+        for weight in weights:
+            with torch.autocast("xla"):
+                loss = loss + F.linear(x, weight).square().mean()
+            cut()
+        return torch.autograd.grad(loss, weights)
+
+    return [rise_of_the_peak(lambda cut=cut: step(cut)) for cut in (lambda: None, torch_xla.sync)]
+
+
+def test_projections_of_one_value_share_its_cast():
+    (grads, shared), (cut_grads, apart) = ranks.in_process(_projections_under_autocast)
+    assert apart - shared > 2 * 4 * MB
+    assert_close(grads, cut_grads, 0)
+
+
+@pytest.mark.parametrize("narrow", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [(torch.optim.AdamW, {"fused": True}), (torch.optim.SGD, {"momentum": 0.9, "maximize": True})],
+)
+def test_clipping_within_the_update_gives_what_clipping_before_it_does(kind, options, narrow):
+    def train(device, cut=lambda: None):
+        weights = [randn(3, 1 + 37 * i, seed=i).to(device).requires_grad_() for i in range(30)]
+        optimizer, seen = kind(weights, 0.1, **options), []
+        for step in range(2):
+            for i, weight in enumerate(weights):
+                grad = randn(*weight.shape, seed=i + step) * (1e-38 if i == 5 else 1)
+                weight.grad = (grad.bfloat16() if narrow and i % 3 else grad).to(device).float()
+            seen.append(weights[7].grad.clone())
+            torch.nn.utils.clip_grad_norm_(weights, 50.0)
+            seen.append(weights[8].grad.clone())
+            cut()
+            optimizer.step()
+            torch_xla.sync()
+            seen += [weight.grad for weight in weights]
+        return on_cpu([weights, seen])
+
+    found = train("xla")
+    assert_close(found, train("xla", torch_xla.sync), 0)
+    assert_close(found, train("cpu"), 1e-5)
+
+
 def _pieces_of_a_flat_buffer():
     flat = torch.arange((1 << 20) + 1.0).to("xla")
     starts = range(3, 1 << 19, 1 << 14)

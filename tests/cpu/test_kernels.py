@@ -96,6 +96,14 @@ def test_convolutions_whose_taps_share_their_packing():
     assert_differentiates(cases)
 
 
+def test_convolutions_whose_samples_are_summed_in_parts():
+    convolve = with_options(F.conv2d, padding=1)
+    weight = randn(5, 17, 3, 3, seed=1) / 32
+    strided = with_options(F.conv2d, stride=2)
+    images = randn(5, 17, 41, 43) / 8, randn(3, 17, 81, 75) / 8
+    assert_differentiates([(convolve, images[0], weight), (strided, images[1], weight)])
+
+
 def test_attention():
     chance, cases = random.Random(0), []
     for _ in range(16):
@@ -188,6 +196,51 @@ def test_large_products_and_convolutions_in_bfloat16():
     cases.append((with_options(F.conv_transpose2d, stride=2), image, matrix(5, 3, 2, 3)))
     cases.append((F.conv1d, image[0], matrix(4, 9, 3)))
     assert_differentiates(cases, 2e-2)
+
+
+def laid_out(chance, x):
+    return x if chance.random() < 0.5 else x.mT.contiguous().mT
+
+
+def whole_numbers(*shape, seed=0):
+    """Their products' sums are exact in float32, whatever the order."""
+    return (2 * randn(*shape, seed=seed)).round()
+
+
+def test_products_in_bfloat16_round_exact_sums_once():
+    chance, cases = random.Random(0), []
+    for seed in range(24):
+        rows, columns = (chance.choice([9, 32, 45, 130, 700]) for _ in "rc")
+        depth = chance.choice([1, 2, 31, 64, 515, 1100])
+        batch = chance.choice([(), (), (3,)]) if rows * columns < 20_000 else ()
+        left = laid_out(chance, whole_numbers(*batch, rows, depth, seed=seed))
+        right = laid_out(chance, whole_numbers(*batch, depth, columns, seed=seed + 1) * 1.001)
+        cases.append((left, right, None if batch or seed % 2 else whole_numbers(columns)))
+
+    def product(left, right, bias):
+        return left @ right if bias is None else torch.addmm(bias.to(left), left, right)
+
+    for left, right, bias in cases:
+        found = product(left.to("xla", torch.bfloat16), right.to("xla").bfloat16(), bias)
+        assert torch.equal(found.cpu(), product(left, right.bfloat16().float(), bias).bfloat16())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("spoiler", [1, torch.inf, torch.nan])
+def test_products_with_rows_or_terms_of_zeros_lose_no_nan(dtype, spoiler):
+    chance = random.Random(0)
+    for _ in range(6):
+        rows, depth, columns = (chance.randrange(140, 600) for _ in range(3))
+        left, right = whole_numbers(rows, depth), whole_numbers(depth, columns, seed=1)
+        row, term = chance.randrange(rows - 40), chance.randrange(depth - 40)
+        left[row : row + 40], left[:, term : term + 40] = 0, -0.0
+        # Neither of these is at an end of its row or its column.
+        left[row + 30, term + 30] = 3
+        right[term + 10, chance.randrange(columns)] = spoiler
+        operands = (laid_out(chance, x).to("xla", dtype) for x in (left, right))
+        torch.testing.assert_close(
+            torch.mm(*operands).cpu(), (left @ right).to(dtype), rtol=0, atol=0, equal_nan=True
+        )
 
 
 def test_products_of_a_few_vectors_with_a_matrix_in_bfloat16():
@@ -414,7 +467,20 @@ def test_fused_adam_with_parameters_that_have_taken_different_numbers_of_steps()
     assert_as_eager(train)
 
 
-def test_attention_over_many_tiles_with_any_layout_and_mask():
+def assert_attends(cases, dtype):
+    """The oracle for bfloat16 is float32 on the same numbers, which is closer to the truth."""
+
+    def in_dtype(attend):
+        return lambda *inputs: attend(*(x.to(dtype) if x.is_xla else x for x in inputs)).float()
+
+    assert_differentiates(
+        [(in_dtype(attend), *(x.to(dtype).float() for x in inputs)) for attend, *inputs in cases],
+        2e-4 if dtype == torch.float32 else 6e-2,
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_attention_over_many_tiles_with_any_layout_and_mask(dtype):
     draw = random.Random(0)
 
     def case(kind):
@@ -426,7 +492,7 @@ def test_attention_over_many_tiles_with_any_layout_and_mask():
             # Whole tiles that are hidden or open, beside some that are neither.
             mask[..., :64], mask[..., 64:128], mask[..., 150:] = 0, -torch.inf, -torch.inf
         if kind == "rows of the least number":
-            mask[..., 0, :] = torch.finfo().min
+            mask[..., 0, :] = torch.finfo(dtype).min
         are_inner = [draw.random() < 0.5 for _ in "qkv"]
 
         def attend(q, k, v, given):
@@ -440,20 +506,21 @@ def test_attention_over_many_tiles_with_any_layout_and_mask():
 
         sizes = (4, rows, width), (2, keys, width), (2, keys, value_width)
         inputs = [randn(2, *each, seed=i) for i, each in enumerate(sizes)]
-        laid_out = (
+        arranged = (
             x.transpose(1, 2).contiguous() if inner else x
             for x, inner in zip(inputs, are_inner, strict=True)
         )
         return (
-            (with_options(attend, None), *laid_out)
+            (with_options(attend, None), *arranged)
             if kind == "causal"
-            else (attend, *laid_out, mask)
+            else (attend, *arranged, mask)
         )
 
-    assert_differentiates([*map(case, ["causal", "bias", "holes", "rows of the least number"] * 3)])
+    assert_attends(map(case, ["causal", "bias", "holes", "rows of the least number"] * 3), dtype)
 
 
-def test_attention_with_shared_heads_and_masks_that_hide_whole_blocks():
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_attention_with_shared_heads_and_masks_that_hide_whole_blocks(dtype):
     draw = random.Random(0)
 
     def case(kind):
@@ -476,4 +543,4 @@ def test_attention_with_shared_heads_and_masks_that_hide_whole_blocks():
         shapes = (each[::-1] if kind == "padding" else each for each in sizes)
         return attend, *(randn(2, *each, width, seed=i) for i, each in enumerate(shapes))
 
-    assert_differentiates([*map(case, ["causal", "window", "padding", "nothing seen"] * 3)])
+    assert_attends(map(case, ["causal", "window", "padding", "nothing seen"] * 3), dtype)

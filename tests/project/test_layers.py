@@ -24,6 +24,7 @@ CPP["cpu/xla"] = {"cpu/kernels", "runtime", "graph", "pjrt"}
 CPP["cpu/evaluator"] = {"cpu/kernels", "runtime", "graph"}
 CPP["cpu"] = {"cpu/evaluator", "cpu/xla", "cpu/kernels", "runtime", "graph", "stablehlo"}
 CPP["cpu/ops"] = {"cpu", "cpu/evaluator", "cpu/kernels", "ops", "collectives", "tensor", "encoding"}
+CPP["cpu/ops"] |= {"runtime", "graph"}
 WITH_TORCH = {"tensor", "ops", "collectives", "cpu/ops", "python", "transport"}
 
 # Each may import those before it. The public modules come last, and none of these imports one.

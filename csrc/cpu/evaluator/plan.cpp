@@ -143,7 +143,8 @@ class Planner {
       if (record.op() != Op::kReduce || steps[place].input_count != 1) continue;
       const int32_t input = plan_.inputs_of(steps[place]).front().id;
       const Record& maker = steps[makers[input]].record;
-      if (shape_of(input).bytes() >= kLargeBytes && !maker.has_effect() && !maker.operands().empty())
+      if (shape_of(input).bytes() >= kLargeBytes && !maker.has_effect() &&
+          !maker.operands().empty())
         order[place].first = order[makers[input]].first;
     }
     if (std::ranges::is_sorted(order)) return;

@@ -16,7 +16,8 @@ Values call(const char* kernel, const Heads& heads, const Values& more,
   // Between the op's order of dims and the kernel's, either way. Results are in the order of the
   // first operands, except for the scores' gradient.
   const auto order = [&](size_t place, int64_t rank) {
-    return parameters.has_heads_inner(place) && rank == 4 ? Ints{0, 2, 1, 3} : graph::range(0, rank);
+    return parameters.has_heads_inner(place) && rank == 4 ? Ints{0, 2, 1, 3}
+                                                          : graph::range(0, rank);
   };
   Values operands{heads.q,
                   heads.k,
@@ -30,8 +31,8 @@ Values call(const char* kernel, const Heads& heads, const Values& more,
   const bool stays_narrow = heads.q.dtype() == DType::kBF16 && has_bfloat16_products() &&
                             heads.q.dim(2) >= kFewestQueries;
   for (size_t i = 0; i < operands.size(); ++i) {
-    operands[i] = transpose(stays_narrow ? operands[i] : to_math(operands[i]),
-                            order(i, operands[i].rank()));
+    operands[i] =
+        transpose(stays_narrow ? operands[i] : to_math(operands[i]), order(i, operands[i].rank()));
   }
   if (heads.mask) {
     Ints dims = heads.mask.dims();
@@ -70,9 +71,9 @@ Values attention_backward(const Heads& heads, const AttentionGradient& given) {
   if (!suits_kernel(heads, given.is_for_mask)) return {};
   std::vector shapes{wide_shape(heads.q), wide_shape(heads.k), wide_shape(heads.v)};
   if (given.is_for_mask) shapes.push_back(per_query(heads, {heads.k.dim(2)}));
-  Values results = call(kernels::kAttentionBackward, heads,
-                        {given.grad, given.output, given.log_total},
-                        std::move(shapes), heads.mask && given.has_all_keys);
+  Values results =
+      call(kernels::kAttentionBackward, heads, {given.grad, given.output, given.log_total},
+           std::move(shapes), heads.mask && given.has_all_keys);
   if (given.is_for_mask) results.back() = summed_for_mask(heads, results.back());
   return results;
 }

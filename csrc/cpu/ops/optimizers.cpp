@@ -145,8 +145,7 @@ bool update(OptimizerStep& step, const char* kernel, Lists lists,
     operands.push_back(constant(DType::kF32, step.flag("maximize") ? -1 : 1));
     step.count_with(counts_on_device(step, batch));
     std::ranges::move(numbers(), std::back_inserter(operands));
-    const Values results =
-        custom_call(kernel, std::move(operands), shapes, parameters, in_place);
+    const Values results = custom_call(kernel, std::move(operands), shapes, parameters, in_place);
     auto result = results.begin();
     for (const char* list : lists) {
       for (const size_t index : batch) {

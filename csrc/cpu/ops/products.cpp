@@ -14,11 +14,10 @@ Value product_by_kernel(const char* kernel, Values operands, int64_t left_dim, i
     if (is_turned) std::swap(strides[x.rank() - 2], strides.back());
     return strides;
   };
-  const Ints parameters =
-      kernels::MatmulParameters{operands[0].dim(shape.rank() - 2 + left_dim),
-                                strides_of(operands[0], left_dim == 0),
-                                strides_of(operands[1], right_dim == 1)}
-          .encode();
+  const Ints parameters = kernels::MatmulParameters{operands[0].dim(shape.rank() - 2 + left_dim),
+                                                    strides_of(operands[0], left_dim == 0),
+                                                    strides_of(operands[1], right_dim == 1)}
+                              .encode();
   return custom_call(kernel, std::move(operands), {&shape, 1}, parameters)[0];
 }
 

@@ -112,8 +112,8 @@ struct Memory {
     const int64_t rows = round_up(problem.keys, Terms::kNumbers);
     // Rows that lie far apart would share sets of the cache, so those are brought together if they
     // will be read often.
-    const bool copies = Terms::kNumbers > 1 || (problem.kind.key_heads_are_inner &&
-                                                problem.queries > 2 * kSide);
+    const bool copies =
+        Terms::kNumbers > 1 || (problem.kind.key_heads_are_inner && problem.queries > 2 * kSide);
     Rooms rooms(scratch, copies ? 2 * rows * problem.widest : 0);
     for (const auto& [arranged, place] : {std::pair(&key, kKey), std::pair(&value, kValue)}) {
       const Array& array = problem.call.operands[place];
@@ -206,8 +206,9 @@ class Block {
     const PerQuery corrections = corrections_for(log_totals);
     std::fill_n(sums_.data, width * kSide, 0);
     for_each_tile([&](const Tile& tile) {
-      multiply_in_cache<Terms>(memory_.value.for_features.from(tile.first_key, 0), grad_columns_.read(),
-                        {tile.keys, value_width, count_}, slopes_.data, kSide);
+      multiply_in_cache<Terms>(memory_.value.for_features.from(tile.first_key, 0),
+                               grad_columns_.read(), {tile.keys, value_width, count_}, slopes_.data,
+                               kSide);
       const bool drops = draw_factors(tile);
       for_each_vector(tile, [&, weights = weights_.data, slopes = slopes_.data,
                              factors = factors_.data](int64_t at, int64_t lane) {
@@ -223,8 +224,9 @@ class Block {
       }
       const auto add_to = [&](const Array& gradient, Target scores, Target rows) {
         const Target out = problem_.key_rows(gradient, head_, tile.first_key).target();
-        multiply_in_cache<Terms>(Terms::along_rows(scores.read(), tile.keys, count_, arranged_scores_), rows.read(), {tile.keys, count_, gradient.dims[3]},
-                          out.data, out.stride, true);
+        multiply_in_cache<Terms>(
+            Terms::along_rows(scores.read(), tile.keys, count_, arranged_scores_), rows.read(),
+            {tile.keys, count_, gradient.dims[3]}, out.data, out.stride, true);
       };
       add_to(call.results[kValue], weights_, grad_rows_);
       add_to(call.results[kKey], slopes_, query_rows_);
@@ -261,7 +263,7 @@ class Block {
       const Tile tile = problem_.mask.tile_at(matrix_, first_, key);
       if (tile.keys == 0) continue;
       multiply_in_cache<Terms>(memory_.key.for_features.from(key, 0), query_columns_.read(),
-                        {tile.keys, problem_.width, count_}, weights_.data, kSide);
+                               {tile.keys, problem_.width, count_}, weights_.data, kSide);
       if (!kScalesQuery) copy_scaled(weights_.read(), tile.keys, kSide, problem_.scale, weights_);
       problem_.mask.apply(matrix_, tile, weights_.data);
       visit(tile);
@@ -329,10 +331,12 @@ class Block {
     return true;
   }
 
-  void add_to_sums(const Memory<Terms>::Arranged& rows, int64_t width, Target scores, const Tile& tile) const {
-    multiply_in_cache<Terms>(rows.for_keys.from(tile.first_key / Terms::kNumbers, 0).transposed(),
-                      Terms::down_columns(scores.read(), tile.keys, count_, arranged_scores_),
-                      {width, tile.keys, count_}, sums_.data, kSide, true);
+  void add_to_sums(const Memory<Terms>::Arranged& rows, int64_t width, Target scores,
+                   const Tile& tile) const {
+    multiply_in_cache<Terms>(
+        rows.for_keys.from(tile.first_key / Terms::kNumbers, 0).transposed(),
+        Terms::down_columns(scores.read(), tile.keys, count_, arranged_scores_),
+        {width, tile.keys, count_}, sums_.data, kSide, true);
   }
 
   void scale_sums(int64_t width, int64_t lane, Vector factor) const {

@@ -114,8 +114,8 @@ void sum_taps_apart(const Geometry& shape, std::span<const std::vector<Pixel>> l
   }
 }
 
-// A small weight has too few blocks for the threads, which therefore share out the samples too. Their
-// number of parts decides the order of the sums, and so does not depend on the threads.
+// A small weight has too few blocks for the threads, which therefore share out the samples too.
+// Their number of parts decides the order of the sums, and so does not depend on the threads.
 int64_t parts_of_batch(const Geometry& shape) {
   constexpr int64_t kLargeWeight = 1 << 17;
   constexpr int64_t kFewestPixels = 8 * kPixelBlock;

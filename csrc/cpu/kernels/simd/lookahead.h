@@ -1,5 +1,5 @@
-// Fetches the rows that a kernel will pack or write next into the L2 cache. It goes a few lines at a
-// time between the products, since a long burst would stall them.
+// Fetches the rows that a kernel will pack or write next into the L2 cache. It goes a few lines at
+// a time between the products, since a long burst would stall them.
 #pragma once
 
 #include <cstddef>

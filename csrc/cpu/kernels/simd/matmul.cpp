@@ -110,7 +110,9 @@ void multiply(Matrix left, Matrix right, Sizes sizes, float* out, int64_t out_st
       const bool is_last = first + depth == sizes.depth;
       const int64_t next_first = is_last ? 0 : first + depth;
       const int64_t next_column = is_last ? column + width : column;
-      fetched_meanwhile() = right.from(next_first, next_column).lookahead(std::min(most_depth, sizes.depth - next_first), std::min(width, sizes.columns - next_column));
+      fetched_meanwhile() = right.from(next_first, next_column)
+                                .lookahead(std::min(most_depth, sizes.depth - next_first),
+                                           std::min(width, sizes.columns - next_column));
       multiply_block(left.from(0, first), panels, {sizes.rows, depth}, out + column, out_stride,
                      accumulate || first > 0);
     }

@@ -67,7 +67,9 @@ class Left {
       bool is_zero = true;
       for (int64_t row = first; is_zero && row < std::min(first + kRows, rows); ++row)
         is_zero = are_zeros(left.at(row, 0), depth);
-      if (is_zero) is_zero_.resize(parts(rows, kRows)), is_zero_[first / kRows] = true;
+      if (!is_zero) continue;
+      is_zero_.resize(parts(rows, kRows));
+      is_zero_[first / kRows] = true;
     }
     has_zeros_ = !is_zero_.empty();
   }
@@ -90,7 +92,8 @@ class Left {
     for (int64_t k = 0; k < depth; k += 4) {
       const int64_t count = std::min<int64_t>(4, depth - k);
       bool is_zero = true;
-      for (int64_t i = 0; is_zero && i < count; ++i) is_zero = are_zeros(columns.at(k + i, 0), rows);
+      for (int64_t i = 0; is_zero && i < count; ++i)
+        is_zero = are_zeros(columns.at(k + i, 0), rows);
       has_zeros_ |= is_zero;
       if (!is_zero) append(runs_, {k / 2 * kRows, k / 2, parts(count, 2)}, kRows);
       float* to = tiles.data + (k / 2 * kRows);
@@ -102,8 +105,9 @@ class Left {
         for (int half = 0; half < 2; ++half, to += 2 * tiles.stride) {
           store(to, shuffle(first[half], second[half],
                             [](int64_t i) { return i < kRows ? i : i + kRows; }));
-          store(to + tiles.stride, shuffle(first[half], second[half],
-                                        [](int64_t i) { return i + (i < kRows ? kRows : kLanes); }));
+          store(to + tiles.stride, shuffle(first[half], second[half], [](int64_t i) {
+                  return i + (i < kRows ? kRows : kLanes);
+                }));
         }
       }
     }
@@ -164,7 +168,8 @@ void multiply_by_panel(const Left& left, const float* panel, Sizes sizes, const 
   for (int64_t index = 0; index < tiles; ++index) {
     next.fetch(lines);
     multiply_tile(left.tile(index), skips ? left.runs_of(index) : std::span(&all, 1), panel,
-                  index * kRows, std::min(kRows, sizes.rows - (index * kRows)), sizes.columns, sums);
+                  index * kRows, std::min(kRows, sizes.rows - (index * kRows)), sizes.columns,
+                  sums);
   }
 }
 
@@ -174,12 +179,11 @@ void multiply_block(Narrow left, MatrixOf<Element> right, const float* bias, Siz
                     int64_t most_depth, BFloat16* out, int64_t out_stride) {
   thread_local Scratch scratch;
   const int64_t panel_size = most_depth / 2 * kColumns;
-  float* const panel =
-      scratch.take(panel_size +
-                   (most_depth < sizes.depth ? sizes.rows * round_up(sizes.columns, kColumns) : 0));
+  float* const panel = scratch.take(
+      panel_size + (most_depth < sizes.depth ? sizes.rows * round_up(sizes.columns, kColumns) : 0));
   const auto panel_at = [&](int64_t k, int64_t column) {
     return right.from(k, column).lookahead(std::min(most_depth, sizes.depth - k),
-                  std::min(kColumns, sizes.columns - column));
+                                           std::min(kColumns, sizes.columns - column));
   };
   for (int64_t k = 0; k < sizes.depth; k += most_depth) {
     const int64_t depth = std::min(most_depth, sizes.depth - k);
@@ -192,9 +196,9 @@ void multiply_block(Narrow left, MatrixOf<Element> right, const float* bias, Siz
       const Sums sums{k == 0 ? Matrix{offsets.data(), 0} : Matrix{partial, kColumns},
                       k + depth < sizes.depth ? partial : nullptr, out + column, out_stride};
       pack_panel(right.from(k, column), depth, width, {panel, kColumns});
-      multiply_by_panel(pairs, panel, {sizes.rows, depth, width}, sums,
-                        column + width < sizes.columns ? panel_at(k, column + width)
-                                                       : panel_at(k + depth, 0));
+      multiply_by_panel(
+          pairs, panel, {sizes.rows, depth, width}, sums,
+          column + width < sizes.columns ? panel_at(k, column + width) : panel_at(k + depth, 0));
     }
   }
 }
@@ -208,10 +212,11 @@ void multiply_and_round(Narrow left, MatrixOf<Element> right, const float* bias,
       depth < sizes.depth ? even_block(sizes.columns, kMostColumns, kColumns) : sizes.columns;
   for (int64_t row = 0; row < sizes.rows; row += height) {
     for (int64_t column = 0; column < sizes.columns; column += width) {
-      multiply_block(
-          left.from(row, 0), right.from(0, column), bias != nullptr ? bias + column : nullptr,
-          {std::min(height, sizes.rows - row), sizes.depth, std::min(width, sizes.columns - column)},
-          depth, out + (row * out_stride) + column, out_stride);
+      multiply_block(left.from(row, 0), right.from(0, column),
+                     bias != nullptr ? bias + column : nullptr,
+                     {std::min(height, sizes.rows - row), sizes.depth,
+                      std::min(width, sizes.columns - column)},
+                     depth, out + (row * out_stride) + column, out_stride);
     }
   }
 }

@@ -38,8 +38,9 @@ void multiply_in_cache(Matrix left, Matrix right, Sizes sizes, float* out, int64
     const int64_t width = std::min(kPanelWidth, sizes.columns - column);
     const auto down = [&](int64_t tile_rows, int64_t first, int64_t rows) {
       kernel_for<DownTheRows, Terms>(tile_rows, width)(
-          left.from(first, 0), right.from(0, column), {rows, parts(sizes.depth, Terms::kNumbers), width},
-          out + (first * out_stride) + column, out_stride, accumulate);
+          left.from(first, 0), right.from(0, column),
+          {rows, parts(sizes.depth, Terms::kNumbers), width}, out + (first * out_stride) + column,
+          out_stride, accumulate);
     };
     down(kTileRows, 0, whole);
     if (rest > 0) down(rest, whole, rest);

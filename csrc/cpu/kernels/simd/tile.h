@@ -26,7 +26,7 @@ class TileSums {
         const Vector number = splat(rows[row][term]);
 #pragma GCC unroll 4
         for (int64_t i = 0; i < kVectors; ++i)
- sums_[row][i] = Terms::add_product(sums_[row][i], number, factors[i]);
+          sums_[row][i] = Terms::add_product(sums_[row][i], number, factors[i]);
       }
     }
   }

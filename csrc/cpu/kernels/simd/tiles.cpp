@@ -15,8 +15,8 @@ struct FromPanel {
       for (int64_t done = 0, length = 0; done < run.length; done += length) {
         length = ahead.is_done() ? run.length - done : std::min<int64_t>(32, run.length - done);
         ahead.fetch(length * kLanes / kLine);
-        sums.add([&](int64_t row) { return rows.left[row] + run.left + (done * rows.step); }, rows.step,
-                 panel + ((run.right + done) * kPanelWidth), kPanelWidth, length);
+        sums.add([&](int64_t row) { return rows.left[row] + run.left + (done * rows.step); },
+                 rows.step, panel + ((run.right + done) * kPanelWidth), kPanelWidth, length);
       }
     }
     sums.put(out, width, accumulate);
@@ -47,7 +47,7 @@ void multiply(const Rows& rows, std::span<const Run> runs, const Panels& panels,
   for (int64_t column = 0; column < panels.columns(); column += kPanelWidth) {
     const int64_t width = std::min(kPanelWidth, panels.columns() - column);
     kernel_for<FromPanel>(rows.count, width)(rows, runs, panels.at(0, column), column, width,
- accumulate, ahead);
+                                             accumulate, ahead);
   }
 }
 

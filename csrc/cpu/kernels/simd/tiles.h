@@ -173,7 +173,8 @@ struct Rows {
 
 void multiply(const Rows& rows, std::span<const Run> runs, const Panels& panels, bool accumulate);
 
-// What this thread's calls of that fetch while they work.
+// What this thread's calls of that fetch while they work. It may outlive its memory, which it
+// never reads.
 Lookahead& fetched_meanwhile();
 
 // A block of a left operand whose columns are contiguous, rearranged tile by tile. This thread's

@@ -35,7 +35,7 @@ struct Geometry {
 // Of a dense convolution.
 inline int64_t thread_count(const FloatCall& call, const Geometry& shape) {
   return call.thread_count(shape.batch * shape.y.output * shape.x.output * shape.outputs *
-                         shape.inputs * shape.taps / kTermsPerElement);
+                           shape.inputs * shape.taps / kTermsPerElement);
 }
 
 // Taps, each with its source relative to that of the first.

@@ -30,16 +30,20 @@ bool has_any(const void* elements, int64_t count, const Test& test) {
 // Most rows that are not are known by their ends.
 template <class Element>
 bool are_zeros(const Element* row, int64_t count) {
+  const auto is_not_zero = [](auto bits) {
+    const auto size = bits & kUnsigned<Element>;
+    return size + kUnsigned<Element>;
+  };
   return widened(row[0]) == 0 && widened(row[count - 1]) == 0 &&
-         !has_any<Element>(row, count, [](auto bits) { return (bits & kUnsigned<Element>) + kUnsigned<Element>; });
+         !has_any<Element>(row, count, is_not_zero);
 }
 
 template <class Element>
 bool are_finite(const void* elements, int64_t count) {
-  return !has_any<Element>(elements, count,
-                           [](auto bits) {
- constexpr uint32_t kExponentUnit = 1U << ((8 * sizeof(bits)) - 9);
- return (bits & (0xff * kExponentUnit)) + kExponentUnit; });
+  return !has_any<Element>(elements, count, [](auto bits) {
+    constexpr uint32_t kExponentUnit = 1U << ((8 * sizeof(bits)) - 9);
+    return (bits & (0xff * kExponentUnit)) + kExponentUnit;
+  });
 }
 
 }  // namespace lockstep::cpu::kernels::LOCKSTEP_ISA

@@ -30,6 +30,20 @@ struct Floats {
   graph::DType dtype = graph::DType::kF32;
 };
 
+// In a buffer of its own size, unless that is odd. The numbers of `wide` are cut short to equal it.
+inline Floats as_bfloat16(Floats& wide) {
+  Floats narrow({(std::ssize(wide.data) + 1) / 2}, 0);
+  narrow.dims = wide.dims;
+  narrow.dtype = graph::DType::kBF16;
+  for (size_t i = 0; i < wide.data.size(); ++i) {
+    const uint32_t bits = std::bit_cast<uint32_t>(wide.data[i]) & 0xffff0000U;
+    wide.data[i] = std::bit_cast<float>(bits);
+    float& pair = narrow.data[i / 2];
+    pair = std::bit_cast<float>(std::bit_cast<uint32_t>(pair) | (i % 2 == 0 ? bits >> 16 : bits));
+  }
+  return narrow;
+}
+
 // Claims three threads, so that kernels split large work, and runs the tasks last to first.
 class Backwards final : public Caller {
  public:
@@ -77,9 +91,10 @@ class Kernels : public testing::TestWithParam<std::string> {
   }
 
   // `expected` may go on after it.
-  static void expect_near(const Floats& found, const Doubles& expected) {
+  static void expect_near(const Floats& found, const Doubles& expected,
+                          double tolerance = kTolerance) {
     for (size_t i = 0; i < found.data.size(); ++i)
-      ASSERT_NEAR(found.data[i], expected.at(i), kTolerance * (1 + std::abs(expected[i]))) << i;
+      ASSERT_NEAR(found.data[i], expected.at(i), tolerance * (1 + std::abs(expected[i]))) << i;
   }
 
   // Each of `found` is the gradient of <grad, oracle(inputs)> for the input at its position.

@@ -171,5 +171,31 @@ TEST_P(Kernels, Optimizers) {
         });
 }
 
+TEST_P(Kernels, AnUpdateScalesItsGradients) {
+  std::vector weights{noise({301}), noise({70'002})};
+  std::vector grads{noise({301}), noise({70'002})};
+  Floats narrow = as_bfloat16(grads[1]);
+  Floats widened(grads[1].dims);
+  Inputs updated{weights[0].wide(), weights[1].wide()};
+  Inputs scaled{grads[0].wide(), grads[1].wide()};
+  for (size_t which = 0; which < 2; ++which) {
+    for (size_t i = 0; i < scaled[which].size(); ++i) {
+      scaled[which][i] *= 0.25;
+      updated[which][i] -= 0.5 * scaled[which][i];
+    }
+  }
+  std::vector<Floats> numbers;
+  for (const float number : {0.25F, 1.0F, 0.0F, 0.5F, 0.0F, 1.0F, 0.0F})
+    numbers.emplace_back(Ints(), number);
+  std::vector operands{&weights[0], &weights[1], &grads[0], &narrow};
+  for (Floats& number : numbers) operands.push_back(&number);
+  call(kSgd, operands, {&weights[0], &weights[1], &grads[0], &widened},
+       encoding::encode(SgdParameters{false, false}));
+
+  for (size_t which = 0; which < 2; ++which) expect_near(weights[which], updated[which]);
+  expect_near(grads[0], scaled[0]);
+  expect_near(widened, scaled[1]);
+}
+
 }  // namespace
 }  // namespace lockstep::cpu::kernels

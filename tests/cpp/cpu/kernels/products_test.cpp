@@ -1,5 +1,7 @@
 // The kernels that are made of matrix products.
 
+#include <cstring>
+
 #include "cpu/kernels/fixture.h"
 
 namespace lockstep::cpu::kernels {
@@ -47,15 +49,8 @@ TEST_P(Kernels, VectorsTimesBFloat16) {
     const int64_t columns = one_of({8, 22, 70});
     const Ints strides = round % 2 == 0 ? Ints{columns, 1} : Ints{1, depth};
     Floats left = noise({rows, depth});
-    Floats pairs = noise({depth * columns / 2});
-    pairs.dtype = graph::DType::kBF16;
-    Doubles right;
-    for (float& pair : pairs.data) {
-      const uint32_t high = std::bit_cast<uint32_t>(pair) & 0xffff0000U;
-      const uint32_t low = std::bit_cast<uint32_t>(pair * 3) >> 16;
-      pair = std::bit_cast<float>(high | low);
-      right.insert(right.end(), {std::bit_cast<float>(low << 16), std::bit_cast<float>(high)});
-    }
+    Floats right = noise({depth * columns});
+    Floats pairs = as_bfloat16(right);
     Floats product({rows, columns});
     call(kMatmul, {&left, &pairs}, {&product},
          MatmulParameters{depth, Ints{depth, 1}, strides}.encode());
@@ -63,10 +58,50 @@ TEST_P(Kernels, VectorsTimesBFloat16) {
     Doubles expected(product.data.size());
     for (int64_t i = 0; i < std::ssize(expected); ++i) {
       for (int64_t k = 0; k < depth; ++k)
-        expected[i] += left.data[(i / columns * depth) + k] *
-                       right[(k * strides[0]) + (i % columns * strides[1])];
+        expected[i] += double{left.data[(i / columns * depth) + k]} *
+                       right.data[(k * strides[0]) + (i % columns * strides[1])];
     }
     expect_near(product, expected);
+  }
+}
+
+// Small whole numbers, whose sums even bfloat16 holds exactly.
+TEST_P(Kernels, MatmulInBFloat16) {
+  if (!has_bfloat16_products(GetParam())) GTEST_SKIP() << "there is no such kernel";
+  const auto whole = [&](Ints dims) {
+    Floats array = noise(std::move(dims));
+    for (float& number : array.data) number = static_cast<float>(std::lround(number));
+    return array;
+  };
+  for (int round = 0; round < 32; ++round) {
+    // The last ones have several blocks, and are split among threads.
+    const bool is_large = round >= 28;
+    const int64_t rows = is_large ? 75 : one_of({1, 8, 13, 37});
+    const int64_t depth = is_large ? 550 + round : one_of({1, 2, 7, 32, 67});
+    const int64_t columns = is_large ? 70 : one_of({1, 17, 32, 67});
+    const Ints left_strides = (round & 1) != 0 ? Ints{depth, 1} : Ints{1, rows};
+    const Ints right_strides = (round & 2) != 0 ? Ints{columns, 1} : Ints{1, depth};
+    Floats left = whole({rows * depth});
+    std::fill_n(left.data.begin(), left.data.size() / 3, 0);
+    Floats right = whole({depth * columns});
+    Floats bias = whole({columns});
+    Floats sums({rows, columns});
+    Floats product = as_bfloat16(sums);
+    Floats narrow_left = as_bfloat16(left);
+    Floats narrow_right = as_bfloat16(right);
+    call(kMatmulBFloat16, {&narrow_left, (round & 4) != 0 ? &right : &narrow_right, &bias},
+         {&product}, MatmulParameters{depth, left_strides, right_strides}.encode());
+
+    for (int64_t i = 0; i < rows * columns; ++i) {
+      sums.data[i] = bias.data[i % columns];
+      for (int64_t k = 0; k < depth; ++k) {
+        sums.data[i] += left.data[(i / columns * left_strides[0]) + (k * left_strides[1])] *
+                        right.data[(k * right_strides[0]) + (i % columns * right_strides[1])];
+      }
+    }
+    EXPECT_EQ(std::memcmp(product.data.data(), as_bfloat16(sums).data.data(), 2 * rows * columns),
+              0)
+        << round;
   }
 }
 
@@ -91,7 +126,7 @@ Doubles convolved(const Inputs& given, const Ints& image, const Ints& taps, cons
 }
 
 TEST_P(Kernels, Convolution) {
-  for (int round = 0; round < 13; ++round) {
+  for (int round = 0; round < 14; ++round) {
     ConvolutionParameters window{one_of({1, 2}), one_of({1, 3}), one_of({0, 1, 3}),
                                  one_of({0, 2}), one_of({1, 2}), one_of({1, 2})};
     Floats image = noise({one_of({1, 2}), 5, 7, one_of({1, 3, 17, 33})});
@@ -100,6 +135,11 @@ TEST_P(Kernels, Convolution) {
       window = {1, 1, 1, 1, 1, 1};
       image = noise({2, 10, 11, 17});
       weight = noise({67, 17, 3, 3});
+    }
+    if (round == 13) {  // The weight's gradient is summed in parts.
+      window = {1, 1, 0, 0, 1, 1};
+      image = noise({3, 38, 38, 16});
+      weight = noise({2, 16, 1, 2}, 0.1);
     }
     const auto count = [](int64_t size, int64_t taps, int64_t stride, int64_t padding,
                           int64_t dilation) {
@@ -218,6 +258,8 @@ TEST_P(Kernels, Attention) {
       forward.push_back(&mask);
       backward.push_back(&mask);
     }
+    std::vector<Floats> narrow;
+    for (Floats* each : {&query, &key, &value, &grad}) narrow.push_back(as_bfloat16(*each));
     call(kAttention, forward, {&output, &log_totals}, encoding::encode(oracle.kind));
     call(kAttentionBackward, backward, {&slopes[0], &slopes[1], &slopes[2]},
          encoding::encode(oracle.kind));
@@ -226,6 +268,21 @@ TEST_P(Kernels, Attention) {
     expect_near(output, oracle(inputs));
     expect_gradients(oracle, inputs, grad.wide(),
                      {slopes[0].wide(), slopes[1].wide(), slopes[2].wide()});
+    if (!has_bfloat16_products(GetParam())) continue;
+
+    // The same in bfloat16, against those.
+    constexpr double kRounding = 0x1p-6;
+    for (size_t i = 0; i < 3; ++i) forward[i] = backward[i] = &narrow[i];
+    Floats rough(query.dims);
+    call(kAttention, forward, {&rough, &log_totals}, encoding::encode(oracle.kind));
+    expect_near(rough, output.wide(), kRounding);
+    Floats narrow_output = as_bfloat16(rough);
+    backward[attention_operand::kGrad] = &narrow[3];
+    backward[attention_operand::kOutput] = &narrow_output;
+    std::vector roughs{Floats(query.dims), Floats(key.dims), Floats(value.dims)};
+    call(kAttentionBackward, backward, {&roughs[0], &roughs[1], &roughs[2]},
+         encoding::encode(oracle.kind));
+    for (size_t i = 0; i < 3; ++i) expect_near(roughs[i], slopes[i].wide(), kRounding);
   }
 }
 
