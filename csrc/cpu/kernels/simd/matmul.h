@@ -80,8 +80,9 @@ template <class Element>
 void multiply_thin(Matrix vectors, MatrixOf<Element> matrix, Sizes sizes, float* out,
                    int64_t row_stride, int64_t column_stride, bool accumulate = false);
 
-// The same for small operands, which it packs neither of. The right's rows are contiguous, and are
-// read on to the end of their last vector. The depth counts numbers, and not terms.
+// The same for small operands, which it packs neither of. The right's rows are contiguous and
+// distinct, and are read on to the end of their last vector. The depth counts numbers, and not
+// terms.
 template <class Terms = Floats>
 void multiply_in_cache(Matrix left, Matrix right, Sizes sizes, float* out, int64_t out_stride,
                        bool accumulate = false);

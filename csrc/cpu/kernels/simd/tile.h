@@ -8,7 +8,8 @@ namespace lockstep::cpu::kernels::LOCKSTEP_ISA {
 template <int64_t kRows, int64_t kVectors, class Terms = Floats>
 class TileSums {
  public:
-  // `left(row)` is where a row's terms start, and `out(row)` where its sums go.
+  // `left(row)` is where a row's terms start, and `out(row)` where its sums go. `right` counts the
+  // terms, so its step cannot be 0.
   template <class Left>
   [[gnu::always_inline]] void add(const Left& left, int64_t left_step, const float* right,
                                   int64_t right_step, int64_t length) {
