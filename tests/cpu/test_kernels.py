@@ -3,6 +3,7 @@
 test_plain.py runs these again without the kernels, and with narrower vectors and more threads.
 """
 
+import itertools
 import random
 
 import pytest
@@ -18,6 +19,18 @@ pytestmark = pytest.mark.usefixtures("no_fallback")
 
 def with_options(function, *args, **kwargs):
     return lambda *inputs: function(*inputs, *args, **kwargs)
+
+
+def assert_differentiates_in(dtype, cases):
+    """The oracle for bfloat16 is float32 on the same numbers, which is closer to the truth."""
+
+    def in_dtype(op):
+        return lambda *inputs: op(*(x.to(dtype) if x.is_xla else x for x in inputs)).float()
+
+    assert_differentiates(
+        [(in_dtype(op), *(x.to(dtype).float() for x in inputs)) for op, *inputs in cases],
+        2e-4 if dtype == torch.float32 else 6e-2,
+    )
 
 
 def test_matrix_products():
@@ -198,6 +211,33 @@ def test_large_products_and_convolutions_in_bfloat16():
     assert_differentiates(cases, 2e-2)
 
 
+@pytest.mark.parametrize("groups", [1, 2])
+@pytest.mark.parametrize(
+    ("convolve", "sides", "window", "options"),
+    [
+        (F.conv1d, (3,), 3, {"stride": 4}),
+        (F.conv2d, (4, 1), 3, {"stride": 2}),
+        (F.conv2d, (3, 2), 2, {"stride": 3}),
+        (F.conv2d, (14, 56), 3, {"dilation": 2}),
+        (F.conv_transpose2d, (4, 70), 3, {"dilation": 2}),
+        (F.conv3d, (5, 1, 4), 3, {"stride": 2}),
+        (F.conv3d, (1, 4, 8), 3, {}),
+        (F.conv_transpose3d, (8, 1, 1), 3, {"stride": 2}),
+    ],
+)
+def test_dilated_and_tiny_convolutions_in_bfloat16(convolve, sides, window, options, groups):
+    image, weight = randn(2, 40, *sides), randn(40, 40 // groups, *[window] * len(sides), seed=1)
+    convolve = with_options(convolve, padding=1, groups=groups, **options)
+    assert_differentiates_in(torch.bfloat16, [(convolve, image / 8, weight / 8)])
+
+
+def test_strided_pointwise_convolutions_of_few_channels_in_bfloat16():
+    shapes = ((5, 8, 70, 70), 8), ((5, 3, 28, 4), 2), ((1, 1, 2, 28), 16)
+    convolve = with_options(F.conv2d, stride=2)
+    cases = [(convolve, randn(*image) / 64, randn(out, image[1], 1, 1)) for image, out in shapes]
+    assert_differentiates_in(torch.bfloat16, cases)
+
+
 def laid_out(chance, x):
     return x if chance.random() < 0.5 else x.mT.contiguous().mT
 
@@ -205,6 +245,21 @@ def laid_out(chance, x):
 def whole_numbers(*shape, seed=0):
     """Their products' sums are exact in float32, whatever the order."""
     return (2 * randn(*shape, seed=seed)).round()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("sizes", [(9, 3, 64), (32, 48, 16), (2, 70, 128), (100, 300, 33)])
+def test_products_of_expanded_matrices(sizes, dtype):
+    rows, depth, columns = sizes
+
+    def products(device, dtype):
+        def expanded(*dims):
+            shapes = itertools.product(*((1, size) for size in dims))
+            return [whole_numbers(*held, seed=3).to(device, dtype).expand(dims) for held in shapes]
+
+        return torch.stack([a @ b for a in expanded(rows, depth) for b in expanded(depth, columns)])
+
+    assert torch.equal(products("xla", dtype).cpu(), products("cpu", torch.float32).to(dtype))
 
 
 def test_products_in_bfloat16_round_exact_sums_once():
@@ -467,18 +522,6 @@ def test_fused_adam_with_parameters_that_have_taken_different_numbers_of_steps()
     assert_as_eager(train)
 
 
-def assert_attends(cases, dtype):
-    """The oracle for bfloat16 is float32 on the same numbers, which is closer to the truth."""
-
-    def in_dtype(attend):
-        return lambda *inputs: attend(*(x.to(dtype) if x.is_xla else x for x in inputs)).float()
-
-    assert_differentiates(
-        [(in_dtype(attend), *(x.to(dtype).float() for x in inputs)) for attend, *inputs in cases],
-        2e-4 if dtype == torch.float32 else 6e-2,
-    )
-
-
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_attention_over_many_tiles_with_any_layout_and_mask(dtype):
     draw = random.Random(0)
@@ -516,7 +559,8 @@ def test_attention_over_many_tiles_with_any_layout_and_mask(dtype):
             else (attend, *arranged, mask)
         )
 
-    assert_attends(map(case, ["causal", "bias", "holes", "rows of the least number"] * 3), dtype)
+    kinds = ["causal", "bias", "holes", "rows of the least number"]
+    assert_differentiates_in(dtype, map(case, kinds * 3))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -543,4 +587,4 @@ def test_attention_with_shared_heads_and_masks_that_hide_whole_blocks(dtype):
         shapes = (each[::-1] if kind == "padding" else each for each in sizes)
         return attend, *(randn(2, *each, width, seed=i) for i, each in enumerate(shapes))
 
-    assert_attends(map(case, ["causal", "window", "padding", "nothing seen"] * 3), dtype)
+    assert_differentiates_in(dtype, map(case, ["causal", "window", "padding", "nothing seen"] * 3))

@@ -27,14 +27,16 @@ void call_aten(const c10::OperatorName& op, Arguments arguments, Outputs& out, F
     if (!arguments[i].isTensor() || !arguments[i].toTensor().defined()) continue;
     const Tensor& x = arguments[i].toTensor();
     operand_layouts.push_back(layout_of(x, i == formats.weight_argument));
-    operands.push_back(transpose(tensor::read(x), order_of(x, operand_layouts.back())));
+    const Value value = formats.is_wide ? to_math(tensor::read(x)) : tensor::read(x);
+    operands.push_back(transpose(value, order_of(x, operand_layouts.back())));
   }
   std::vector<graph::Shape> shapes;
   std::vector<Layout> layouts;
   for (size_t i = 0; i < out.size(); ++i) {
     layouts.push_back(layout_of(out[i], i == formats.weight_output));
     if (out[i].defined()) {
-      shapes.emplace_back(out.dtype(i), graph::pick(out[i].sizes(), order_of(out[i], layouts[i])));
+      shapes.emplace_back(formats.is_wide ? math_type(out.dtype(i)) : out.dtype(i),
+                          graph::pick(out[i].sizes(), order_of(out[i], layouts[i])));
     }
   }
   const Values results = custom_call(kAtenCall, std::move(operands), shapes,

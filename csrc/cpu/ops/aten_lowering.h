@@ -19,6 +19,8 @@ struct Formats {
   // A weight and its gradient stay row-major, like the parameter that they belong to.
   size_t weight_argument = SIZE_MAX;
   size_t weight_output = SIZE_MAX;
+  // Whether the call takes and gives f32 in place of 16-bit floats.
+  bool is_wide = false;
 };
 
 // Runs `op` on the call's arguments, and writes the declared outputs. The kernel runs later, so

@@ -52,18 +52,38 @@ Value convolve_by_kernel(Unknown unknown, const Value& first, const Value& secon
   return reshape(transpose(results.front(), graph::inverse_permutation(order(is_weight))), dims);
 }
 
+bool is_pointwise(const Tensor& weight) {
+  return weight.numel() == weight.size(0) * weight.size(1);
+}
+
 // ATen converts a weight and its gradient to the images' format on every call. Where the weight is
 // the larger, converting the images is cheaper.
 Layout image_layout(const Tensor& input, const Tensor& weight, const Tensor& output) {
-  const bool is_pointwise = weight.numel() == weight.size(0) * weight.size(1);
-  return is_pointwise || weight.numel() < input.numel() + output.numel() ? Layout::kChannelsLast
-                                                                         : Layout::kRowMajor;
+  return is_pointwise(weight) || weight.numel() < input.numel() + output.numel()
+             ? Layout::kChannelsLast
+             : Layout::kRowMajor;
 }
 
+// In bfloat16, oneDNN gives wrong numbers or corrupts the heap in three cases, and so does eager:
+//   a strided pointwise convolution of few channels,
+//   the gradient of a weight if the image is tiny,
+//   and that of a dilated one if the image is channels-last.
 bool needs_aten(const Tensor& weight, const graph::Window& window) {
   const DType dtype = tensor::dtype_of(weight);
-  return !has_kernel(dtype, weight.sizes(), window) ||
-         (dtype == DType::kBF16 && window.groups == 1 && has_bfloat16_products());
+  if (!has_kernel(dtype, weight.sizes(), window)) return true;
+  const bool has_few_channels = weight.size(1) < 16;
+  return dtype == DType::kBF16 && window.groups == 1 && has_bfloat16_products() &&
+         !(is_pointwise(weight) && has_few_channels);
+}
+
+// Whether a side is shorter than the stride, or that of a volume shorter than the window.
+bool is_tiny(const Tensor& source, const Tensor& weight, const graph::Window& window) {
+  for (int64_t dim = 2; dim < source.dim(); ++dim) {
+    const int64_t reach = ((weight.size(dim) - 1) * window.dilation[dim - 2]) + 1;
+    if (source.size(dim) < std::max(window.stride[dim - 2], source.dim() == 5 ? reach : 1))
+      return true;
+  }
+  return false;
 }
 
 bool convolution(Arguments arguments, Outputs& out, const graph::Window& window) {
@@ -75,11 +95,18 @@ bool convolution(Arguments arguments, Outputs& out, const graph::Window& window)
 }
 
 bool convolution_backward(Arguments arguments, Outputs& out, const graph::Window& window) {
+  const Tensor& grad = arguments[0].toTensor();
   const Tensor& input = arguments[1].toTensor();
-  if (!needs_aten(arguments[2].toTensor(), window)) return false;
-  const Layout images = image_layout(input, arguments[2].toTensor(), arguments[0].toTensor());
-  call_aten({"aten::convolution_backward", ""}, arguments, out,
-            {.images = images, .weight_argument = 2, .weight_output = 1});
+  const Tensor& weight = arguments[2].toTensor();
+  if (!needs_aten(weight, window)) return false;
+  Formats formats{
+      .images = image_layout(input, weight, grad), .weight_argument = 2, .weight_output = 1};
+  if (weight.scalar_type() == at::kBFloat16) {
+    const bool is_transposed = arguments[7].toBool();
+    formats.is_wide = is_tiny(is_transposed ? grad : input, weight, window);
+    if (std::ranges::max(window.dilation) > 1) formats.images = Layout::kRowMajor;
+  }
+  call_aten({"aten::convolution_backward", ""}, arguments, out, formats);
   return true;
 }
 
