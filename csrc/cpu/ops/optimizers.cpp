@@ -104,8 +104,8 @@ Values before_scaling(OptimizerStep& step, std::vector<size_t>& batch) {
     grads.emplace_back(index, parts[0]);
     factor = parts[1];
   }
-  std::ranges::stable_partition(
-      grads, [](const auto& each) { return each.second.dtype() == DType::kF32; });
+  std::ranges::partition(grads,
+                         [](const auto& each) { return each.second.dtype() == DType::kF32; });
   Values operands;
   batch.clear();
   for (const auto& [index, grad] : grads) {
