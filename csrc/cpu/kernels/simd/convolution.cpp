@@ -51,8 +51,7 @@ void slide(const FloatCall& call, const Geometry& shape, bool forward) {
   const int64_t depth = even_block(sources, parts(kPanelsSize, width * shape.taps));
   const int64_t threads = thread_count(call, shape);
   // Threads that share columns each pack all their weights, which only many pixels repay.
-  const int64_t pixels = shape.batch * shape.y.output * shape.x.output;
-  if (pixels < 2 * width * shape.taps && parts(targets, width) % threads != 0)
+  if (shape.output_pixels() < 2 * width * shape.taps && parts(targets, width) % threads != 0)
     width = round_up(parts(targets, round_up(parts(targets, width), threads)), kPanelWidth);
   const int64_t across = parts(targets, width);
   const int64_t down = threads / (targets % width == 0 ? std::gcd(threads, across) : 1);

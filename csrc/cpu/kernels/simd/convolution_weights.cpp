@@ -54,7 +54,7 @@ bool taps_share_packing(const Geometry& shape) {
 }
 
 void sum_taps_together(const Geometry& shape, const WeightBlock& block) {
-  const int64_t pixels = shape.batch * shape.y.output * shape.x.output;
+  const int64_t pixels = shape.output_pixels();
   std::vector<std::vector<Run>> runs(shape.taps);
   for (int64_t first = 0; first < pixels; first += kPixelBlock) {
     const int64_t depth = std::min(kPixelBlock, pixels - first);
@@ -120,7 +120,7 @@ int64_t parts_of_batch(const Geometry& shape) {
   constexpr int64_t kLargeWeight = 1 << 17;
   constexpr int64_t kFewestPixels = 8 * kPixelBlock;
   if (shape.outputs * shape.inputs * shape.taps > kLargeWeight) return 1;
-  const int64_t pixels = shape.batch * shape.y.output * shape.x.output;
+  const int64_t pixels = shape.output_pixels();
   return std::bit_floor<uint64_t>(
       std::clamp<int64_t>(pixels / kFewestPixels, 1, std::min<int64_t>(shape.batch, 8)));
 }
@@ -199,7 +199,7 @@ void weight_gradient_by_patch(const FloatCall& call, const Geometry& shape) {
   const std::vector<float> input = with_padding(call, shape, height, width);
   const int64_t length = shape.inputs * shape.taps;
   const int64_t size = length * shape.outputs;
-  const int64_t pixels = shape.batch * shape.y.output * shape.x.output;
+  const int64_t pixels = shape.output_pixels();
   const int64_t blocks = parts(pixels, kPixelBlock);
   // Their number decides the order of the sums, and so must not depend on the threads.
   const int64_t tasks = std::min<int64_t>(parts(blocks, 8), 16);

@@ -13,7 +13,7 @@ constexpr size_t kSideBySide = 4;
 // A share takes the same part of each region, which is about the same part of the batch. Their
 // number decides the order of the weight's sums, and so must not depend on the threads.
 int64_t share_count(const Geometry& shape) {
-  return std::min<int64_t>(parts(shape.batch * shape.y.output * shape.x.output, 256), 64);
+  return std::min<int64_t>(parts(shape.output_pixels(), 256), 64);
 }
 
 // Calls `visit` with a share's number, a pattern, and a span of a fixed number of its pixels.

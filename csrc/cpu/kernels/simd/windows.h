@@ -28,14 +28,16 @@ struct Geometry {
   // `window` has the weight's two spatial dims.
   Geometry(const FloatCall& call, const Array& input, graph::IntSpan window, const Array& output);
 
+  int64_t output_pixels() const { return batch * y.output * x.output; }
+
   int64_t batch, inputs, outputs, taps;
   Axis y, x;
 };
 
 // Of a dense convolution.
 inline int64_t thread_count(const FloatCall& call, const Geometry& shape) {
-  return call.thread_count(shape.batch * shape.y.output * shape.x.output * shape.outputs *
-                           shape.inputs * shape.taps / kTermsPerElement);
+  return call.thread_count(shape.output_pixels() * shape.outputs * shape.inputs * shape.taps /
+                           kTermsPerElement);
 }
 
 // Taps, each with its source relative to that of the first.
