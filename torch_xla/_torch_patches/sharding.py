@@ -83,7 +83,16 @@ def _move_inputs(module: Any) -> None:
     module.FSDPState._root_pre_forward = with_inputs_on_xla
 
 
+def _serve_copies(module: Any) -> None:
+    """Older versions register FSDP2's copies for a fixed list of devices."""
+    if copy_in := getattr(module, "all_gather_copy_in_cuda", None):
+        module.lib.impl("all_gather_copy_in", copy_in, "XLA")
+        for name in ("split_with_sizes_copy", "chunk_cat"):
+            module.lib.impl(name, getattr(module, name), "XLA")
+
+
 def apply() -> None:
+    after_import.change("torch.distributed.fsdp._fully_shard._fsdp_collectives", _serve_copies)
     after_import.change("torch.distributed.fsdp._fully_shard._fsdp_state", _move_inputs)
     make_mesh, resize = DeviceMesh.__init__, torch.UntypedStorage.resize_
     forget_special_case(make_mesh)
