@@ -1,8 +1,10 @@
 """The device loaders."""
 
+import gc
 import itertools
 import multiprocessing
 import threading
+import weakref
 
 import pytest
 import torch
@@ -14,6 +16,17 @@ import torch_xla.core.xla_model as xm
 from models import assert_close, compiles
 from torch_xla.debug import metrics
 from torch_xla.distributed.parallel_loader import Buckets, MpDeviceLoader, ParallelLoader
+
+
+def test_a_batch_is_freed_without_the_garbage_collector():
+    gc.disable()
+    try:
+        moved = xm.send_cpu_data_to_device({"x": [torch.ones(2)]}, torch_xla.device())
+        alive = weakref.ref(moved["x"][0])
+        del moved
+        assert alive() is None
+    finally:
+        gc.enable()
 
 
 def test_the_device_loader_uploads_nested_batches_and_syncs_between_them():

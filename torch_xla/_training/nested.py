@@ -16,29 +16,38 @@ def map_leaves(
 ) -> Any:
     """Walks containers and attributes. Types and shared references are kept, and a part in which
     nothing changed is not copied."""
-    done: dict[int, tuple[Any, Any]] = {}
+    return _Walk(kind, convert).visit(data)
 
-    def visit(item: Any) -> Any:
-        if id(item) not in done:
-            done[id(item)] = item, item  # Ends a cycle, and keeps the id from being reused.
-            new = convert(item) if isinstance(item, kind) else rebuild(item)
-            done[id(item)] = item, new
-        return done[id(item)][1]
 
-    def changes(entries: Any) -> dict[Any, Any]:
-        return {key: new for key, old in entries if (new := visit(old)) is not old}
+class _Walk:
+    """Closures that call each other would form a cycle, which would hold the tensors until Python's
+    collector ran. Programs would then have to return them in some steps and not in others."""
 
-    def rebuild(item: Any) -> Any:
+    def __init__(self, kind: type | types.UnionType, convert: Callable[[Any], Any]) -> None:
+        self._kind, self._convert = kind, convert
+        self._done: dict[int, tuple[Any, Any]] = {}
+
+    def visit(self, item: Any) -> Any:
+        if id(item) not in self._done:
+            self._done[id(item)] = item, item  # Ends a cycle, and keeps the id from being reused.
+            new = self._convert(item) if isinstance(item, self._kind) else self._rebuild(item)
+            self._done[id(item)] = item, new
+        return self._done[id(item)][1]
+
+    def _changes(self, entries: Any) -> dict[Any, Any]:
+        return {key: new for key, old in entries if (new := self.visit(old)) is not old}
+
+    def _rebuild(self, item: Any) -> Any:
         if isinstance(item, tuple | set | frozenset):
-            if not changes(enumerate(item)):
+            if not self._changes(enumerate(item)):
                 return item
-            return getattr(item, "_make", type(item))([visit(part) for part in item])
+            return getattr(item, "_make", type(item))([self.visit(part) for part in item])
         entries = {}
         if isinstance(item, dict | UserDict | list):
-            entries = changes(enumerate(item) if isinstance(item, list) else item.items())
+            entries = self._changes(enumerate(item) if isinstance(item, list) else item.items())
         attributes = {}
         if not isinstance(item, (*_OPAQUE, UserDict)):
-            attributes = changes(getattr(item, "__dict__", {}).items())
+            attributes = self._changes(getattr(item, "__dict__", {}).items())
         if not entries and not attributes:
             return item
         duplicate = copy.copy(item)
@@ -47,5 +56,3 @@ def map_leaves(
         if attributes:
             vars(duplicate).update(attributes)
         return duplicate
-
-    return visit(data)
