@@ -12,7 +12,7 @@ import ranks
 import scripts
 import torch_xla
 from cpu import random_graphs
-from models import assert_close, loss_of, mlp, on_cpu, randn
+from models import assert_close, loss_of, mlp, on_cpu, randn, seeded
 from torch_xla.debug import metrics
 
 
@@ -61,6 +61,21 @@ def results_however_they_are_cut_and_shared():
 
 def test_evaluated_bits_depend_on_no_cut_and_no_thread():
     in_tier("never", results_however_they_are_cut_and_shared)
+
+
+def long_program_on(threads):
+    """The threads stay together between its steps of ATen's, which are the pooling and the sort."""
+    torch.set_num_threads(threads)
+    layers = nn.Conv2d(3, 48, 3), nn.BatchNorm2d(48), nn.Hardswish(), nn.MaxPool2d(2)
+    model = seeded(nn.Sequential(*layers, nn.Conv2d(48, 48, 5, groups=48), nn.Conv2d(48, 70, 1)))
+    output = model.to("xla")(randn(9, 3, 70, 70).to("xla")).sort().values
+    (output.tanh() / 2).erfinv().square().mean().backward()
+    torch_xla.sync()
+    return on_cpu([output, *(each.grad for each in model.parameters())])
+
+
+def test_a_long_program_gives_the_same_bits_on_any_threads():
+    assert_close(*(in_tier("never", long_program_on, threads) for threads in (3, 1)), 0)
 
 
 def train_with_one_rank_looking(rank):

@@ -23,7 +23,8 @@ class ProcessorCaller final : public kernels::Caller {
     return std::move(completion_);
   }
 
-  int64_t thread_count() const override { return processor_.library->thread_count(); }
+  int64_t thread_count() const override { return processor_.thread_count(); }
+  int64_t grain() const override { return Processor::grain(); }
 
   void parallel_for(int64_t count, const std::function<void(int64_t)>& task) const override {
     processor_.parallel_for(count, task);
@@ -131,6 +132,17 @@ class Factor {
 };
 
 }  // namespace
+
+bool needs_library_threads(const Processor& processor, const graph::Record& record) {
+  switch (record.op()) {
+    case graph::Op::kCustomCall:
+      return processor.library->provides(record.as<graph::op::CustomCall>().target);
+    case graph::Op::kDot: return record.shape().dtype() != DType::kF32;
+    case graph::Op::kSort:
+    case graph::Op::kFft: return true;
+    default: return false;
+  }
+}
 
 Strided dot(const Processor& processor, Strided left, Strided right, const graph::op::Dot& how,
             graph::Shape shape) {

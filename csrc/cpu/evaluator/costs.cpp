@@ -84,8 +84,8 @@ runtime::Evaluator::Estimate estimate(const Plan& plan) {
                 kSavedByFusing;
     }
     const bool is_first_effect = is_kernel && record.has_effect() && ++effects == 1;
-    is_plain &=
-        (!is_kernel || is_first_effect) && record.op() != Op::kDot && 2 * largest < kFewestToShare;
+    is_plain &= (!is_kernel || is_first_effect) && record.op() != Op::kDot &&
+                2 * largest < kernels::kGrainOfSleepers;
   }
   const auto nodes = static_cast<double>(plan.steps.size() + plan.instructions.size());
   const double run = work + (static_cast<double>(plan.steps.size()) * kStep);

@@ -54,14 +54,9 @@ class Evaluation {
     if (completion_.valid()) completion_.wait();
   }
 
-  Executable::Results run(const runtime::Platform& platform) {
+  Executable::Results run(const runtime::Platform& platform, bool wants_crew) {
     try {
-      for (const Step& step : plan_.steps) {
-        take_inputs(step);
-        perform(step);
-        operands_.clear();
-        if (!is_view(step.record.op())) platform.before_allocating();
-      }
+      wants_crew ? take_with_crews(platform) : take(plan_.steps, platform);
       finish_call();
     } catch (const std::exception&) {
       if (stopping_verdict_) throw runtime::StoppedByCheck(stopping_verdict_);
@@ -75,6 +70,31 @@ class Evaluation {
   }
 
  private:
+  void take(std::span<const Step> steps, const runtime::Platform& platform) {
+    for (const Step& step : steps) {
+      take_inputs(step);
+      perform(step);
+      operands_.clear();
+      if (!is_view(step.record.op())) platform.before_allocating();
+    }
+  }
+
+  void take_with_crews(const runtime::Platform& platform) {
+    const auto is_the_librarys = [&](const Step& step) {
+      return needs_library_threads(processor_, step.record);
+    };
+    const auto end = plan_.steps.end();
+    for (auto first = plan_.steps.begin(); first != end;) {
+      const auto middle = std::find_if(first, end, is_the_librarys);
+      const auto last = std::find_if(middle, end, [&](const Step& step) {
+        return !is_the_librarys(step) && !is_view(step.record.op());
+      });
+      processor_.with_crew([&] { take({first, middle}, platform); });
+      take({middle, last}, platform);
+      first = last;
+    }
+  }
+
   void take_inputs(const Step& step) {
     const Op kind = step.record.op();
     const bool reads = kind != Op::kBroadcast && kind != Op::kTranspose && kind != Op::kSlice;
@@ -287,7 +307,10 @@ class PlannedEvaluator final : public runtime::Evaluator {
   Results start(const runtime::Target& target, std::span<runtime::Memory* const> arguments,
                 std::span<const uint64_t> scalars, int /*launch_id*/) const override {
     const kernels::DenormalsScope scope(kernels::Denormals::kKept);
-    return Evaluation(processor_, plan_, arguments, scalars).run(target.platform);
+    // In a shorter program, the odd pass that is shared out gathers a crew for itself.
+    constexpr double kWorthACrew = 1e-3;
+    const bool wants_crew = estimate_.run_seconds > kWorthACrew && processor_.thread_count() > 1;
+    return Evaluation(processor_, plan_, arguments, scalars).run(target.platform, wants_crew);
   }
 
   int64_t needed_bytes() const override { return plan_.peak_bytes; }

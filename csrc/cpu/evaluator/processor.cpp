@@ -1,8 +1,15 @@
 #include "cpu/evaluator/processor.h"
 
+#include "cpu/evaluator/crew.h"
 #include "cpu/kernels/denormals.h"
 
 namespace lockstep::cpu::evaluator {
+namespace {
+
+// The one that this thread leads.
+thread_local Crew* own_crew = nullptr;
+
+}  // namespace
 
 const kernels::Kernel& Processor::kernel(std::string_view target) const {
   const auto found = kernels.find(target);
@@ -11,16 +18,47 @@ const kernels::Kernel& Processor::kernel(std::string_view target) const {
 }
 
 int64_t Processor::threads_for(int64_t elements) const {
-  if (elements < kFewestToShare) return 1;
-  return std::min(2 * elements / kFewestToShare, library->thread_count());
+  return elements < grain() ? 1 : std::min(2 * elements / grain(), thread_count());
+}
+
+int64_t Processor::grain() { return kernels::kGrainOfSleepers / (own_crew != nullptr ? 4 : 1); }
+
+int64_t Processor::thread_count() const {
+  return own_crew != nullptr ? own_crew->size() : library->thread_count();
 }
 
 void Processor::parallel_for(int64_t count, const std::function<void(int64_t)>& task) const {
   const kernels::Denormals denormals = kernels::DenormalsScope::current();
-  library->parallel_for(count, [&](int64_t index) {
-    const kernels::DenormalsScope scope(denormals);
-    task(index);
+  with_crew([&] {
+    own_crew->run(count, [&](int64_t index) {
+      const kernels::DenormalsScope scope(denormals);
+      task(index);
+    });
   });
+}
+
+void Processor::with_crew(const std::function<void()>& work) const {
+  if (own_crew != nullptr) {
+    work();
+    return;
+  }
+  Crew crew(library->thread_count());
+  std::exception_ptr error;
+  library->gather(crew.size(), [&](int64_t seat) {
+    if (seat > 0) {
+      crew.serve(seat);
+      return;
+    }
+    own_crew = &crew;
+    try {
+      work();
+    } catch (...) {
+      error = std::current_exception();
+    }
+    own_crew = nullptr;
+    crew.dismiss();
+  });
+  if (error) std::rethrow_exception(error);
 }
 
 }  // namespace lockstep::cpu::evaluator

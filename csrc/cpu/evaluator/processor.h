@@ -20,9 +20,12 @@ class Library {
   Library& operator=(const Library&) = delete;
   virtual ~Library() = default;
 
-  // As in kernels::Caller.
   virtual int64_t thread_count() const = 0;
-  virtual void parallel_for(int64_t count, const std::function<void(int64_t)>& task) const = 0;
+  // Calls `member(seat)`, which must not throw, for each seat on a thread of its own if there are
+  // enough. This thread starts with seat 0. Meanwhile the library's work stays on its caller's.
+  virtual void gather(int64_t seats, const std::function<void(int64_t)>& member) const = 0;
+  // Whether the kernel of that name is the library's.
+  virtual bool provides(std::string_view target) const = 0;
 
   // Operands of rank 0 are broadcast.
   virtual void elementwise(graph::Primitive primitive, std::span<const Array> operands,
@@ -52,7 +55,12 @@ struct Processor {
         shares, [&](int64_t share) { work(count * share / shares, count * (share + 1) / shares); });
   }
   int64_t threads_for(int64_t elements) const;
+  // As in kernels::Caller.
+  int64_t thread_count() const;
+  static int64_t grain();
   void parallel_for(int64_t count, const std::function<void(int64_t)>& task) const;
+  // Keeps the threads at hand for all the passes of `work`.
+  void with_crew(const std::function<void()>& work) const;
 
   const kernels::Loops& loops;
   std::unique_ptr<const Library> library;
@@ -62,8 +70,5 @@ struct Processor {
   // For a kernel with an effect, from its parameters. See runtime::Evaluator::waits_for_nobody.
   bool (*waits_for_nobody)(graph::IntSpan parameters) noexcept = nullptr;
 };
-
-// Work on fewer elements stays on its thread.
-inline constexpr int64_t kFewestToShare = int64_t{1} << 16;
 
 }  // namespace lockstep::cpu::evaluator

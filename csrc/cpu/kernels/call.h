@@ -20,6 +20,9 @@ struct Array {
   graph::IntSpan dims;
 };
 
+// For threads that must be woken.
+inline constexpr int64_t kGrainOfSleepers = int64_t{1} << 16;
+
 // What the runner of a program does for its kernels.
 class Caller {
  public:
@@ -32,6 +35,8 @@ class Caller {
   virtual ~Caller() = default;
 
   virtual int64_t thread_count() const = 0;
+  // The fewest elements whose pass outlasts handing it to another thread.
+  virtual int64_t grain() const { return kGrainOfSleepers; }
   // Runs `task(i)` for each i below `count`, on this thread and any others that are idle.
   virtual void parallel_for(int64_t count, const std::function<void(int64_t)>& task) const = 0;
   // Lets the kernel return before its results are written. It must then call the completion exactly

@@ -7,8 +7,6 @@
 #include <ATen/ops/sort.h>
 #include <torch/csrc/stable/c/shim.h>
 
-#include <mutex>
-
 #include "cpu/ops/aten_call.h"
 
 namespace lockstep::cpu {
@@ -56,23 +54,18 @@ class AtenLibrary final : public evaluator::Library {
   }
 
   // at::parallel_for is inline, and would need this library built with torch's own OpenMP.
-  void parallel_for(int64_t count, const std::function<void(int64_t)>& task) const override {
-    std::atomic<int64_t> next{0};
-    std::once_flag first_failure;
-    std::exception_ptr error;
-    auto work = [&] {
-      try {
-        for (int64_t index = next++; index < count; index = next++) task(index);
-      } catch (...) {
-        std::call_once(first_failure, [&] { error = std::current_exception(); });
-      }
+  void gather(int64_t seats, const std::function<void(int64_t)>& member) const override {
+    using Member = std::function<void(int64_t)>;
+    const auto take = [](int64_t begin, int64_t end, void* context) {
+      for (int64_t seat = begin; seat < end; ++seat) (*static_cast<const Member*>(context))(seat);
     };
-    const auto join = [](int64_t /*begin*/, int64_t /*end*/, void* context) {
-      (*static_cast<decltype(work)*>(context))();
-    };
-    TORCH_CHECK(torch_parallel_for(0, count, 1, join, &work) == AOTI_TORCH_SUCCESS,
-                "ATen's threads could not be started");
-    if (error) std::rethrow_exception(error);
+    TORCH_CHECK(
+        torch_parallel_for(0, seats, 1, take, const_cast<Member*>(&member)) == AOTI_TORCH_SUCCESS,
+        "ATen's threads could not be started");
+  }
+
+  bool provides(std::string_view target) const override {
+    return target == kAtenCall || target == kAtenAttempt;
   }
 
   void elementwise(Primitive primitive, std::span<const Array> operands,

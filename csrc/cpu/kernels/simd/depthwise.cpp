@@ -13,7 +13,7 @@ constexpr size_t kSideBySide = 4;
 // A share takes the same part of each region, which is about the same part of the batch. Their
 // number decides the order of the weight's sums, and so must not depend on the threads.
 int64_t share_count(const Geometry& shape) {
-  return std::min<int64_t>(parts(shape.output_pixels(), 256), 64);
+  return std::min<int64_t>(parts(shape.output_pixels(), 64), 64);
 }
 
 // Calls `visit` with a share's number, a pattern, and a span of a fixed number of its pixels.
@@ -22,7 +22,8 @@ void for_each_group(const FloatCall& call, const Geometry& shape, bool forward,
                     const Visit& visit) {
   const std::vector<Region> regions = find_regions(shape, forward);
   const int64_t shares = share_count(shape);
-  call.for_each(shares, call.task_count(call.operands[0].size()) > 1, [&](int64_t share) {
+  const int64_t terms = shape.output_pixels() * shape.inputs * shape.taps;
+  call.for_each(shares, call.task_count(terms / kTermsPerElement) > 1, [&](int64_t share) {
     for (const Region& region : regions) {
       const int64_t groups = parts(std::ssize(region.pixels), kSideBySide);
       for (int64_t group = groups * share / shares; group < groups * (share + 1) / shares;

@@ -26,9 +26,9 @@ struct FloatCall : Call {
     return data_of<float, kCount>(results);
   }
 
-  // How many tasks to split work on that many elements into. Each outlasts the waking of a thread.
+  // How many tasks to split work on that many elements into.
   int64_t task_count(int64_t elements) const {
-    const int64_t worthwhile = elements >> 16;
+    const int64_t worthwhile = elements / caller.grain();
     const int64_t threads = worthwhile > 1 ? caller.thread_count() : 1;
     return threads > 1 ? std::min(worthwhile, 2 * threads) : 1;
   }

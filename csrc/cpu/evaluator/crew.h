@@ -1,0 +1,39 @@
+// Shares out one pass after another among threads that stay together.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+
+namespace lockstep::cpu::evaluator {
+
+// A region of OpenMP for each pass would cost tens of microseconds: its threads sleep between
+// regions once the user's thread has a team too, and each region waits for all of them.
+class Crew {
+ public:
+  explicit Crew(int64_t size) : size_(size) {}
+
+  int64_t size() const { return size_; }
+
+  // These two are for the thread in seat 0. `run` calls `task(i)` for each i below `count`, and
+  // throws a task's exception.
+  void run(int64_t count, const std::function<void(int64_t)>& task);
+  void dismiss();
+
+  // For the threads in the other seats. It returns once they are dismissed.
+  void serve(int64_t seat);
+
+ private:
+  class Job;
+
+  void announce();
+
+  int64_t size_;
+  std::atomic<int> news_;
+  std::atomic<Job*> job_;
+  std::atomic<bool> is_dismissed_;
+  // A thread counts itself before it looks for the job, which therefore outlives its visit.
+  std::atomic<int> visitors_;
+};
+
+}  // namespace lockstep::cpu::evaluator
