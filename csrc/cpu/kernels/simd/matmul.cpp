@@ -24,8 +24,8 @@ bool needs_no_packing(Matrix left, Matrix right, Sizes sizes) {
   constexpr int64_t kSmall = 1 << 14;
   const int64_t of_left =
       left.column_stride == 1 ? sizes.rows * sizes.depth : sizes.depth * left.column_stride;
-  return right.column_stride == 1 && right.row_stride != 0 && sizes.columns % kLanes == 0 &&
-         sizes.depth <= kMostDepth && std::max(of_left, sizes.depth * right.row_stride) <= kSmall;
+  return right.column_stride == 1 && sizes.columns % kLanes == 0 && sizes.depth <= kMostDepth &&
+         std::max(of_left, sizes.depth * right.row_stride) <= kSmall;
 }
 
 void multiply_block(Matrix left, const Panels& panels, Sizes sizes, float* out, int64_t out_stride,

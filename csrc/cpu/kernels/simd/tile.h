@@ -8,17 +8,15 @@ namespace lockstep::cpu::kernels::LOCKSTEP_ISA {
 template <int64_t kRows, int64_t kVectors, class Terms = Floats>
 class TileSums {
  public:
-  // `left(row)` is where a row's terms start, and `out(row)` where its sums go. `right` counts the
-  // terms, so its step cannot be 0.
+  // `left(row)` is where a row's terms start, and `out(row)` where its sums go.
   template <class Left>
   [[gnu::always_inline]] void add(const Left& left, int64_t left_step, const float* right,
                                   int64_t right_step, int64_t length) {
     const float* rows[kRows];
 #pragma GCC unroll 8
     for (int64_t row = 0; row < kRows; ++row) rows[row] = left(row);
-    const float* const end = right + (length * right_step);
 #pragma GCC unroll 2
-    for (int64_t term = 0; right != end; term += left_step, right += right_step) {
+    for (int64_t term = 0; length > 0; --length, term += left_step, right += right_step) {
       Vector factors[kVectors];
 #pragma GCC unroll 4
       for (int64_t i = 0; i < kVectors; ++i) factors[i] = load(right + (i * kLanes));
