@@ -54,9 +54,23 @@ class Evaluation {
     if (completion_.valid()) completion_.wait();
   }
 
-  Executable::Results run(const runtime::Platform& platform, bool wants_crew) {
+  Executable::Results run(const runtime::Platform& platform) {
     try {
-      wants_crew ? take_with_crews(platform) : take(plan_.steps, platform);
+      const auto is_for_library = [&](const Step& step) {
+        return needs_library_threads(processor_, step.record);
+      };
+      const auto end = plan_.steps.end();
+      for (auto first = plan_.steps.begin(); first != end;) {
+        const auto middle = std::find_if(first, end, is_for_library);
+        const auto last = std::find_if_not(middle, end, is_for_library);
+        if (is_worth_a_crew({first, middle})) {
+          processor_.with_crew([&] { take({first, middle}, platform); });
+        } else {
+          take({first, middle}, platform);
+        }
+        take({middle, last}, platform);
+        first = last;
+      }
       finish_call();
     } catch (const std::exception&) {
       if (stopping_verdict_) throw runtime::StoppedByCheck(stopping_verdict_);
@@ -79,20 +93,17 @@ class Evaluation {
     }
   }
 
-  void take_with_crews(const runtime::Platform& platform) {
-    const auto is_the_librarys = [&](const Step& step) {
-      return needs_library_threads(processor_, step.record);
-    };
-    const auto end = plan_.steps.end();
-    for (auto first = plan_.steps.begin(); first != end;) {
-      const auto middle = std::find_if(first, end, is_the_librarys);
-      const auto last = std::find_if(middle, end, [&](const Step& step) {
-        return !is_the_librarys(step) && !is_view(step.record.op());
-      });
-      processor_.with_crew([&] { take({first, middle}, platform); });
-      take({middle, last}, platform);
-      first = last;
+  // Elsewhere the odd pass that is shared out gathers a crew for itself.
+  bool is_worth_a_crew(std::span<const Step> steps) const {
+    constexpr int64_t kFewestElements = 4 * kernels::kGrainOfSleepers;
+    int64_t elements = 0;
+    for (const Step& step : steps) {
+      if (is_view(step.record.op())) continue;
+      for (const Input& input : plan_.inputs_of(step))
+        elements += plan_.fates[input.id].shape.size();
+      if (elements >= kFewestElements) return processor_.thread_count() > 1;
     }
+    return false;
   }
 
   void take_inputs(const Step& step) {
@@ -307,10 +318,7 @@ class PlannedEvaluator final : public runtime::Evaluator {
   Results start(const runtime::Target& target, std::span<runtime::Memory* const> arguments,
                 std::span<const uint64_t> scalars, int /*launch_id*/) const override {
     const kernels::DenormalsScope scope(kernels::Denormals::kKept);
-    // In a shorter program, the odd pass that is shared out gathers a crew for itself.
-    constexpr double kWorthACrew = 1e-3;
-    const bool wants_crew = estimate_.run_seconds > kWorthACrew && processor_.thread_count() > 1;
-    return Evaluation(processor_, plan_, arguments, scalars).run(target.platform, wants_crew);
+    return Evaluation(processor_, plan_, arguments, scalars).run(target.platform);
   }
 
   int64_t needed_bytes() const override { return plan_.peak_bytes; }
