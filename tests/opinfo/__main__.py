@@ -11,22 +11,7 @@ import time
 from pathlib import Path
 
 import torch_xla
-from opinfo import checks, exceptions, report
-
-
-def outcomes_of(name, chosen, limit, end):
-    outcomes = {}
-    for check in chosen:
-        if time.monotonic() > end:
-            break
-        try:
-            fallbacks = checks.run_check(name, check, limit)
-            outcomes[check] = ("fallback", " ".join(fallbacks)) if fallbacks else ("lowered", "")
-        except checks.NotApplicableError:
-            pass
-        except Exception as error:
-            outcomes[check] = "wrong", " ".join(f"{type(error).__name__}: {error}".split())[:500]
-    return outcomes
+from opinfo import checks, exceptions, report, worker
 
 
 def main():
@@ -40,10 +25,8 @@ def main():
     parser.add_argument("--minutes", type=float, help="tries ops in a shuffled order for so long")
     parser.add_argument("--sharded", type=int, metavar="SEED", help="splits inputs over 4 devices")
     args = parser.parse_args()
-    checks.reference = args.reference
     if args.sharded is not None:
         os.environ.update(XLA_USE_SPMD="1", CPU_NUM_DEVICES="4")
-        checks.sharding_seed = args.sharded
 
     comparable = [name for name in checks.OPS if name not in exceptions.NOT_COMPARABLE]
     names = [name for name in comparable if re.search(args.ops, name)]
@@ -51,9 +34,11 @@ def main():
         random.Random(0).shuffle(names)
     options = args.checks, args.samples, time.monotonic() + 60 * (args.minutes or float("inf"))
     results, surprises = {}, 0
-    forking = multiprocessing.get_context("fork")
-    with concurrent.futures.ProcessPoolExecutor(args.jobs, forking) as pool:
-        jobs = {name: pool.submit(outcomes_of, name, *options) for name in names}
+    # The database starts CUDA as it is imported, and a fork could not use that.
+    context = multiprocessing.get_context("spawn" if checks.torch.cuda.is_available() else "fork")
+    setup = worker.prepare, (args.reference, args.sharded)
+    with concurrent.futures.ProcessPoolExecutor(args.jobs, context, *setup) as pool:
+        jobs = {name: pool.submit(worker.outcomes_of, name, *options) for name in names}
         for name, job in jobs.items():
             results[name] = job.result()
             for check, (verdict, detail) in results[name].items():
@@ -73,5 +58,4 @@ def main():
 
 if __name__ == "__main__":
     os.environ["OMP_NUM_THREADS"] = "1"
-    checks.torch.set_num_threads(1)
     sys.exit(main())
