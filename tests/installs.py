@@ -15,6 +15,8 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 OWN_PYTHON = "{}.{}".format(*sys.version_info)
 OLDEST, NEWEST = "2.11.0", "2.16.0"
+# Its ops are registered in another way there.
+DEPENDS_ON_VERSION = "torch_patches/test_sharding.py::test_against_unsharded_training"
 
 # Python, torch, the installer, and what it is given. The wheel in dist/ is for the newest torch.
 ROWS = [
@@ -66,6 +68,9 @@ def try_row(uv, folder, version, torch, installer, source):
         output = run(python, "-c", "import torch_xla", folder=folder, check=False)
         assert "--no-build-isolation" in output.splitlines()[-1], output
         return "says how to rebuild"
+    if torch == OLDEST:
+        run(*by_uv, "pytest", "pytest-timeout", folder=folder)
+        run(python, "-m", "pytest", f"{ROOT}/tests/{DEPENDS_ON_VERSION}", folder=folder)
     shutil.copy(ROOT / "examples/digits.py", folder)
     assert "passed on 2 ranks" in run(python, "-m", "torch_xla", folder=folder)
     return run(python, "digits.py", folder=folder, CPU_NUM_DEVICES="2").splitlines()[-1]
