@@ -96,6 +96,12 @@ def llama() -> nn.Module:
     return hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=VOCAB, **sizes, **heads))
 
 
+def wide_llama() -> nn.Module:
+    sizes = {"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 8}
+    heads = {"num_attention_heads": 16, "num_key_value_heads": 4}
+    return hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=32000, **sizes, **heads))
+
+
 def bert() -> nn.Module:
     sizes = {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 6}
     config = hf.BertConfig(vocab_size=VOCAB, num_attention_heads=6, **sizes)
@@ -115,4 +121,17 @@ JOBS = {
     "unet": Job(UNet, images(4, 64)),
     "llama-ragged": Job(llama, text(4, 40, 128), steps=24),
     "llama-generate": Job(llama, text(1, 12, 40), steps=4, new_tokens=16),
+}
+# The others are so small that they would time only a GPU's launches.
+GPU_JOBS = {
+    "llama-wide": Job(wide_llama, text(8, 1024, 1024), bf16=True),
+    "bert-base": Job(
+        lambda: hf.BertForSequenceClassification(hf.BertConfig()),
+        text(32, 512, 512, classes=2),
+        bf16=True,
+        is_random=True,
+    ),
+    "resnet50": Job(
+        lambda: Classifier(torchvision.models.resnet50(num_classes=100)), images(64, 224), bf16=True
+    ),
 }

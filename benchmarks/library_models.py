@@ -22,7 +22,7 @@ harness.limit_threads()
 os.environ.setdefault("PJRT_DEVICE", "CPU")
 
 import torch  # noqa: E402
-from library_jobs import JOBS, Batch, Job  # noqa: E402
+from library_jobs import GPU_JOBS, JOBS, Batch, Job  # noqa: E402
 from torch import nn  # noqa: E402
 
 import torch_xla  # noqa: E402
@@ -90,16 +90,17 @@ def measure(job: Job, reference: str, inductor: bool = False) -> harness.Result:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("jobs", nargs="*", help=f"default: {' '.join(JOBS)}")
+    parser.add_argument(
+        "jobs", nargs="*", help=f"default: {' '.join(JOBS)}; also {' '.join(GPU_JOBS)}"
+    )
     parser.add_argument("--device", default="cpu", help="eager's")
     parser.add_argument("--inductor", action="store_true", help="in place of eager")
     args = parser.parse_args()
     warnings.simplefilter("ignore")
     harness.pin(harness.allowed_cores(1)[0])
     for name in args.jobs or JOBS:
-        print(
-            json.dumps({"job": name, **measure(JOBS[name], args.device, args.inductor)}), flush=True
-        )
+        result = measure((JOBS | GPU_JOBS)[name], args.device, args.inductor)
+        print(json.dumps({"job": name, **result}), flush=True)
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ import compare
 HERE = Path(__file__).parent
 # One core for the host would hold back the compiler and the launch thread.
 CORES = {"OMP_NUM_THREADS": str(len(os.sched_getaffinity(0)))}
+LARGE_JOBS = ("llama-wide", "resnet50", "bert-base")
 # As people train on a GPU, and then in float32.
 WORKLOADS = [("gpt", "--bf16"), ("resnet", "--bf16"), ("mlp",), ("gpt",), ("resnet",), ("moco",)]
 
@@ -49,6 +50,11 @@ class Part:
 
     def jobs(self) -> Iterator[str]:
         yield "| Job | eager, ms | Lockstep, ms | Ratio | Right |\n|---|---|---|---|---|"
+        yield from self.library_jobs(LARGE_JOBS)
+        yield from self.workloads()
+        yield from self.library_jobs(compare.LIBRARY_JOBS)
+
+    def workloads(self) -> Iterator[str]:
         for name, *options in WORKLOADS:
             label = " ".join([name, *options])
             options += [f"--device={self.reference}", "--unpinned"]
@@ -59,7 +65,9 @@ class Part:
                 yield self.row_of_workload(
                     label, *(json.loads(x.splitlines()[-1]) for x in (eager, ours))
                 )
-        for name in compare.LIBRARY_JOBS:
+
+    def library_jobs(self, names: tuple[str, ...]) -> Iterator[str]:
+        for name in names:
             script = str(HERE / "library_models.py")
             if output := self.run(
                 name, [sys.executable, script, name, f"--device={self.reference}"]
@@ -79,8 +87,8 @@ class Part:
 
     def ops(self) -> Iterator[str]:
         minutes = (self.end - time.monotonic()) / 60
-        options = "--samples=4", f"--reference={self.reference}", f"--minutes={0.8 * minutes}"
-        command = [sys.executable, "-m", "opinfo", *options]
+        # Against the CPU's eager, from which the differences that are allowed are known.
+        command = [sys.executable, "-m", "opinfo", "--samples=4", f"--minutes={0.8 * minutes}"]
         yield self.run("ops", command, HERE.parent / "tests") or ""
 
 

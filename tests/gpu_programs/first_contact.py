@@ -11,12 +11,22 @@ import torch_xla
 import torch_xla.core.xla_model as xm
 
 
-def attention(key_heads=4, mask=None, dtype=torch.bfloat16, length=300, **options):
+def attention(
+    key_heads=4, mask=None, dtype=torch.bfloat16, length=300, rows=None, width=64, **options
+):
     def attend(q, k, v):
         given = None if mask is None else mask.to(q.device)
         return F.scaled_dot_product_attention(q, k, v, given, enable_gqa=True, **options)
 
-    return attend, [torch.randn(2, n, length, 64).to(dtype) for n in (4, key_heads, key_heads)]
+    sizes = (4, rows or length), (key_heads, length), (key_heads, length)
+    return attend, [torch.randn(2, *each, width).to(dtype) for each in sizes]
+
+
+def left_padding(hidden, dtype):
+    """As libraries make it for a decoder: the first rows of one sample see no key at all."""
+    seen = torch.ones(2, 1, 300, 300, dtype=torch.bool).tril()
+    seen[0, ..., :20] = False
+    return torch.zeros(seen.shape, dtype=dtype).masked_fill(~seen, hidden)
 
 
 def convolution(dtype):
@@ -39,6 +49,20 @@ CASES = {
     "attention with long masks": lambda: attention(
         mask=torch.rand(2, 1, 3000, 3000) > 0.3, length=3000
     ),
+    "attention with a bias": lambda: attention(mask=torch.randn(1, 4, 300, 300).bfloat16()),
+    "attention with hidden rows": lambda: attention(mask=left_padding(-torch.inf, torch.bfloat16)),
+    "attention with rows of the lowest number": lambda: attention(
+        mask=left_padding(torch.finfo(torch.bfloat16).min, torch.bfloat16)
+    ),
+    "the same in float16": lambda: attention(
+        mask=left_padding(torch.finfo(torch.float16).min, torch.float16), dtype=torch.float16
+    ),
+    "causal attention with fewer rows": lambda: attention(rows=77, is_causal=True),
+    "causal attention with more rows": lambda: attention(length=77, rows=300, is_causal=True),
+    "attention of one row": lambda: attention(1, rows=1),
+    "narrow attention": lambda: attention(length=197, width=24),
+    "wide attention": lambda: attention(width=256, is_causal=True),
+    "attention of width 160": lambda: attention(width=160),
     "attention in float32": lambda: attention(dtype=torch.float32, is_causal=True),
     "a convolution in bfloat16": lambda: convolution(torch.bfloat16),
     "a convolution in float32": lambda: convolution(torch.float32),
