@@ -25,7 +25,9 @@ class Crew::Job {
     try {
       for (int64_t i = 0; i < seats; ++i) {
         Run& run = runs_[(seat + i) % seats];
-        for (int64_t index = 0; run.next < run.end && (index = run.next++) < run.end;) task_(index);
+        while (run.next < run.end) {
+          if (const int64_t index = run.next++; index < run.end) task_(index);
+        }
       }
     } catch (...) {
       if (!has_failed_.test_and_set()) error_ = std::current_exception();
@@ -64,20 +66,25 @@ void Crew::dismiss() {
 }
 
 void Crew::announce() {
-  ++news_;
-  news_.notify_all();
+  {
+    const std::scoped_lock lock(mutex_);
+    ++news_;
+  }
+  announced_.notify_all();
 }
 
 void Crew::serve(int64_t seat) {
   // Longer than most serial stretches of a program.
   constexpr std::chrono::microseconds kStaysAwake(500);
-  for (int seen = news_; !is_dismissed_; seen = news_) {
+  for (int64_t seen = news_; !is_dismissed_; seen = news_) {
     ++visitors_;
     if (Job* job = job_) job->work(seat);
     --visitors_;
     const auto bedtime = std::chrono::steady_clock::now() + kStaysAwake;
     while (news_ == seen && std::chrono::steady_clock::now() < bedtime) std::this_thread::yield();
-    news_.wait(seen);
+    if (news_ != seen) continue;
+    std::unique_lock lock(mutex_);
+    announced_.wait(lock, [&] { return news_ != seen; });
   }
 }
 

@@ -2,8 +2,10 @@
 #pragma once
 
 #include <atomic>
+#include <condition_variable>
 #include <cstdint>
 #include <functional>
+#include <mutex>
 
 namespace lockstep::cpu::evaluator {
 
@@ -29,7 +31,9 @@ class Crew {
   void announce();
 
   int64_t size_;
-  std::atomic<int> news_;
+  std::mutex mutex_;
+  std::condition_variable announced_;
+  std::atomic<int64_t> news_;
   std::atomic<Job*> job_;
   std::atomic<bool> is_dismissed_;
   // A thread counts itself before it looks for the job, which therefore outlives its visit.
