@@ -117,6 +117,39 @@ def test_convolutions_whose_samples_are_summed_in_parts():
     assert_differentiates([(convolve, images[0], weight), (strided, images[1], weight)])
 
 
+def test_convolutions_in_winograds_way():
+    chance, cases = random.Random(0), []
+    for inputs, outputs in [(29, 35), (64, 64), (150, 37), (33, 141), (530, 200)] * 2:
+        transposed, padding = chance.random() < 0.3, [chance.randrange(4) for _ in "yx"]
+        function = F.conv_transpose2d if transposed else F.conv2d
+        image = randn(chance.choice([2, 3]), inputs, *(chance.randrange(13, 22) for _ in "yx"))
+        weight = randn(outputs, inputs, 3, 3, seed=1) / 32
+        weight = weight.transpose(0, 1) if transposed else weight
+        cases.append((with_options(function, padding=padding), image, weight))
+    assert_differentiates(cases)
+
+
+@pytest.mark.parametrize("number", [float("inf"), float("nan"), 3e38])
+@pytest.mark.parametrize("place", ["image", "weight", "grad"])
+def test_a_convolution_neither_loses_nor_makes_an_infinity(place, number):
+    given = {
+        "image": randn(2, 40, 14, 14) / 64,
+        "weight": randn(48, 40, 3, 3, seed=1) / 64,
+        "grad": randn(2, 48, 12, 12, seed=2) / 64,
+    }
+    given[place][1, 5, 1, 1:3] = torch.tensor([number, number if number == 3e38 else 0])
+
+    def differentiate(image, weight, grad):
+        output = F.conv2d(image.requires_grad_(), weight.requires_grad_())
+        return output, *torch.autograd.grad(output, (image, weight), grad)
+
+    wanted = differentiate(*(x.double() for x in given.values()))
+    found = differentiate(*(x.to("xla") for x in given.values()))
+    for ours, exact in zip(found, wanted, strict=True):
+        near = 2e-6 * exact.nan_to_num(0, 0, 0).abs().max().item()
+        torch.testing.assert_close(ours.cpu(), exact.float(), rtol=0, atol=near, equal_nan=True)
+
+
 def test_attention():
     chance, cases = random.Random(0), []
     for _ in range(16):

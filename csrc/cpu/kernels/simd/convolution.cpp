@@ -1,10 +1,11 @@
 // Convolution as matrix products whose left rows are read from the images where they lie. Taps
 // that fall on the padding are skipped, and weights are never kept in another layout.
 
+#include "cpu/kernels/simd/convolution.h"
+
 #include <numeric>
 
-#include "cpu/kernels/simd/tiles.h"
-#include "cpu/kernels/simd/windows.h"
+#include "cpu/kernels/simd/winograd.h"
 
 namespace lockstep::cpu::kernels::LOCKSTEP_ISA {
 namespace {
@@ -17,32 +18,10 @@ std::vector<Run> runs_of(const Pattern& pattern, int64_t channels, int64_t count
   return runs;
 }
 
-// `weight` is [output, input, tap], from the block's first channels on.
-void pack_weight(const Panels& panels, const float* weight, const Geometry& shape, int64_t count,
-                 bool forward) {
-  const int64_t stride = shape.inputs * shape.taps;
-  if (forward) {
-    std::vector<int32_t> rows;
-    rows.reserve(count * shape.taps);
-    for (int64_t channel = 0; channel < count; ++channel) {
-      for (int64_t tap = 0; tap < shape.taps; ++tap)
-        rows.push_back(static_cast<int32_t>((tap * count) + channel));
-    }
-    panels.put_columns(weight, stride, std::ssize(rows), [&](int64_t i) { return rows[i]; });
-    return;
-  }
-  for (int64_t channel = 0; channel < count; ++channel, weight += stride) {
-    if (shape.taps == 1) {
-      panels.put_row(channel, weight);
-    } else {
-      panels.put_columns(weight, shape.taps, shape.taps,
-                         [&](int64_t tap) { return (tap * count) + channel; });
-    }
-  }
-}
-
 // Forward this computes outputs from inputs, and otherwise their gradients the other way.
 void slide(const FloatCall& call, const Geometry& shape, bool forward) {
+  const Weight weight{call.in(1), shape.inputs * shape.taps, shape.taps, forward};
+  if (suits_winograd(shape) && slide_by_winograd(call, shape, weight)) return;
   constexpr int64_t kPanelsSize = 72 << 10;
   const int64_t sources = forward ? shape.inputs : shape.outputs;
   const int64_t targets = forward ? shape.outputs : shape.inputs;
@@ -56,25 +35,18 @@ void slide(const FloatCall& call, const Geometry& shape, bool forward) {
   const int64_t across = parts(targets, width);
   const int64_t down = threads / (targets % width == 0 ? std::gcd(threads, across) : 1);
   const std::vector<Region> regions = find_regions(shape, forward);
-  const auto [source, weight] = call.inputs<2>();
-  const auto [target] = call.outputs<1>();
+  const float* const source = call.in(0);
+  float* const target = call.out(0);
 
   call.for_each(across * down, threads > 1, [&](int64_t task) {
     const int64_t column = task % across * width;
     const int64_t share = task / across;
-    const auto weights_from = [&](int64_t channel) {
-      return weight + (shape.taps * (forward ? (column * shape.inputs) + channel
-                                             : (channel * shape.inputs) + column));
-    };
     for (int64_t channel = 0; channel < sources; channel += depth) {
       const int64_t count = std::min(depth, sources - channel);
       const Panels panels(count * shape.taps, std::min(width, targets - column));
-      pack_weight(panels, weights_from(channel), shape, count, forward);
+      weight.from(channel, column).pack(panels, count);
       const int64_t next = std::min(depth, sources - channel - count);
-      const auto [outputs, inputs] =
-          forward ? std::pair(panels.columns(), next) : std::pair(next, panels.columns());
-      fetched_meanwhile() = {weights_from(channel + count), shape.inputs * shape.taps, outputs,
-                             inputs * shape.taps};
+      fetched_meanwhile() = weight.from(channel + count, column).lookahead(next, panels.columns());
       for (const Region& region : regions) {
         const std::vector<Run> runs = runs_of(region.pattern, sources, count);
         const int64_t size = std::ssize(region.pixels);
@@ -94,6 +66,27 @@ void slide(const FloatCall& call, const Geometry& shape, bool forward) {
 }
 
 }  // namespace
+
+void Weight::pack(const Panels& panels, int64_t sources) const {
+  if (is_forward) {
+    std::vector<int32_t> rows;
+    rows.reserve(sources * taps);
+    for (int64_t source = 0; source < sources; ++source) {
+      for (int64_t tap = 0; tap < taps; ++tap)
+        rows.push_back(static_cast<int32_t>((tap * sources) + source));
+    }
+    panels.put_columns(data, stride, std::ssize(rows), [&](int64_t i) { return rows[i]; });
+    return;
+  }
+  for (int64_t source = 0; source < sources; ++source) {
+    const float* row = data + (source * stride);
+    if (taps == 1) {
+      panels.put_row(source, row);
+    } else {
+      panels.put_columns(row, taps, taps, [&](int64_t tap) { return (tap * sources) + source; });
+    }
+  }
+}
 
 void convolution(const FloatCall& call) {
   slide(call, {call, call.operands[0], call.operands[1].dims.last(2), call.results[0]}, true);

@@ -1,28 +1,17 @@
 // The gradient of a convolution's weight, as matrix products that sum over the pixels.
 
+#include <atomic>
 #include <numeric>
 #include <ranges>
 
 #include "cpu/kernels/simd/sum.h"
-#include "cpu/kernels/simd/tiles.h"
-#include "cpu/kernels/simd/windows.h"
+#include "cpu/kernels/simd/winograd.h"
+#include "cpu/kernels/simd/zeros.h"
 
 namespace lockstep::cpu::kernels::LOCKSTEP_ISA {
 namespace {
 
 constexpr int64_t kPixelBlock = 256;
-
-// A block of the weight's gradient, with a matrix of sums for each tap. Pixels are numbered through
-// the whole batch.
-struct WeightBlock {
-  float* of_tap(int64_t tap) const { return sums + (tap * rows * columns); }
-
-  const float* grad;
-  const float* input;
-  int64_t rows;
-  int64_t columns;
-  float* sums;
-};
 
 // Each tap's runs, from strips of the output pixels [first, end) to the input pixels under it. The
 // stride along x is 1.
@@ -125,7 +114,8 @@ int64_t parts_of_batch(const Geometry& shape) {
       std::clamp<int64_t>(pixels / kFewestPixels, 1, std::min<int64_t>(shape.batch, 8)));
 }
 
-void weight_gradient_by_tap(const FloatCall& call, const Geometry& shape) {
+template <class SumTaps>
+void weight_gradient_by_tap(const FloatCall& call, const Geometry& shape, const SumTaps& sum_taps) {
   const int64_t threads = thread_count(call, shape);
   const int64_t batches = parts_of_batch(shape);
   const int64_t width = even_block(shape.inputs, shape.taps == 1 ? 256 : 128, kPanelWidth);
@@ -134,8 +124,6 @@ void weight_gradient_by_tap(const FloatCall& call, const Geometry& shape) {
   const int64_t down =
       round_up(parts(shape.outputs, 22 * kTileRows), threads / std::gcd(threads, alike));
   const int64_t height = round_up(parts(shape.outputs, down), kTileRows);
-  std::vector<std::vector<Pixel>> lists(taps_share_packing(shape) ? 0 : shape.taps);
-  for (int64_t tap = 0; tap < std::ssize(lists); ++tap) lists[tap] = pixels_of_tap(shape, tap);
   const int64_t size = call.results[0].size();
   thread_local Scratch for_shares;
   float* const shares = batches > 1 ? for_shares.take(batches * size) : call.out(0);
@@ -158,7 +146,7 @@ void weight_gradient_by_tap(const FloatCall& call, const Geometry& shape) {
     const int64_t stride = shape.inputs * shape.taps;
     float* out = shares + (share * size) + (row * stride) + (column * shape.taps);
     fetched_meanwhile() = {out, stride, rows, columns * shape.taps};
-    lists.empty() ? sum_taps_together(part, block) : sum_taps_apart(part, lists, block);
+    sum_taps(part, block);
     for (int64_t i = 0; i < rows; ++i, out += stride) {
       if (shape.taps == 1) {
         std::copy_n(block.sums + (i * columns), columns, out);
@@ -243,7 +231,26 @@ void weight_gradient_by_patch(const FloatCall& call, const Geometry& shape) {
 
 void convolution_weight_gradient(const FloatCall& call) {
   const Geometry shape(call, call.operands[1], call.results[0].dims.last(2), call.operands[0]);
-  (shape.inputs < 16 ? weight_gradient_by_patch : weight_gradient_by_tap)(call, shape);
+  if (suits_winograd(shape)) {
+    std::atomic<bool> is_finite = true;
+    weight_gradient_by_tap(call, shape, [&](const Geometry& part, const WeightBlock& block) {
+      sum_taps_by_winograd(part, block);
+      if (!are_finite<float>(block.sums, shape.taps * block.rows * block.columns))
+        is_finite = false;
+    });
+    if (is_finite) return;
+  }
+  if (shape.inputs < 16) {
+    weight_gradient_by_patch(call, shape);
+  } else if (taps_share_packing(shape)) {
+    weight_gradient_by_tap(call, shape, sum_taps_together);
+  } else {
+    std::vector<std::vector<Pixel>> lists(shape.taps);
+    for (int64_t tap = 0; tap < shape.taps; ++tap) lists[tap] = pixels_of_tap(shape, tap);
+    weight_gradient_by_tap(call, shape, [&](const Geometry& part, const WeightBlock& block) {
+      sum_taps_apart(part, lists, block);
+    });
+  }
 }
 
 }  // namespace lockstep::cpu::kernels::LOCKSTEP_ISA

@@ -126,7 +126,7 @@ Doubles convolved(const Inputs& given, const Ints& image, const Ints& taps, cons
 }
 
 TEST_P(Kernels, Convolution) {
-  for (int round = 0; round < 14; ++round) {
+  for (int round = 0; round < 17; ++round) {
     ConvolutionParameters window{one_of({1, 2}), one_of({1, 3}), one_of({0, 1, 3}),
                                  one_of({0, 2}), one_of({1, 2}), one_of({1, 2})};
     Floats image = noise({one_of({1, 2}), 5, 7, one_of({1, 3, 17, 33})});
@@ -140,6 +140,11 @@ TEST_P(Kernels, Convolution) {
       window = {1, 1, 0, 0, 1, 1};
       image = noise({3, 38, 38, 16});
       weight = noise({2, 16, 1, 2}, 0.1);
+    }
+    if (round >= 14) {  // Winograd's way, with half a patch at the edges.
+      window = {1, 1, round - 14, 1, 1, 1};
+      image = noise({2, 15, 17 - (round % 2), round == 15 ? 67 : 29});
+      weight = noise({round == 16 ? 67 : 35, image.dims[3], 3, 3}, 0.1);
     }
     const auto count = [](int64_t size, int64_t taps, int64_t stride, int64_t padding,
                           int64_t dilation) {
