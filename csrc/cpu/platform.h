@@ -35,6 +35,11 @@ class KernelPlatform final : public PlainPlatform {
 
   // Lets programs call `kernel` as `target`.
   void add_kernel(const std::string& target, kernels::Kernel kernel);
+  // The same for one that calls the library, and so needs its threads.
+  void add_library_kernel(const std::string& target, kernels::Kernel kernel) {
+    add_kernel(target, std::move(kernel));
+    processor_.library_kernels.insert(target);
+  }
   // The same for the one that has an effect. See evaluator::Processor.
   void add_collective(const std::string& target, kernels::Kernel kernel,
                       bool (*waits_for_nobody)(graph::IntSpan) noexcept) {

@@ -35,7 +35,7 @@ sanitize(address kernel_tests_address cpu_kernels_address cpu_kernels_address_ba
          cpu_kernels_address_avx2 cpu_kernels_address_avx512)
 set_target_properties(kernel_tests_address PROPERTIES EXPORT_COMPILE_COMMANDS ON)
 
-add_library(crew_thread STATIC ${PROJECT_SOURCE_DIR}/csrc/cpu/evaluator/crew.cpp)
+add_library(crew_thread STATIC ${PROJECT_SOURCE_DIR}/csrc/cpu/evaluator/crew.cpp ${PROJECT_SOURCE_DIR}/csrc/cpu/kernels/tasks.cpp)
 add_suite(crew_tests_thread crew_thread cpu/evaluator/crew_test.cpp)
 sanitize(thread crew_thread crew_tests_thread)
 set_target_properties(crew_tests_thread PROPERTIES EXPORT_COMPILE_COMMANDS ON)

@@ -133,17 +133,6 @@ class Factor {
 
 }  // namespace
 
-bool needs_library_threads(const Processor& processor, const graph::Record& record) {
-  switch (record.op()) {
-    case graph::Op::kCustomCall:
-      return processor.library->provides(record.as<graph::op::CustomCall>().target);
-    case graph::Op::kDot: return record.shape().dtype() != DType::kF32;
-    case graph::Op::kSort:
-    case graph::Op::kFft: return true;
-    default: return false;
-  }
-}
-
 Strided dot(const Processor& processor, Strided left, Strided right, const graph::op::Dot& how,
             graph::Shape shape) {
   Strided result = Strided::allocate(shape.dtype(), shape.dims());

@@ -9,10 +9,6 @@
 
 namespace lockstep::cpu::evaluator {
 
-// Whether the library shares out the record's work, which it cannot do while a crew has its
-// threads.
-bool needs_library_threads(const Processor& processor, const graph::Record& record);
-
 // Every result has elements.
 Strided dot(const Processor& processor, Strided left, Strided right, const graph::op::Dot& how,
             graph::Shape shape);

@@ -7,6 +7,8 @@
 #include <functional>
 #include <mutex>
 
+#include "cpu/kernels/tasks.h"
+
 namespace lockstep::cpu::evaluator {
 
 // A region of OpenMP for each pass would cost tens of microseconds: its threads sleep between
@@ -26,15 +28,13 @@ class Crew {
   void serve(int64_t seat);
 
  private:
-  class Job;
-
   void announce();
 
   int64_t size_;
   std::mutex mutex_;
   std::condition_variable announced_;
   std::atomic<int64_t> news_;
-  std::atomic<Job*> job_;
+  std::atomic<kernels::Tasks*> job_;
   std::atomic<bool> is_dismissed_;
   // A thread counts itself before it looks for the job, which therefore outlives its visit.
   std::atomic<int> visitors_;

@@ -8,6 +8,7 @@
 #include "cpu/evaluator/elementwise.h"
 #include "cpu/evaluator/placement.h"
 #include "cpu/evaluator/reduction.h"
+#include "cpu/evaluator/stretches.h"
 #include "cpu/kernels/denormals.h"
 #include "runtime/array.h"
 #include "runtime/target.h"
@@ -54,22 +55,14 @@ class Evaluation {
     if (completion_.valid()) completion_.wait();
   }
 
-  Executable::Results run(const runtime::Platform& platform) {
+  Executable::Results run(std::span<const Stretch> stretches, const runtime::Platform& platform) {
     try {
-      const auto is_for_library = [&](const Step& step) {
-        return needs_library_threads(processor_, step.record);
-      };
-      const auto end = plan_.steps.end();
-      for (auto first = plan_.steps.begin(); first != end;) {
-        const auto middle = std::find_if(first, end, is_for_library);
-        const auto last = std::find_if_not(middle, end, is_for_library);
-        if (is_worth_a_crew({first, middle})) {
-          processor_.with_crew([&] { take({first, middle}, platform); });
+      for (const Stretch& stretch : stretches) {
+        if (stretch.is_worth_a_crew && processor_.thread_count() > 1) {
+          processor_.with_crew([&] { take(stretch.steps, platform); });
         } else {
-          take({first, middle}, platform);
+          take(stretch.steps, platform);
         }
-        take({middle, last}, platform);
-        first = last;
       }
       finish_call();
     } catch (const std::exception&) {
@@ -91,19 +84,6 @@ class Evaluation {
       operands_.clear();
       if (!is_view(step.record.op())) platform.before_allocating();
     }
-  }
-
-  // Elsewhere the odd pass that is shared out gathers a crew for itself.
-  bool is_worth_a_crew(std::span<const Step> steps) const {
-    constexpr int64_t kFewestElements = 4 * kernels::kGrainOfSleepers;
-    int64_t elements = 0;
-    for (const Step& step : steps) {
-      if (is_view(step.record.op())) continue;
-      for (const Input& input : plan_.inputs_of(step))
-        elements += plan_.fates[input.id].shape.size();
-      if (elements >= kFewestElements) return processor_.thread_count() > 1;
-    }
-    return false;
   }
 
   void take_inputs(const Step& step) {
@@ -313,12 +293,15 @@ class Evaluation {
 class PlannedEvaluator final : public runtime::Evaluator {
  public:
   PlannedEvaluator(const Processor& processor, Plan plan)
-      : processor_(processor), plan_(std::move(plan)), estimate_(evaluator::estimate(plan_)) {}
+      : processor_(processor),
+        plan_(std::move(plan)),
+        stretches_(stretches_of(plan_, processor)),
+        estimate_(evaluator::estimate(plan_)) {}
 
   Results start(const runtime::Target& target, std::span<runtime::Memory* const> arguments,
                 std::span<const uint64_t> scalars, int /*launch_id*/) const override {
     const kernels::DenormalsScope scope(kernels::Denormals::kKept);
-    return Evaluation(processor_, plan_, arguments, scalars).run(target.platform);
+    return Evaluation(processor_, plan_, arguments, scalars).run(stretches_, target.platform);
   }
 
   int64_t needed_bytes() const override { return plan_.peak_bytes; }
@@ -335,6 +318,7 @@ class PlannedEvaluator final : public runtime::Evaluator {
  private:
   const Processor& processor_;
   Plan plan_;
+  std::vector<Stretch> stretches_;
   Estimate estimate_;
 };
 

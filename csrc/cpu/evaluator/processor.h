@@ -3,6 +3,7 @@
 
 #include <map>
 #include <memory>
+#include <set>
 #include <string>
 
 #include "cpu/kernels/call.h"
@@ -24,8 +25,6 @@ class Library {
   // Calls `member(seat)`, which must not throw, for each seat on a thread of its own if there are
   // enough. This thread starts with seat 0. Meanwhile the library's work stays on its caller's.
   virtual void gather(int64_t seats, const std::function<void(int64_t)>& member) const = 0;
-  // Whether the kernel of that name is the library's.
-  virtual bool provides(std::string_view target) const = 0;
 
   // Operands of rank 0 are broadcast.
   virtual void elementwise(graph::Primitive primitive, std::span<const Array> operands,
@@ -67,6 +66,8 @@ struct Processor {
   // It must make the effects that follow fail.
   std::function<void(const std::string& reason)> stop_effects;
   std::map<std::string, kernels::Kernel, std::less<>> kernels;
+  // Those among them that call the library.
+  std::set<std::string, std::less<>> library_kernels;
   // For a kernel with an effect, from its parameters. See runtime::Evaluator::waits_for_nobody.
   bool (*waits_for_nobody)(graph::IntSpan parameters) noexcept = nullptr;
 };

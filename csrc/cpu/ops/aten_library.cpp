@@ -64,10 +64,6 @@ class AtenLibrary final : public evaluator::Library {
         "ATen's threads could not be started");
   }
 
-  bool provides(std::string_view target) const override {
-    return target == kAtenCall || target == kAtenAttempt;
-  }
-
   void elementwise(Primitive primitive, std::span<const Array> operands,
                    const Array& result) const override {
     const PlainDispatch plain;

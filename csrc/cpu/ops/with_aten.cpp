@@ -58,8 +58,8 @@ Value library_call(const c10::OperatorName& op, Arguments arguments, at::TensorL
 }  // namespace
 
 void specialise_with_aten(KernelPlatform& platform) {
-  platform.add_kernel(kAtenCall, aten_call);
-  platform.add_kernel(kAtenAttempt, aten_attempt);
+  platform.add_library_kernel(kAtenCall, aten_call);
+  platform.add_library_kernel(kAtenAttempt, aten_attempt);
   platform.specialise(hooks::library_call, library_call);
   if (platform.settings().partitions) return;  // ATen would get the whole batch on every device.
   platform.specialise(hooks::pooling, pooling);

@@ -4,8 +4,8 @@
 #include <atomic>
 #include <memory>
 #include <string_view>
-#include <thread>
 
+#include "cpu/kernels/tasks.h"
 #include "cpu/xla/ffi_abi.h"
 
 namespace lockstep::cpu {
@@ -50,31 +50,11 @@ bool failed(const abi::Api& api, abi::Error* error) {
   return true;
 }
 
-// A thread that comes too late finds no index left, and never touches `task`. So the caller waits
-// only for work that has begun, and a busy pool cannot deadlock.
-struct Loop {
-  void work() noexcept {
-    for (int64_t index = next++; index < count; index = next++) {
-      try {
-        (*task)(index);
-      } catch (...) {
-        if (!has_failed.exchange(true)) error = std::current_exception();
-      }
-      ++finished;
-    }
-  }
-
-  int64_t count = 0;
-  const std::function<void(int64_t)>* task = nullptr;
-  std::atomic<int64_t> next{0};
-  std::atomic<int64_t> finished{0};
-  std::atomic<bool> has_failed{false};
-  std::exception_ptr error;
-};
-
-void join_loop(void* data) {
-  const std::unique_ptr<std::shared_ptr<Loop>> loop(static_cast<std::shared_ptr<Loop>*>(data));
-  (*loop)->work();
+// It may come from a busy pool long after the kernel has returned.
+void join_tasks(void* data) {
+  using Shared = std::shared_ptr<kernels::Tasks>;
+  const std::unique_ptr<Shared> tasks(static_cast<Shared*>(data));
+  (*tasks)->work(0);
 }
 
 class FrameCaller final : public kernels::Caller {
@@ -88,19 +68,16 @@ class FrameCaller final : public kernels::Caller {
   }
 
   void parallel_for(int64_t count, const std::function<void(int64_t)>& task) const override {
-    const auto loop = std::make_shared<Loop>();
-    loop->count = count;
-    loop->task = &task;
+    const auto tasks = std::make_shared<kernels::Tasks>(1, count, task);
     for (int64_t others = std::min(count, thread_count()) - 1; others > 0; --others) {
       abi::Schedule args{.struct_size = sizeof(args),
                          .context = frame_.context,
-                         .task = join_loop,
-                         .data = new std::shared_ptr<Loop>(loop)};
-      if (failed(api_, api_.schedule(&args))) join_loop(args.data);
+                         .task = join_tasks,
+                         .data = new std::shared_ptr(tasks)};
+      if (failed(api_, api_.schedule(&args))) join_tasks(args.data);
     }
-    loop->work();
-    while (loop->finished < count) std::this_thread::yield();
-    if (loop->error) std::rethrow_exception(loop->error);
+    tasks->work(0);
+    tasks->finish();
   }
 
   Completion defer() const override {
