@@ -72,6 +72,16 @@ TEST_P(Kernels, CopiesTranspose) {
               sizeof(float));
     for (int64_t i = 0; i < rows * columns; ++i)
       ASSERT_EQ(to.data[i], from.data[(i % columns * rows) + (i / columns)]);
+
+    std::vector<uint16_t> numbered(rows * columns);
+    std::iota(numbered.begin(), numbered.end(), 1);
+    std::vector<uint16_t> turned(rows * columns);
+    vectorised_loops(GetParam())
+        .copy(reinterpret_cast<std::byte*>(turned.data()), {columns, 1},
+              reinterpret_cast<const std::byte*>(numbered.data()), {1, rows}, rows, columns,
+              sizeof(uint16_t));
+    for (int64_t i = 0; i < rows * columns; ++i)
+      ASSERT_EQ(turned[i], 1 + (i % columns * rows) + (i / columns));
   }
 }
 
