@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_xla._rules.registry import checked, kernel, rule, widened
+from torch_xla._rules.registry import checked, kernel, op_named, rule, widened
 
 
 def _pick_in_order(x: Tensor, dim: int, keepdim: bool, place: Tensor | int) -> list[Tensor]:
@@ -279,3 +279,18 @@ def multivariate_log_gamma(x: Tensor, p: int) -> Tensor | None:
     real = x if x.is_floating_point() else x.to(torch.get_default_dtype())
     halves = torch.arange(p, device=x.device, dtype=real.dtype) / 2
     return (real[..., None] - halves).lgamma().sum(-1) + p * (p - 1) / 4 * math.log(math.pi)
+
+
+@kernel("instance_norm", above_autograd=True)
+def instance_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, *statistics_and_options: Any
+) -> Tensor:
+    """As a group norm. PyTorch merges samples with channels, which would reorder channels-last."""
+    mean, variance, uses_input, _, epsilon, _ = statistics_and_options
+    area = math.prod(x.shape[2:])
+    is_usual = uses_input and mean is None and variance is None and area > 1 and x.numel() > 0
+    if is_usual and all(each is None or each.shape == x.shape[1:2] for each in (weight, bias)):
+        sizes = x.size(0), x.size(1), area, x.size(1)
+        return torch.native_group_norm(x.contiguous(), weight, bias, *sizes, epsilon)[0]
+    result: Tensor = op_named("instance_norm").decompose(x, weight, bias, *statistics_and_options)
+    return result
