@@ -30,12 +30,19 @@ graph::Window window_of(Arguments arguments, int64_t count) {
 }
 
 Value solve(Unknown unknown, const Tensor& first, const Tensor& second, const graph::Window& window,
-            const Tensor& result) {
-  const Value a = to_math(tensor::read(first));
-  const Value b = to_math(tensor::read(second));
-  if (Value special = hooks::convolve(unknown, a, b, window, result.sizes())) return special;
-  return convolve(unknown, a, b, window, result.sizes(),
-                  precision_of(Product::kConvolution, tensor::dtype_of(first)));
+            const Tensor& result, const Value& bias = {}) {
+  const graph::IntSpan dims = result.sizes();
+  const Value a = tensor::read(first);
+  const Value b = tensor::read(second);
+  Value sums =
+      first.itemsize() == 2 ? hooks::narrow_convolve(unknown, a, b, window, dims, bias) : Value();
+  if (sums) return sums;
+  sums = hooks::convolve(unknown, a, b, window, dims);
+  if (!sums) {
+    sums = convolve(unknown, to_math(a), to_math(b), window, dims,
+                    precision_of(Product::kConvolution, a.dtype()));
+  }
+  return bias ? sums + broadcast_in_dims(to_math(bias), dims, Ints{1}) : sums;
 }
 
 void convolution(Arguments arguments, Outputs& out) {
@@ -71,10 +78,8 @@ void convolution(Arguments arguments, Outputs& out) {
   require(input.numel() > 0 && weight.numel() > 0, kNoElements);
   if (hooks::convolution(arguments, out, window)) return;
   // A transposed convolution is the gradient of an ordinary one.
-  const Value sums =
-      solve(transposed ? Unknown::kInput : Unknown::kOutput, input, weight, window, out[0]);
-  out.put(0, bias.defined() ? sums + broadcast_in_dims(to_math(tensor::read(bias)), sizes, Ints{1})
-                            : sums);
+  out.put(0, solve(transposed ? Unknown::kInput : Unknown::kOutput, input, weight, window, out[0],
+                   bias.defined() ? tensor::read(bias) : Value()));
 }
 
 void convolution_backward(Arguments arguments, Outputs& out) {

@@ -54,10 +54,15 @@ inline constexpr Hook<Value(graph::IntSpan dims, const optional<at::Generator>&)
 // The running sums or products along `dim`.
 inline constexpr Hook<Value(graph::Combiner, V x, int64_t dim)> accumulate;
 
-// As graph::convolve.
+// As graph::convolve, of operands that have not been widened.
 inline constexpr Hook<Value(graph::Unknown, V first, V second, const graph::Window&,
                             graph::IntSpan dims)>
     convolve;
+
+// The same for 16-bit operands, plus `bias` if there is one. The result may be in their dtype.
+inline constexpr Hook<Value(graph::Unknown, V first, V second, const graph::Window&,
+                            graph::IntSpan dims, V bias)>
+    narrow_convolve;
 
 // These take a whole op, whose outputs have been declared.
 inline constexpr Hook<bool(Arguments, Outputs&, const graph::Window&)> convolution;

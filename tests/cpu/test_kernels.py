@@ -4,6 +4,7 @@ test_plain.py runs these again without the kernels, and with narrower vectors an
 """
 
 import itertools
+import os
 import random
 
 import pytest
@@ -12,9 +13,19 @@ import torch.nn.functional as F
 from torch.autograd import forward_ad
 
 import torch_xla
-from models import assert_as_eager, assert_differentiates, compiles, loss_of, mlp, randn
+from models import (
+    assert_as_eager,
+    assert_close,
+    assert_differentiates,
+    compiles,
+    loss_of,
+    mlp,
+    randn,
+)
 
 pytestmark = pytest.mark.usefixtures("no_fallback")
+
+ADDS_BIAS_BEFORE_ROUNDING = os.environ.get("LOCKSTEP_HOST_KERNELS") != "0"
 
 
 def with_options(function, *args, **kwargs):
@@ -57,8 +68,8 @@ def test_matrix_products():
 def test_convolutions(rank, transposed):
     chance, cases = random.Random(rank), []
     function = getattr(F, f"conv{'_transpose' * transposed}{rank}d")
-    for _ in range(20 if rank == 2 else 6):
-        inputs, outputs = (chance.choice([1, 3, 8, 17, 40] if rank < 3 else [2, 3]) for _ in "io")
+    for _ in range([6, 20, 10][rank - 1]):
+        inputs, outputs = (chance.choice([1, 3, 8, 17, 40] if rank < 3 else [2, 17]) for _ in "io")
         groups = chance.choice([1, 1, 1, 2])
         kernel, stride, dilation = (
             [chance.choice(c) for _ in range(rank)] for c in ([1, 2, 3, 5], [1, 1, 2, 3], [1, 1, 2])
@@ -91,6 +102,8 @@ def test_depthwise_convolutions():
         image = randn(chance.choice([1, 3]), channels, *(chance.randrange(13, 24) for _ in kernel))
         weight = randn(channels, 1, *kernel, seed=1) / 8
         cases.append((with_options(function, **options), image, weight, randn(channels)))
+    of_volumes = with_options(F.conv3d, None, (2, 1, 1), (1, 0, 1), 1, 19)
+    cases.append((of_volumes, randn(2, 19, 5, 4, 6), randn(19, 1, 3, 2, 3, seed=1)))
     assert_differentiates(cases)
 
 
@@ -106,6 +119,9 @@ def test_convolutions_whose_taps_share_their_packing():
         )
         weight = randn(outputs, inputs, *kernel, seed=1) / 32
         cases.append((with_options(F.conv2d, None, 1, padding, dilation), image, weight))
+    for kernel, padding in [((3, 3, 3), 1), ((2, 1, 3), 0), ((1, 3, 3), (0, 1, 1)), ((1, 1, 1), 1)]:
+        volume, weight = randn(2, 35, 4, 12, 13), randn(33, 35, *kernel, seed=1) / 32
+        cases.append((with_options(F.conv3d, padding=padding), volume, weight))
     assert_differentiates(cases)
 
 
@@ -141,7 +157,9 @@ def test_a_convolution_neither_loses_nor_makes_an_infinity(place, number):
 
     def differentiate(image, weight, grad):
         output = F.conv2d(image.requires_grad_(), weight.requires_grad_())
-        return output, *torch.autograd.grad(output, (image, weight), grad)
+        # The image's gradient may or may not multiply such a weight by its padding.
+        leaves = [weight] if place == "weight" else [image, weight]
+        return output, *torch.autograd.grad(output, leaves, grad)
 
     wanted = differentiate(*(x.double() for x in given.values()))
     found = differentiate(*(x.to("xla") for x in given.values()))
@@ -313,6 +331,79 @@ def test_products_in_bfloat16_round_exact_sums_once():
         assert torch.equal(found.cpu(), product(left, right.bfloat16().float(), bias).bfloat16())
 
 
+def assert_exact_in(dtype, function, *inputs):
+    """The inputs are whole numbers, so each result and gradient is an exact sum, rounded once."""
+
+    def program(device, dtype):
+        leaves = [x.to(device, copy=True).requires_grad_() for x in inputs]
+        output = function(*(x.to(dtype) for x in leaves))
+        slope = whole_numbers(*output.shape, seed=9).to(output)
+        return output, *torch.autograd.grad(output, leaves, slope)
+
+    wanted = program("cpu", torch.float32)
+    for ours, exact in zip(program("xla", dtype), wanted, strict=True):
+        assert torch.equal(ours.cpu().to(dtype), exact.to(dtype))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_convolutions_in_bfloat16_round_exact_sums_once(seed):
+    chance, rank = random.Random(seed), 1 + seed % 3
+    inputs, outputs = (chance.choice([3, 6, 34, 150, 300][: 6 - rank]) for _ in "io")
+    kernel, stride, dilation, padding = (
+        [chance.choice(c) for _ in range(rank)] for c in ([1, 2, 3], [1, 1, 2], [1, 1, 2], [0, 1])
+    )
+    transposed = seed % 4 == 3
+    function = getattr(F, f"conv{'_transpose' * transposed}{rank}d")
+    space = [chance.randrange(6, 14) for _ in kernel]
+    sides = (inputs, outputs) if transposed else (outputs, inputs)
+    assert_exact_in(
+        torch.bfloat16,
+        with_options(function, stride=stride, padding=padding, dilation=dilation),
+        whole_numbers(chance.choice([1, 2, 5]), inputs, *space),
+        whole_numbers(*sides, *kernel, seed=1),
+        whole_numbers(outputs) * ADDS_BIAS_BEFORE_ROUNDING,
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("divided", ["rows", "depth", "columns"])
+def test_grouped_products(dtype, divided):
+    chance = random.Random(divided)
+    for _ in range(2):
+        rows, depth, columns = (chance.choice([8, 24, 136]) for _ in range(3))
+        total = {"rows": rows, "depth": depth, "columns": columns}[divided]
+        ends = [*sorted(chance.choice([0, 1, 3, total // 2]) for _ in range(3)), total]
+        left = whole_numbers(*[4] * (divided == "columns"), rows, depth)
+        right = whole_numbers(*[4] * (divided == "rows"), depth, columns, seed=1)
+
+        def multiply(a, b, ends=ends):
+            if a.is_xla:
+                return torch._grouped_mm(a, b, torch.tensor(ends).int().to("xla"))
+            parts = [slice(*each) for each in itertools.pairwise([0, *ends])]
+            if divided == "depth":
+                return torch.stack([a[:, part] @ b[part] for part in parts])
+            if divided == "rows":
+                return torch.cat([a[part] @ each for part, each in zip(parts, b, strict=True)])
+            return torch.cat([each @ b[:, part] for part, each in zip(parts, a, strict=True)], 1)
+
+        assert_exact_in(dtype, multiply, laid_out(chance, left), laid_out(chance, right))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_max_pooling_of_many_channels(dtype):
+    chance = random.Random(0)
+    for seed in range(8):
+        window = [chance.choice([1, 2, 3, 5]) for _ in "yx"]
+        options = {"stride": chance.choice([None, 1, 2, (3, 1)]), "ceil_mode": seed % 2 == 0}
+        options["padding"] = [chance.randint(0, side // 2) for side in window]
+        image = whole_numbers(2, chance.choice([8, 19, 45]), 9, chance.randrange(5, 12), seed=seed)
+        pool = with_options(F.max_pool2d, window, **options)
+        assert_exact_in(dtype, pool, laid_out(chance, image))
+        image[0, 1], image[1, 2, 2:4, 3], image[1, 0, 4] = -torch.inf, torch.nan, torch.inf
+        pool = with_options(F.max_pool2d_with_indices, window, **options)
+        assert_close(pool(image.to("xla", dtype)), pool(image.to(dtype)), 0)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("spoiler", [1, torch.inf, torch.nan])
 def test_products_with_rows_or_terms_of_zeros_lose_no_nan(dtype, spoiler):
@@ -413,24 +504,39 @@ def test_group_norm():
     assert_differentiates(cases)
 
 
+def test_instance_norm():
+    def normalise(x, weight=None, bias=None):
+        return F.instance_norm(x, weight=weight, bias=bias)
+
+    def with_running_statistics(x):
+        running = [x.new_ones(x.size(1)), x.new_ones(x.size(1))]
+        return torch.cat([F.instance_norm(x, *running).flatten(), *running])
+
+    volume, image = 3 * randn(2, 9, 3, 4, 5) + 5, randn(3, 12, 5, 7).mT
+    cases = [(normalise, volume, randn(9), randn(9, seed=1)), (normalise, image)]
+    assert_differentiates([*cases, (with_running_statistics, image)])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("name", ["batch", "frozen batch", "group"])
-def test_norms_of_channels(name):
+def test_norms_of_channels(name, dtype):
     def normalise(x, weight, bias):
+        x = x.to(dtype) if x.is_xla else x
         if name == "group":
-            return F.group_norm(x, 3, weight, bias)
+            return F.group_norm(x, 3, weight, bias).to(dtype).float()
         running = torch.full_like(weight, 4), torch.full_like(weight, 7)
         y = F.batch_norm(x, *(each.detach() for each in running), weight, bias, name == "batch")
-        return torch.cat([y.flatten(), *running])
+        return torch.cat([y.flatten().to(dtype).float(), *running])
 
     chance, cases = random.Random(0), []
-    for rank in [2, 3, 4, 5] * 3:
+    for rank in [2, 3, 4, 5] * (3 if dtype == torch.float32 else 1):
         channels = chance.choice([3, 9, 24, 45])
         space = [chance.randrange(2, {3: 300, 4: 20, 5: 7}[rank]) for _ in range(rank - 2)]
         x = 3 * randn(chance.randrange(2, 4) if space else 131, channels, *space) + 5
         if chance.random() < 0.5:
             x = x.movedim(1, -1).contiguous().movedim(-1, 1)
-        cases.append((normalise, x, randn(channels), randn(channels, seed=1)))
-    assert_differentiates(cases)
+        cases.append((normalise, x.to(dtype).float(), randn(channels), randn(channels, seed=1)))
+    assert_differentiates(cases, 2e-4 if dtype == torch.float32 else 1e-2)
 
 
 def test_a_channel_with_infinity_or_nan_spoils_no_other():

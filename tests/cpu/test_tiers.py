@@ -66,7 +66,7 @@ def test_evaluated_bits_depend_on_no_cut_and_no_thread():
 def long_program_on(threads):
     """The threads stay together between its steps of ATen's, which are the pooling and the sort."""
     torch.set_num_threads(threads)
-    layers = nn.Conv2d(3, 48, 3), nn.BatchNorm2d(48), nn.Hardswish(), nn.MaxPool2d(2)
+    layers = nn.Conv2d(3, 48, 3), nn.BatchNorm2d(48), nn.Hardswish(), nn.AvgPool2d(2)
     model = seeded(nn.Sequential(*layers, nn.Conv2d(48, 48, 5, groups=48), nn.Conv2d(48, 70, 1)))
     output = model.to("xla")(randn(9, 3, 70, 70).to("xla")).sort().values
     (output.tanh() / 2).erfinv().square().mean().backward()
@@ -76,6 +76,22 @@ def long_program_on(threads):
 
 def test_a_long_program_gives_the_same_bits_on_any_threads():
     assert_close(*(in_tier("never", long_program_on, threads) for threads in (3, 1)), 0)
+
+
+def convolutions_on(threads):
+    """A depthwise one, one in Winograd's way, and one to few channels."""
+    torch.set_num_threads(threads)
+    results = []
+    for outputs, groups in [(130, 130), (70, 1), (3, 1)]:
+        layer = seeded(nn.Conv2d(130, outputs, 3, padding=(1, 3), groups=groups)).to("xla")
+        image = randn(2, 130, 31, 22).to("xla").requires_grad_()
+        output = layer(image)
+        results += [output, *torch.autograd.grad(output.square().sum(), (image, layer.weight))]
+    return on_cpu(results)
+
+
+def test_convolutions_give_the_same_bits_on_any_threads():
+    assert_close(*(in_tier("never", convolutions_on, threads) for threads in (3, 1)), 0)
 
 
 def train_with_one_rank_looking(rank):

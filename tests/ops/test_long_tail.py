@@ -103,7 +103,7 @@ def test_a_gaussian_likelihood_is_one_program():
     assert_as_eager(likelihood, 1e-4)
 
 
-@pytest.mark.parametrize(("depth", "width"), [(16, 8), (5, 3)], ids=["aligned", "any"])
+@pytest.mark.parametrize(("depth", "width"), [(16, 8), (5, 3), (1, 1)])
 def test_grouped_products_need_one_program_for_every_routing(depth, width):
     counts = []
     for ends in ([3, 9, 12, 20], [0, 0, 19, 20], [7, 7, 7, 15]):

@@ -49,14 +49,21 @@ class _Tiles:
 
 
 def _in_tiles(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
-    if a.dim() == 3:
-        return _in_tiles(b.mT, a.mT, ends).mT
     if b.dim() == 3:
         tiles = _Tiles(ends, len(a))
         return tiles.joined(tiles.of(a) @ b[tiles.groups])
     tiles = _Tiles(ends, len(b))
     products = widened(tiles.of(a.mT).mT) @ widened(tiles.of(b))
     return products.new_zeros(len(ends), len(a), b.size(1)).index_add_(0, tiles.groups, products)
+
+
+def _by_library(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
+    result = a.new_empty(*([len(ends)] if b.dim() == 2 else []), len(a), b.size(-1))
+    (result,) = library.call("_grouped_mm", [result], a, b, ends)
+    if b.dim() == 2:
+        return result
+    # The library may leave the rows past the last group undefined.
+    return result.masked_fill_(torch.arange(len(a), device=a.device)[:, None] >= ends[-1], 0)
 
 
 @rule("_grouped_mm")
@@ -77,14 +84,7 @@ def grouped_mm(
     ends = checked(
         ends, is_valid, "grouped_mm: offs must ascend within the length that they divide"
     )
+    product = _by_library if library.exists() and a.dtype != torch.float64 else _in_tiles
     batch = [len(ends)] if a.dim() == b.dim() else []
     result = a.new_empty(*batch, a.size(-2), b.size(-1))
-    is_aligned = all(size * a.element_size() % 16 == 0 for size in (a.size(-1), b.size(-1)))
-    if not (library.exists() and is_aligned) or a.dtype == torch.float64:
-        return result.copy_(_in_tiles(a, b, ends))
-    (result,) = library.call("_grouped_mm", [result], a, b, ends)
-    if batch:
-        return result
-    # The library leaves what lies past the last group undefined.
-    is_used = torch.arange(total, device=a.device) < ends[-1]
-    return result.masked_fill_(~(is_used if a.dim() == 3 else is_used[:, None]), 0)
+    return result.copy_(product(b.mT, a.mT, ends).mT if a.dim() == 3 else product(a, b, ends))

@@ -29,6 +29,11 @@ struct MatmulParameters {
   graph::IntSpan right_strides;
 };
 
+// left, right, ends -> products, with the strides of one matrix. The ends are i32, and divide the
+// left's rows among a batch of right matrices, or else the depth of two matrices among a batch of
+// results. What no group has is zeros. With `has_bfloat16_products` the other three may be bf16.
+inline constexpr const char* kGroupedMatmul = "lockstep.grouped_matmul";
+
 // [..., length, width] -> [..., width]. The dims may be split in any way.
 inline constexpr const char* kSum = "lockstep.sum";
 struct SumParameters {
@@ -40,9 +45,14 @@ struct SumParameters {
 // them.
 inline constexpr const char* kUniform = "lockstep.uniform";
 
-// Images are [batch, y, x, channel], and weights [output, input, y, x].
+// Images are [batch, y, x, channel], and weights [output, input, y, x]. All may have a z before
+// their y, or neither.
 struct ConvolutionParameters {
-  int64_t stride_y, stride_x, padding_y, padding_x, dilation_y, dilation_x;
+  struct Steps {
+    int64_t stride = 1, padding = 0, dilation = 1;
+  };
+
+  Steps x, y, z;
 };
 //   input, weight -> output
 inline constexpr const char* kConvolution = "lockstep.convolution";
@@ -50,10 +60,31 @@ inline constexpr const char* kConvolution = "lockstep.convolution";
 inline constexpr const char* kConvolutionInputGradient = "lockstep.convolution_input_gradient";
 //   output, input -> weight
 inline constexpr const char* kConvolutionWeightGradient = "lockstep.convolution_weight_gradient";
-// The same three where each channel has a filter of its own, and weights are [1, y, x, channel].
+// The same three on bf16 images, which need `has_bfloat16_products`. The weight is rounded as it is
+// read, and its gradient is not. The first two need an even number of channels in their first
+// operand, and may have a third: a bias for each of the result's.
+inline constexpr const char* kConvolutionBFloat16 = "lockstep.convolution_bfloat16";
+inline constexpr const char* kConvolutionInputGradientBFloat16 =
+    "lockstep.convolution_input_gradient_bfloat16";
+inline constexpr const char* kConvolutionWeightGradientBFloat16 =
+    "lockstep.convolution_weight_gradient_bfloat16";
+// The first three where each channel has a filter of its own, and weights are [1, y, x, channel].
 inline constexpr const char* kDepthwise = "lockstep.depthwise";
 inline constexpr const char* kDepthwiseInputGradient = "lockstep.depthwise_input_gradient";
 inline constexpr const char* kDepthwiseWeightGradient = "lockstep.depthwise_weight_gradient";
+
+// Images are [batch, y, x, channel], and may be bf16. A place is an i64 that numbers the pixels of
+// an input image, of which there are under 2**31. Of equal numbers the first wins, and of NaNs the
+// last.
+struct PoolParameters {
+  int64_t height, width;
+  // With no dilation.
+  ConvolutionParameters steps;
+};
+//   input -> output, places
+inline constexpr const char* kMaxPool = "lockstep.max_pool";
+//   grad, places -> the input's gradient
+inline constexpr const char* kMaxPoolBackward = "lockstep.max_pool_backward";
 
 // Arrays are [batch, head, position, feature], with the middle two swapped if heads are inner. The
 // logs of the rows' totals are [batch, head, position]. A mask is [batch, head, query, key], in
@@ -94,7 +125,8 @@ inline constexpr const char* kLayerNorm = "lockstep.layer_norm";
 // grad, input, mean, inverse deviation, weight -> the gradients of input, weight and bias
 inline constexpr const char* kLayerNormBackward = "lockstep.layer_norm_backward";
 
-// The input is [sample, ..., channel], and a statistic is [channel] or [sample, channel].
+// The input is [sample, ..., channel], and a statistic is [channel] or [sample, channel]. The input
+// may be bf16, and the grad then is too.
 //   input -> mean, variance
 inline constexpr const char* kChannelMoments = "lockstep.channel_moments";
 //   grad, input, centre -> the sums of grad, and of its products with the input less the centre

@@ -3,6 +3,7 @@
 #include "ops/channels.h"
 
 #include "cpu/ops/aten_lowering.h"
+#include "cpu/ops/patterns.h"
 
 namespace lockstep::cpu {
 namespace {
@@ -12,6 +13,9 @@ Values call(const char* kernel, const Channels& channels, Values images, const V
   constexpr int64_t kFewest = 8;
   const Value& x = channels.x();
   if (!suits_kernels(x) || x.dim(1) < kFewest || channels.count() < kFewest) return {};
+  Values narrow = images;
+  std::ranges::transform(images, narrow.begin(), before_widening);
+  if (std::ranges::all_of(narrow, &Value::operator bool)) images = std::move(narrow);
   for (Value& image : images) image = transpose(image, channels_last_order(x.rank()));
   images.insert(images.end(), more.begin(), more.end());
   const graph::Shape statistic(DType::kF32, channels.dims());

@@ -2,6 +2,7 @@
 // channels-last, and the layout pass keeps them so from one call to the next.
 
 #include "cpu/ops/aten_lowering.h"
+#include "cpu/ops/patterns.h"
 
 namespace lockstep::cpu {
 namespace {
@@ -14,42 +15,63 @@ bool is_depthwise(graph::IntSpan weight, const graph::Window& window) {
 }
 
 bool has_kernel(DType dtype, graph::IntSpan weight, const graph::Window& window) {
-  return math_type(dtype) == DType::kF32 && weight.size() <= 4 &&
-         (window.groups == 1 || is_depthwise(weight, window));
+  return math_type(dtype) == DType::kF32 && (window.groups == 1 || is_depthwise(weight, window));
+}
+
+// For each unknown.
+using Kernels = std::array<const char*, 3>;
+constexpr Kernels kDense{kernels::kConvolution, kernels::kConvolutionInputGradient,
+                         kernels::kConvolutionWeightGradient};
+constexpr Kernels kDenseInBFloat16{kernels::kConvolutionBFloat16,
+                                   kernels::kConvolutionInputGradientBFloat16,
+                                   kernels::kConvolutionWeightGradientBFloat16};
+constexpr Kernels kDepthwise{kernels::kDepthwise, kernels::kDepthwiseInputGradient,
+                             kernels::kDepthwiseWeightGradient};
+
+// The operands are the first, the second and perhaps a bias.
+Value call(const Kernels& kernel, Unknown unknown, Values operands, const graph::Window& window,
+           graph::IntSpan dims) {
+  const bool is_weight = unknown == Unknown::kWeight;
+  const auto order = [&](bool of_weight) {
+    const int64_t rank = std::ssize(dims);
+    if (!of_weight) return channels_last_order(rank);
+    return window.groups == 1 ? graph::range(0, rank)
+                              : graph::joined(graph::range(1, rank), Ints{0});
+  };
+  operands[0] = transpose(operands[0], order(false));
+  operands[1] = transpose(operands[1], order(!is_weight));
+  const auto steps = [&](size_t from_end) -> kernels::ConvolutionParameters::Steps {
+    if (from_end > window.stride.size()) return {};
+    const size_t dim = window.stride.size() - from_end;
+    return {window.stride[dim], window.padding[dim], window.dilation[dim]};
+  };
+  const kernels::ConvolutionParameters parameters{steps(1), steps(2), steps(3)};
+  const graph::Shape shape(is_weight ? DType::kF32 : operands[0].dtype(),
+                           graph::pick(dims, order(is_weight)));
+  const Values results =
+      graph::custom_call(kernel.at(static_cast<size_t>(unknown)), std::move(operands), {&shape, 1},
+                         encoding::encode(parameters));
+  return transpose(results.front(), graph::inverse_permutation(order(is_weight)));
 }
 
 Value convolve_by_kernel(Unknown unknown, const Value& first, const Value& second,
                          const graph::Window& window, graph::IntSpan dims) {
-  const bool is_weight = unknown == Unknown::kWeight;
-  if (!has_kernel(first.dtype(), is_weight ? dims : second.dims(), window)) return {};
-  const bool is_dense = window.groups == 1;
-  const auto planar = [](graph::IntSpan given) {
-    return Ints{given[0], given[1], given.size() == 3 ? 1 : given[2], given.back()};
-  };
-  const auto order = [&](bool of_weight) {
-    if (!of_weight) return channels_last_order(4);
-    return is_dense ? graph::range(0, 4) : Ints{1, 2, 3, 0};
-  };
-  const auto operand = [&](const Value& x, bool of_weight) {
-    return transpose(reshape(x, planar(x.dims())), order(of_weight));
-  };
-  // A convolution in one dim runs along x.
-  const auto y_of = [](const Ints& numbers, int64_t neutral) {
-    return numbers.size() == 1 ? neutral : numbers.front();
-  };
-  const kernels::ConvolutionParameters parameters{y_of(window.stride, 1),   window.stride.back(),
-                                                  y_of(window.padding, 0),  window.padding.back(),
-                                                  y_of(window.dilation, 1), window.dilation.back()};
-  constexpr std::array kDepthwise{kernels::kDepthwise, kernels::kDepthwiseInputGradient,
-                                  kernels::kDepthwiseWeightGradient};
-  constexpr std::array kDense{kernels::kConvolution, kernels::kConvolutionInputGradient,
-                              kernels::kConvolutionWeightGradient};
-  const graph::Shape shape(DType::kF32, graph::pick(planar(dims), order(is_weight)));
-  const Values results =
-      graph::custom_call((is_dense ? kDense : kDepthwise).at(static_cast<size_t>(unknown)),
-                         {operand(first, false), operand(second, !is_weight)}, {&shape, 1},
-                         encoding::encode(parameters));
-  return reshape(transpose(results.front(), graph::inverse_permutation(order(is_weight))), dims);
+  if (!has_kernel(first.dtype(), unknown == Unknown::kWeight ? dims : second.dims(), window))
+    return {};
+  return call(window.groups == 1 ? kDense : kDepthwise, unknown, {to_math(first), to_math(second)},
+              window, dims);
+}
+
+Value convolve_in_bfloat16(Unknown unknown, const Value& first, const Value& second,
+                           const graph::Window& window, graph::IntSpan dims, const Value& bias) {
+  if (first.dtype() != DType::kBF16 || !has_bfloat16_products() || window.groups > 1) return {};
+  if (unknown == Unknown::kWeight)
+    return call(kDenseInBFloat16, unknown, {first, second}, window, dims);
+  if (first.dim(1) % 2 != 0) return {};
+  const Value wide = before_narrowing(second);
+  Values operands{first, wide ? wide : to_math(second)};
+  if (bias) operands.push_back(to_math(bias));
+  return call(kDenseInBFloat16, unknown, std::move(operands), window, dims);
 }
 
 bool is_pointwise(const Tensor& weight) {
@@ -72,7 +94,7 @@ bool needs_aten(const Tensor& weight, const graph::Window& window) {
   const DType dtype = tensor::dtype_of(weight);
   if (!has_kernel(dtype, weight.sizes(), window)) return true;
   const bool has_few_channels = weight.size(1) < 16;
-  return dtype == DType::kBF16 && window.groups == 1 && has_bfloat16_products() &&
+  return dtype == DType::kBF16 && window.groups == 1 && has_matrix_unit() &&
          !(is_pointwise(weight) && has_few_channels);
 }
 
@@ -115,6 +137,7 @@ bool convolution_backward(Arguments arguments, Outputs& out, const graph::Window
 void specialise_convolution(KernelPlatform& platform) {
   platform.specialise(hooks::convolve, convolve_by_kernel);
   if (platform.settings().partitions) return;  // ATen would get the whole batch on every device.
+  platform.specialise(hooks::narrow_convolve, convolve_in_bfloat16);
   platform.specialise(hooks::convolution, convolution);
   platform.specialise(hooks::convolution_backward, convolution_backward);
 }

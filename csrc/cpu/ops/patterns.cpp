@@ -65,6 +65,10 @@ Value before_narrowing(const Value& x) {
   });
 }
 
+Value before_widening(const Value& x) {
+  return found_by([&] { return before_conversion(x, DType::kBF16); });
+}
+
 Values as_scaled(const Value& x) {
   return found_by([&]() -> Values {
     if (x.dtype() != DType::kF32 || !is_made_by(x, Primitive::kMultiply)) return {};

@@ -14,6 +14,9 @@ graph::Values as_one_in_each_row(const graph::Value& x);
 // For the cast of an f32 array that exists already, such as a weight under autocast, that array.
 graph::Value before_narrowing(const graph::Value& x);
 
+// For a bf16 array that was widened, that array.
+graph::Value before_widening(const graph::Value& x);
+
 // For an f32 array times one number, such as a clipped gradient, those two. The array is bf16 if it
 // was widened from that.
 graph::Values as_scaled(const graph::Value& x);

@@ -1,4 +1,6 @@
-// Products in bfloat16 that need not be widened first.
+// Products in bfloat16 that need not be widened first, and those of a mixture of experts.
+
+#include "cpu/ops/products.h"
 
 #include "cpu/ops/aten_lowering.h"
 #include "cpu/ops/patterns.h"
@@ -6,14 +8,15 @@
 namespace lockstep::cpu {
 namespace {
 
+Ints strides_of(const Value& x, bool is_turned) {
+  Ints strides = graph::row_major_strides(x.dims());
+  if (is_turned) std::swap(strides[x.rank() - 2], strides.back());
+  return strides;
+}
+
 // The dims count from the matrix's first.
 Value product_by_kernel(const char* kernel, Values operands, int64_t left_dim, int64_t right_dim,
                         graph::Shape shape) {
-  const auto strides_of = [](const Value& x, bool is_turned) {
-    Ints strides = graph::row_major_strides(x.dims());
-    if (is_turned) std::swap(strides[x.rank() - 2], strides.back());
-    return strides;
-  };
   const Ints parameters = kernels::MatmulParameters{operands[0].dim(shape.rank() - 2 + left_dim),
                                                     strides_of(operands[0], left_dim == 0),
                                                     strides_of(operands[1], right_dim == 1)}
@@ -54,7 +57,7 @@ Value narrow_product(const Value& left, const Value& right, int64_t left_dim, in
                                          right_dim, shape.with(DType::kF32));
     return convert(bias ? sums + broadcast(to_math(bias), sums.dims()) : sums, DType::kBF16);
   }
-  if (__builtin_cpu_supports("amx-bf16") && left.size() * columns >= kManyTerms)
+  if (has_matrix_unit() && left.size() * columns >= kManyTerms)
     return product_by_aten(left, right, left_dim, right_dim, bias, shape);
   if (!has_bfloat16_products() || std::min(rows, columns) <= kernels::kThin) return {};
   const Value wide = before_narrowing(right);
@@ -65,6 +68,36 @@ Value narrow_product(const Value& left, const Value& right, int64_t left_dim, in
 }
 
 }  // namespace
+
+Value grouped_product(Arguments left_right_and_ends) {
+  const Tensor& left = left_right_and_ends[0].toTensor();
+  const Tensor& right = left_right_and_ends[1].toTensor();
+  const Tensor& ends = left_right_and_ends[2].toTensor();
+  const DType dtype = tensor::dtype_of(left);
+  // ATen takes only rows of a multiple of 16 bytes.
+  if (dtype == DType::kBF16 && has_matrix_unit() && left.size(1) % 8 == 0 &&
+      right.size(-1) % 8 == 0)
+    return {};
+  const bool stays_narrow = dtype == DType::kBF16 && has_bfloat16_products();
+  Values operands;
+  std::vector<Ints> strides;
+  for (const Tensor& x : {left, right}) {
+    const bool is_turned = x.stride(-1) != 1 && x.stride(-2) == 1;
+    Value value = tensor::read(x);
+    if (is_turned) value = transpose(value, x.dim() == 2 ? Ints{1, 0} : Ints{0, 2, 1});
+    operands.push_back(stays_narrow ? value : to_math(value));
+    strides.push_back(strides_of(value, is_turned));
+  }
+  operands.push_back(tensor::read(ends));
+  Ints dims{left.size(0), right.size(-1)};
+  if (right.dim() == 2) dims.insert(dims.begin(), ends.numel());
+  const graph::Shape shape(operands[0].dtype(), dims);
+  const Ints parameters =
+      kernels::MatmulParameters{left.size(1), strides[0], graph::IntSpan(strides[1]).last(2)}
+          .encode();
+  return convert(
+      custom_call(kernels::kGroupedMatmul, std::move(operands), {&shape, 1}, parameters)[0], dtype);
+}
 
 void specialise_products(KernelPlatform& platform) {
   platform.specialise(hooks::narrow_product, narrow_product);

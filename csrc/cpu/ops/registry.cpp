@@ -23,8 +23,8 @@ std::unique_ptr<runtime::Platform> make_platform(std::shared_ptr<const pjrt::Cli
     specialise(*platform);
   // cpu/xla/splitting.cpp cannot split the calls of these.
   if (settings.partitions) return platform;
-  for (const auto specialise : {specialise_channels, specialise_collectives, specialise_products,
-                                specialise_random, specialise_recurrence})
+  for (const auto specialise : {specialise_channels, specialise_collectives, specialise_pooling,
+                                specialise_products, specialise_random, specialise_recurrence})
     specialise(*platform);
   return platform;
 }

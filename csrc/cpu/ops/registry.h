@@ -20,12 +20,15 @@ inline bool suits_kernels(const Value& x) {
 
 // See kernels::has_bfloat16_products.
 bool has_bfloat16_products();
+// Whether ATen's are several times as quick as those, by AMX.
+inline bool has_matrix_unit() { return __builtin_cpu_supports("amx-bf16") != 0; }
 
 void specialise_attention(KernelPlatform& platform);
 void specialise_channels(KernelPlatform& platform);
 void specialise_collectives(KernelPlatform& platform);
 void specialise_convolution(KernelPlatform& platform);
 void specialise_optimizers(KernelPlatform& platform);
+void specialise_pooling(KernelPlatform& platform);
 void specialise_products(KernelPlatform& platform);
 void specialise_random(KernelPlatform& platform);
 void specialise_recurrence(KernelPlatform& platform);

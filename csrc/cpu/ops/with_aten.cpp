@@ -1,17 +1,12 @@
-// The ops that ATen's kernels serve best: pooling, running sums and products, and whatever the
-// rules ask for, such as LAPACK's factorisations.
+// The ops that ATen's kernels serve best: running sums and products, and whatever the rules ask
+// for, such as LAPACK's factorisations.
 
 #include "cpu/ops/aten_lowering.h"
+#include "cpu/ops/products.h"
 #include "ops/call_checks.h"
 
 namespace lockstep::cpu {
 namespace {
-
-bool pooling(const c10::OperatorName& op, Arguments arguments, Outputs& out, int64_t rank) {
-  // Only the kernels of two-dimensional pooling have a channels-last form.
-  call_aten(op, arguments, out, rank == 2 ? Formats() : Formats{.images = Layout::kRowMajor});
-  return true;
-}
 
 // In one pass, where the portable code takes log n.
 Value accumulate(graph::Combiner combiner, const Value& x, int64_t dim) {
@@ -25,6 +20,10 @@ Value accumulate(graph::Combiner combiner, const Value& x, int64_t dim) {
 }
 
 Value library_call(const c10::OperatorName& op, Arguments arguments, at::TensorList outputs) {
+  if (const Value product = op.name == "aten::_grouped_mm" ? grouped_product(arguments) : Value()) {
+    tensor::write(outputs[0], product);
+    return constant(DType::kBool, 1);
+  }
   const auto layout_of = [](const Tensor& x) {
     if (x.numel() == 0) return Layout::kAbsent;
     return !x.is_contiguous() && x.is_contiguous(at::MemoryFormat::ChannelsLast)
@@ -62,7 +61,6 @@ void specialise_with_aten(KernelPlatform& platform) {
   platform.add_library_kernel(kAtenAttempt, aten_attempt);
   platform.specialise(hooks::library_call, library_call);
   if (platform.settings().partitions) return;  // ATen would get the whole batch on every device.
-  platform.specialise(hooks::pooling, pooling);
   platform.specialise(hooks::accumulate, accumulate);
 }
 

@@ -2,8 +2,8 @@
 // a block of pixels stays in the cache for its second sum.
 
 #include "cpu/kernels/simd/entries.h"
+#include "cpu/kernels/simd/matmul.h"
 #include "cpu/kernels/simd/sum.h"
-#include "cpu/kernels/simd/tiles.h"
 
 namespace lockstep::cpu::kernels::LOCKSTEP_ISA {
 namespace {
@@ -46,26 +46,25 @@ class Blocks {
   std::vector<float> sums_;
 };
 
-}  // namespace
-
-void channel_moments(const FloatCall& call) {
+template <class Element>
+void moments(const FloatCall& call) {
   Blocks blocks(call);
   const int64_t width = blocks.width;
   blocks.for_each(
       [&](int64_t /*sample*/, int64_t start, int64_t rows, float* means, float* spreads) {
-        const float* const x = call.in(0) + start;
+        const Element* const x = call.in<Element>(0) + start;
         // From the first pixel, so that the mean of equal numbers is that number.
         const auto origin = [&](auto part) {
-          const Vector first = part.get(x);
+          const Vector first = terms_at(part, x);
           return first * 0 == 0 ? first : Vector{};
         };
         add_rows(rows, width, means,
-                 [&](int64_t row, auto part) { return part.get(x + row) - origin(part); });
+                 [&](int64_t row, auto part) { return terms_at(part, x + row) - origin(part); });
         along(width, [&](auto part) {
           part.put(means, origin(part) + (part.get(means) / static_cast<float>(rows)));
         });
         add_rows(rows, width, spreads, [&](int64_t row, auto part) {
-          const Vector centred = part.get(x + row) - part.get(means);
+          const Vector centred = terms_at(part, x + row) - part.get(means);
           return centred * centred;
         });
       });
@@ -95,23 +94,36 @@ void channel_moments(const FloatCall& call) {
   }
 }
 
-void channel_gradient_sums(const FloatCall& call) {
+template <class Element>
+void gradient_sums(const FloatCall& call) {
   Blocks blocks(call);
   const int64_t width = blocks.width;
   blocks.for_each([&](int64_t sample, int64_t start, int64_t rows, float* plain, float* products) {
-    const float* const grad = call.in(0) + start;
-    const float* const x = call.in(1) + start;
+    const Element* const grad = call.in<Element>(0) + start;
+    const Element* const x = call.in<Element>(1) + start;
     const float* const centre = call.in(2) + (sample * width);
     add_rows(rows, width, products, [&](int64_t row, auto part) {
-      return part.get(grad + row) * (part.get(x + row) - part.get(centre));
+      return terms_at(part, grad + row) * (terms_at(part, x + row) - part.get(centre));
     });
-    add_rows(rows, width, plain, [&](int64_t row, auto part) { return part.get(grad + row); });
+    add_rows(rows, width, plain,
+             [&](int64_t row, auto part) { return terms_at(part, grad + row); });
   });
   for (int64_t sample = 0; sample < blocks.samples; ++sample) {
     for (const int which : {0, 1})
       add_up(blocks.sums(which, sample),
              {call.out(which) + (sample * width), static_cast<size_t>(width)});
   }
+}
+
+}  // namespace
+
+void channel_moments(const FloatCall& call) {
+  (call.operands[0].dtype == graph::DType::kBF16 ? moments<BFloat16> : moments<float>)(call);
+}
+
+void channel_gradient_sums(const FloatCall& call) {
+  (call.operands[0].dtype == graph::DType::kBF16 ? gradient_sums<BFloat16>
+                                                 : gradient_sums<float>)(call);
 }
 
 }  // namespace lockstep::cpu::kernels::LOCKSTEP_ISA

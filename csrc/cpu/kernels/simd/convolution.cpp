@@ -10,57 +10,76 @@
 namespace lockstep::cpu::kernels::LOCKSTEP_ISA {
 namespace {
 
-// The panels hold `count` of the source's `channels` for each tap in turn.
-std::vector<Run> runs_of(const Pattern& pattern, int64_t channels, int64_t count) {
-  std::vector<Run> runs;
-  for (const auto& [tap, offset] : pattern)
-    append(runs, {offset * channels, tap * count, count}, 1);
-  return runs;
+// A few targets, such as a picture's colours, would not fill a vector. So that runs along the
+// sources.
+template <int64_t kTargets>
+void slide_to_few(const FloatCall& call, const Geometry& shape, const Weight& weight) {
+  constexpr int64_t kRows = kTileRows / 2;
+  const int64_t sources = call.operands[0].dims.back();
+  const int64_t depth = sources * shape.taps;
+  std::vector<float> filters(kTargets * depth);
+  for (int64_t i = 0; i < kTargets * sources; ++i) {
+    const auto [target, source] = std::div(i, sources);
+    for (int64_t tap = 0; tap < shape.taps; ++tap)
+      filters[(target * depth) + (tap * sources) + source] = weight.from(source, target).data[tap];
+  }
+  const auto add_up_tile = [&](const Rows& rows, const Pixel* pixels, std::span<const Run> runs) {
+    for (int64_t first = 0; first < rows.count; first += kRows) {
+      std::array<std::array<Vector, kTargets>, kRows> sums{};
+      for (const Run& run : runs) {
+        along(run.length, [&](auto part) __attribute__((always_inline)) {
+#pragma GCC unroll 4
+          for (int64_t row = 0; row < kRows; ++row) {
+            const Vector x = part.get(rows.left[std::min(first + row, rows.count - 1)] + run.left);
+#pragma GCC unroll 4
+            for (int64_t i = 0; i < kTargets; ++i)
+              sums[row][i] += x * part.get(&filters[(i * depth) + run.right]);
+          }
+        });
+      }
+#pragma GCC unroll 16
+      for (int64_t i = 0; i < kRows * kTargets; ++i) {
+        if (const int64_t row = first + (i / kTargets); row < rows.count)
+          call.out(0)[(pixels[row].target * kTargets) + (i % kTargets)] =
+              across(sums[i / kTargets][i % kTargets], std::plus<>());
+      }
+    }
+  };
+  const Slider slider(call, shape, weight.is_forward, kPanelWidth);
+  slider.for_each_task([&](const Slider::Task& task) {
+    slider.for_each_tile(task, call.in(0), sources, sources, add_up_tile);
+  });
 }
 
 // Forward this computes outputs from inputs, and otherwise their gradients the other way.
 void slide(const FloatCall& call, const Geometry& shape, bool forward) {
   const Weight weight{call.in(1), shape.inputs * shape.taps, shape.taps, forward};
   if (suits_winograd(shape) && slide_by_winograd(call, shape, weight)) return;
-  constexpr int64_t kPanelsSize = 72 << 10;
-  const int64_t sources = forward ? shape.inputs : shape.outputs;
-  const int64_t targets = forward ? shape.outputs : shape.inputs;
-  int64_t width = even_block(targets, shape.taps == 1 ? 256 : 128, kPanelWidth);
+  const int64_t sources = call.operands[0].dims.back();
+  const int64_t targets = call.results[0].dims.back();
+  constexpr std::array kToFew{slide_to_few<1>, slide_to_few<2>, slide_to_few<3>, slide_to_few<4>};
+  if (targets <= std::ssize(kToFew) && sources >= kLine) {
+    kToFew[targets - 1](call, shape, weight);
+    return;
+  }
+  const int64_t width = even_block(targets, Slider::most_columns(shape), kPanelWidth);
   // It decides the order of the sums, and so must not depend on the threads.
-  const int64_t depth = even_block(sources, parts(kPanelsSize, width * shape.taps));
-  const int64_t threads = thread_count(call, shape);
-  // Threads that share columns each pack all their weights, which only many pixels repay.
-  if (shape.output_pixels() < 2 * width * shape.taps && parts(targets, width) % threads != 0)
-    width = round_up(parts(targets, round_up(parts(targets, width), threads)), kPanelWidth);
-  const int64_t across = parts(targets, width);
-  const int64_t down = threads / (targets % width == 0 ? std::gcd(threads, across) : 1);
-  const std::vector<Region> regions = find_regions(shape, forward);
-  const float* const source = call.in(0);
-  float* const target = call.out(0);
-
-  call.for_each(across * down, threads > 1, [&](int64_t task) {
-    const int64_t column = task % across * width;
-    const int64_t share = task / across;
+  const int64_t depth = even_block(sources, parts(Slider::kPanelsSize, width * shape.taps));
+  const Slider slider(call, shape, forward, width);
+  slider.for_each_task([&](const Slider::Task& task) {
     for (int64_t channel = 0; channel < sources; channel += depth) {
       const int64_t count = std::min(depth, sources - channel);
-      const Panels panels(count * shape.taps, std::min(width, targets - column));
-      weight.from(channel, column).pack(panels, count);
+      const Panels panels(count * shape.taps, task.columns);
+      weight.from(channel, task.column).pack(panels, count);
       const int64_t next = std::min(depth, sources - channel - count);
-      fetched_meanwhile() = weight.from(channel + count, column).lookahead(next, panels.columns());
-      for (const Region& region : regions) {
-        const std::vector<Run> runs = runs_of(region.pattern, sources, count);
-        const int64_t size = std::ssize(region.pixels);
-        const int64_t tiles = parts(size, kTileRows);
-        for (int64_t tile = tiles * share / down; tile < tiles * (share + 1) / down; ++tile) {
-          Rows rows{.count = std::min(kTileRows, size - (tile * kTileRows))};
-          for (int64_t i = 0; i < rows.count; ++i) {
-            const Pixel& pixel = region.pixels[(tile * kTileRows) + i];
-            rows.left[i] = source + (pixel.source * sources) + channel;
-            rows.out[i] = target + (pixel.target * targets) + column;
-          }
-          multiply(rows, runs, panels, channel > 0);
-        }
-      }
+      fetched_meanwhile() = weight.from(channel + count, task.column).lookahead(next, task.columns);
+      float* const target = call.out(0) + task.column;
+      slider.for_each_tile(task, call.in(0) + channel, sources, count,
+                           [&](Rows& rows, const Pixel* pixels, std::span<const Run> runs) {
+                             for (int64_t i = 0; i < rows.count; ++i)
+                               rows.out[i] = target + (pixels[i].target * targets);
+                             multiply(rows, runs, panels, channel > 0);
+                           });
     }
   });
 }
@@ -88,12 +107,25 @@ void Weight::pack(const Panels& panels, int64_t sources) const {
   }
 }
 
+Slider::Slider(const FloatCall& call, const Geometry& shape, bool forward, int64_t width)
+    : call_(call),
+      regions_(find_regions(shape, forward)),
+      threads_(thread_count(call, shape)),
+      width_(width) {
+  const int64_t targets = call.results[0].dims.back();
+  // Threads that share columns each pack all their weights, which only many pixels repay.
+  if (shape.output_pixels() < 2 * width * shape.taps && parts(targets, width) % threads_ != 0)
+    width_ = round_up(parts(targets, round_up(parts(targets, width), threads_)), kPanelWidth);
+  across_ = parts(targets, width_);
+  down_ = threads_ / (targets % width_ == 0 ? std::gcd(threads_, across_) : 1);
+}
+
 void convolution(const FloatCall& call) {
-  slide(call, {call, call.operands[0], call.operands[1].dims.last(2), call.results[0]}, true);
+  slide(call, {call, call.operands[0], call.operands[1].dims.subspan(2), call.results[0]}, true);
 }
 
 void convolution_input_gradient(const FloatCall& call) {
-  slide(call, {call, call.results[0], call.operands[1].dims.last(2), call.operands[0]}, false);
+  slide(call, {call, call.results[0], call.operands[1].dims.subspan(2), call.operands[0]}, false);
 }
 
 }  // namespace lockstep::cpu::kernels::LOCKSTEP_ISA

@@ -27,6 +27,63 @@ struct Weight {
   bool is_forward;
 };
 
+// Cuts a call's targets into tasks, and those into tiles of pixels that have the same taps.
+class Slider {
+ public:
+  // A share of the pixels, in some of the channels.
+  struct Task {
+    int64_t share, column, columns;
+  };
+
+  // In floats, so as to stay in the L2 cache.
+  static constexpr int64_t kPanelsSize = 72 << 10;
+  static constexpr int64_t kMostColumns = 256;
+  static int64_t most_columns(const Geometry& shape) {
+    return kMostColumns / (shape.taps == 1 ? 1 : 2);
+  }
+
+  // No task has more columns than `width`.
+  Slider(const FloatCall& call, const Geometry& shape, bool forward, int64_t width);
+
+  template <class Visit>
+  void for_each_task(const Visit& visit) const {
+    call_.for_each(across_ * down_, threads_ > 1, [&](int64_t task) {
+      const int64_t column = task % across_ * width_;
+      visit(Task{task / across_, column, std::min(width_, call_.results[0].dims.back() - column)});
+    });
+  }
+
+  // Calls `visit` with a tile's left rows, its pixels, and its runs over panels that have `count`
+  // rows for each tap. The source's pixels are `stride` apart.
+  template <class Visit>
+  void for_each_tile(const Task& task, const float* source, int64_t stride, int64_t count,
+                     const Visit& visit) const {
+    for (const Region& region : regions_) {
+      std::vector<Run> runs;
+      for (const auto& [tap, offset] : region.pattern)
+        append(runs, {offset * stride, tap * count, count}, 1);
+      const int64_t size = std::ssize(region.pixels);
+      const int64_t tiles = parts(size, kTileRows);
+      for (int64_t tile = tiles * task.share / down_; tile < tiles * (task.share + 1) / down_;
+           ++tile) {
+        const Pixel* const pixels = &region.pixels[tile * kTileRows];
+        Rows rows{.count = std::min(kTileRows, size - (tile * kTileRows))};
+        for (int64_t i = 0; i < rows.count; ++i)
+          rows.left[i] = source + (pixels[i].source * stride);
+        visit(rows, pixels, runs);
+      }
+    }
+  }
+
+ private:
+  const FloatCall& call_;
+  std::vector<Region> regions_;
+  int64_t threads_, width_, across_, down_;
+};
+
+// Takes the operands of kConvolutionWeightGradient.
+void weight_gradient(const FloatCall& call, Packing packing);
+
 // A block of the weight's gradient, with a matrix of sums for each tap. Pixels are numbered through
 // the whole batch.
 struct WeightBlock {
@@ -37,6 +94,7 @@ struct WeightBlock {
   int64_t rows;
   int64_t columns;
   float* sums;
+  Packing packing;
 };
 
 }  // namespace lockstep::cpu::kernels::LOCKSTEP_ISA

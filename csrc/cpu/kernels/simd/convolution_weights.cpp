@@ -13,68 +13,73 @@ namespace {
 
 constexpr int64_t kPixelBlock = 256;
 
-// Each tap's runs, from strips of the output pixels [first, end) to the input pixels under it. The
-// stride along x is 1.
-void find_runs(const Geometry& shape, int64_t first, int64_t end,
+// The runs of each tap from `first_tap` on, from strips of the output pixels [first, end) to the
+// input pixels under it. The stride along x is 1.
+void find_runs(const Geometry& shape, int64_t first, int64_t end, int64_t first_tap,
                std::span<std::vector<Run>> runs) {
-  for (int64_t tap = 0; tap < shape.taps; ++tap) {
-    runs[tap].clear();
-    const int64_t shift = (tap % shape.x.taps * shape.x.dilation) - shape.x.padding;
-    for (int64_t line = first / shape.x.output; line * shape.x.output < end; ++line) {
-      const int64_t y = shape.y.input_at(line % shape.y.output, tap / shape.x.taps);
-      const int64_t start = line * shape.x.output;
-      const int64_t begin = std::max({first - start, -shift, int64_t{0}});
-      const int64_t stop = std::min({end - start, shape.x.input - shift, shape.x.output});
-      if (y < 0 || begin >= stop) continue;
-      const int64_t source =
-          (((line / shape.y.output * shape.y.input) + y) * shape.x.input) + shift;
-      append(runs[tap], {(start + begin - first) * kTileRows, source + begin, stop - begin},
-             kTileRows);
+  for (std::vector<Run>& of_tap : runs) of_tap.clear();
+  for (int64_t line = first / shape.x.output; line * shape.x.output < end; ++line) {
+    const int64_t start = line * shape.x.output;
+    for (int64_t row = 0; row < std::ssize(runs); row += shape.x.taps) {
+      const int64_t under = shape.line_under(line, first_tap + row);
+      for (int64_t tap = 0; under >= 0 && tap < shape.x.taps; ++tap) {
+        const int64_t shift = (tap * shape.x.dilation) - shape.x.padding;
+        const int64_t begin = std::max({first - start, -shift, int64_t{0}});
+        const int64_t stop = std::min({end - start, shape.x.input - shift, shape.x.output});
+        if (begin >= stop) continue;
+        append(runs[row + tap],
+               {(start + begin - first) * kTileRows, (under * shape.x.input) + shift + begin,
+                stop - begin},
+               kTileRows);
+      }
     }
   }
 }
 
-// Where the taps lie close and move by single pixels, all can share one packing of both operands.
+// Where the taps lie close and move by single pixels, those of a plane can share one packing of
+// both operands.
 bool taps_share_packing(const Geometry& shape) {
   constexpr int64_t kShortestLine = 6;
-  return shape.x.stride == 1 && shape.y.stride == 1 &&
+  return shape.x.stride == 1 && shape.y.stride == 1 && shape.z.stride == 1 &&
          (shape.x.output >= kShortestLine || shape.x.taps == 1) &&
          shape.x.input * (shape.y.taps - 1) * shape.y.dilation <= 4 * kPixelBlock;
 }
 
 void sum_taps_together(const Geometry& shape, const WeightBlock& block) {
   const int64_t pixels = shape.output_pixels();
-  std::vector<std::vector<Run>> runs(shape.taps);
+  std::vector<std::vector<Run>> runs(shape.y.taps * shape.x.taps);
   for (int64_t first = 0; first < pixels; first += kPixelBlock) {
     const int64_t depth = std::min(kPixelBlock, pixels - first);
-    find_runs(shape, first, first + depth, runs);
-    int64_t lowest = shape.batch * shape.y.input * shape.x.input;
-    int64_t end = 0;
-    for (const Run& run : runs | std::views::join) {
-      lowest = std::min(lowest, run.right);
-      end = std::max(end, run.right + run.length);
-    }
-    for (Run& run : runs | std::views::join) run.right -= lowest;
     const Strips strips(block.rows, depth);
-    const Panels panels(std::max<int64_t>(end - lowest, 0), block.columns);
     for (int64_t k = 0; k < depth; ++k)
       strips.put_column(k, block.grad + ((first + k) * shape.outputs));
-    for (int64_t k = lowest; k < end; ++k)
-      panels.put_row(k - lowest, block.input + (k * shape.inputs));
-    for (int64_t tap = 0; tap < shape.taps; ++tap)
-      strips.multiply(runs[tap], panels, block.of_tap(tap), block.columns, first > 0);
+    for (int64_t first_tap = 0; first_tap < shape.taps; first_tap += std::ssize(runs)) {
+      find_runs(shape, first, first + depth, first_tap, runs);
+      int64_t lowest = shape.batch * shape.input_area();
+      int64_t end = 0;
+      for (const Run& run : runs | std::views::join) {
+        lowest = std::min(lowest, run.right);
+        end = std::max(end, run.right + run.length);
+      }
+      for (Run& run : runs | std::views::join) run.right -= lowest;
+      const Panels panels(std::max<int64_t>(end - lowest, 0), block.columns, block.packing);
+      for (int64_t k = lowest; k < end; ++k)
+        panels.put_row(k - lowest, block.input + (k * shape.inputs));
+      for (int64_t tap = 0; tap < std::ssize(runs); ++tap)
+        strips.multiply(runs[tap], panels, block.of_tap(first_tap + tap), block.columns, first > 0);
+    }
   }
 }
 
-// The output pixels of one image at which a tap lies on the input.
+// The output pixels of one sample at which a tap lies on the input.
 std::vector<Pixel> pixels_of_tap(const Geometry& shape, int64_t tap) {
   std::vector<Pixel> list;
-  for (int64_t y = 0; y < shape.y.output; ++y) {
-    const int64_t from_y = shape.y.input_at(y, tap / shape.x.taps);
-    for (int64_t x = 0; from_y >= 0 && x < shape.x.output; ++x) {
+  for (int64_t line = 0; line < shape.z.output * shape.y.output; ++line) {
+    const int64_t under = shape.line_under(line, tap);
+    for (int64_t x = 0; under >= 0 && x < shape.x.output; ++x) {
       const int64_t from_x = shape.x.input_at(x, tap % shape.x.taps);
       if (from_x >= 0)
-        list.push_back({(y * shape.x.output) + x, (from_y * shape.x.input) + from_x});
+        list.push_back({(line * shape.x.output) + x, (under * shape.x.input) + from_x});
     }
   }
   return list;
@@ -82,7 +87,7 @@ std::vector<Pixel> pixels_of_tap(const Geometry& shape, int64_t tap) {
 
 void sum_taps_apart(const Geometry& shape, std::span<const std::vector<Pixel>> lists,
                     const WeightBlock& block) {
-  const Pixel area{shape.y.output * shape.x.output, shape.y.input * shape.x.input};
+  const Pixel area{shape.output_area(), shape.input_area()};
   for (int64_t first = 0; first < shape.batch * area.target; first += kPixelBlock) {
     for (int64_t tap = 0; tap < shape.taps; ++tap) {
       const std::vector<Pixel>& list = lists[tap];
@@ -91,7 +96,7 @@ void sum_taps_apart(const Geometry& shape, std::span<const std::vector<Pixel>> l
       if (size == 0 && first == 0) std::fill_n(block.of_tap(tap), block.rows * block.columns, 0);
       if (depth <= 0) continue;
       const Strips strips(block.rows, depth);
-      const Panels panels(depth, block.columns);
+      const Panels panels(depth, block.columns, block.packing);
       for (int64_t k = 0, image = first / size, place = first % size; k < depth; ++k) {
         const Pixel& pixel = list[place];
         strips.put_column(k, block.grad + (((image * area.target) + pixel.target) * shape.outputs));
@@ -115,7 +120,8 @@ int64_t parts_of_batch(const Geometry& shape) {
 }
 
 template <class SumTaps>
-void weight_gradient_by_tap(const FloatCall& call, const Geometry& shape, const SumTaps& sum_taps) {
+void weight_gradient_by_tap(const FloatCall& call, const Geometry& shape, Packing packing,
+                            const SumTaps& sum_taps) {
   const int64_t threads = thread_count(call, shape);
   const int64_t batches = parts_of_batch(shape);
   const int64_t width = even_block(shape.inputs, shape.taps == 1 ? 256 : 128, kPanelWidth);
@@ -139,10 +145,12 @@ void weight_gradient_by_tap(const FloatCall& call, const Geometry& shape, const 
     Geometry part = shape;
     part.batch = (shape.batch * (share + 1) / batches) - first;
     thread_local Scratch scratch;
-    const WeightBlock block{
-        call.in(0) + (first * shape.y.output * shape.x.output * shape.outputs) + row,
-        call.in(1) + (first * shape.y.input * shape.x.input * shape.inputs) + column, rows, columns,
-        scratch.take(shape.taps * rows * columns)};
+    const WeightBlock block{call.in(0) + (first * shape.output_area() * shape.outputs) + row,
+                            call.in(1) + (first * shape.input_area() * shape.inputs) + column,
+                            rows,
+                            columns,
+                            scratch.take(shape.taps * rows * columns),
+                            packing};
     const int64_t stride = shape.inputs * shape.taps;
     float* out = shares + (share * size) + (row * stride) + (column * shape.taps);
     fetched_meanwhile() = {out, stride, rows, columns * shape.taps};
@@ -159,32 +167,38 @@ void weight_gradient_by_tap(const FloatCall& call, const Geometry& shape, const 
   if (batches > 1) add_up({shares, shares + (batches * size)}, {call.out(0), call.out(0) + size});
 }
 
-// The input with its padding written out.
-std::vector<float> with_padding(const FloatCall& call, const Geometry& shape, int64_t height,
-                                int64_t width) {
-  const int64_t length = width * shape.inputs;
-  std::vector<float> padded(shape.batch * height * length);
-  call.for_each_row(shape.batch * height, length, [&](int64_t line) {
-    const int64_t y = (line % height) - shape.y.padding;
-    if (y < 0 || y >= shape.y.input) return;
-    const int64_t count = shape.x.input * shape.inputs;
-    std::copy_n(call.in(1) + (((line / height * shape.y.input) + y) * count), count,
-                &padded[(line * length) + (shape.x.padding * shape.inputs)]);
+// The shape as if the padding were a part of the input. No patch may reach beyond that, whatever
+// sizes a transposed convolution's gradient was given.
+Geometry without_padding(Geometry shape) {
+  for (Axis* axis : {&shape.z, &shape.y, &shape.x}) {
+    axis->input =
+        std::max(axis->input + (2 * std::exchange(axis->padding, 0)),
+                 ((axis->output - 1) * axis->stride) + ((axis->taps - 1) * axis->dilation) + 1);
+  }
+  return shape;
+}
+
+std::vector<float> padded_input(const FloatCall& call, const Geometry& shape,
+                                const Geometry& padded) {
+  std::vector<float> pixels(shape.batch * padded.input_area() * shape.inputs);
+  const int64_t length = shape.x.input * shape.inputs;
+  call.for_each_row(shape.batch * shape.z.input * shape.y.input, length, [&](int64_t line) {
+    const auto [plane, y] = std::div(line, shape.y.input);
+    const auto [sample, z] = std::div(plane, shape.z.input);
+    const int64_t to =
+        (((sample * padded.z.input) + z + shape.z.padding) * padded.y.input) + y + shape.y.padding;
+    std::copy_n(call.in(1) + (line * length), length,
+                &pixels[((to * padded.x.input) + shape.x.padding) * shape.inputs]);
   });
-  return padded;
+  return pixels;
 }
 
 // Too few channels would not fill a vector, which therefore runs along the outputs. Each element of
 // a patch is a left row, whose terms are read from the padded input where they lie.
-void weight_gradient_by_patch(const FloatCall& call, const Geometry& shape) {
-  // No patch may reach beyond it, whatever sizes a transposed convolution's gradient was given.
-  const auto padded_length = [](const Axis& axis) {
-    return std::max(axis.input + (2 * axis.padding),
-                    ((axis.output - 1) * axis.stride) + ((axis.taps - 1) * axis.dilation) + 1);
-  };
-  const int64_t height = padded_length(shape.y);
-  const int64_t width = padded_length(shape.x);
-  const std::vector<float> input = with_padding(call, shape, height, width);
+void weight_gradient_by_patch(const FloatCall& call, const Geometry& shape, Packing packing) {
+  const Geometry padded = without_padding(shape);
+  const int64_t width = padded.x.input;
+  const std::vector<float> input = padded_input(call, shape, padded);
   const int64_t length = shape.inputs * shape.taps;
   const int64_t size = length * shape.outputs;
   const int64_t pixels = shape.output_pixels();
@@ -194,13 +208,13 @@ void weight_gradient_by_patch(const FloatCall& call, const Geometry& shape) {
   std::vector<float> shares(tasks * size);
 
   const auto add_block = [&](int64_t first, int64_t end, float* sums) {
-    const Panels panels(end - first, shape.outputs);
+    const Panels panels(end - first, shape.outputs, packing);
     for (int64_t k = first; k < end; ++k)
       panels.put_row(k - first, call.in(0) + (k * shape.outputs));
     std::vector<Run> runs;
     for (int64_t k = first; k < end; k += runs.back().length) {
       const auto [line, x] = std::div(k, shape.x.output);
-      const int64_t y = (line / shape.y.output * height) + (line % shape.y.output * shape.y.stride);
+      const int64_t y = padded.line_under(line, 0);
       runs.push_back({((y * width) + (x * shape.x.stride)) * shape.inputs, k - first,
                       std::min(shape.x.output - x, end - k)});
     }
@@ -208,8 +222,8 @@ void weight_gradient_by_patch(const FloatCall& call, const Geometry& shape) {
       Rows rows{.count = std::min(kTileRows, length - row), .step = shape.x.stride * shape.inputs};
       for (int64_t i = 0; i < rows.count; ++i) {
         const auto [channel, tap] = std::div(row + i, shape.taps);
-        const int64_t pixel = (tap / shape.x.taps * shape.y.dilation * width) +
-                              (tap % shape.x.taps * shape.x.dilation);
+        const int64_t pixel =
+            (padded.line_under(0, tap) * width) + (tap % shape.x.taps * shape.x.dilation);
         rows.left[i] = &input[(pixel * shape.inputs) + channel];
         rows.out[i] = sums + ((row + i) * shape.outputs);
       }
@@ -229,28 +243,32 @@ void weight_gradient_by_patch(const FloatCall& call, const Geometry& shape) {
 
 }  // namespace
 
-void convolution_weight_gradient(const FloatCall& call) {
-  const Geometry shape(call, call.operands[1], call.results[0].dims.last(2), call.operands[0]);
-  if (suits_winograd(shape)) {
+void weight_gradient(const FloatCall& call, Packing packing) {
+  const Geometry shape(call, call.operands[1], call.results[0].dims.subspan(2), call.operands[0]);
+  if (packing == Packing::kFloats && suits_winograd(shape)) {
     std::atomic<bool> is_finite = true;
-    weight_gradient_by_tap(call, shape, [&](const Geometry& part, const WeightBlock& block) {
-      sum_taps_by_winograd(part, block);
-      if (!are_finite<float>(block.sums, shape.taps * block.rows * block.columns))
-        is_finite = false;
-    });
+    weight_gradient_by_tap(
+        call, shape, packing, [&](const Geometry& part, const WeightBlock& block) {
+          sum_taps_by_winograd(part, block);
+          if (!are_finite<float>(block.sums, shape.taps * block.rows * block.columns))
+            is_finite = false;
+        });
     if (is_finite) return;
   }
   if (shape.inputs < 16) {
-    weight_gradient_by_patch(call, shape);
+    weight_gradient_by_patch(call, shape, packing);
   } else if (taps_share_packing(shape)) {
-    weight_gradient_by_tap(call, shape, sum_taps_together);
+    weight_gradient_by_tap(call, shape, packing, sum_taps_together);
   } else {
     std::vector<std::vector<Pixel>> lists(shape.taps);
     for (int64_t tap = 0; tap < shape.taps; ++tap) lists[tap] = pixels_of_tap(shape, tap);
-    weight_gradient_by_tap(call, shape, [&](const Geometry& part, const WeightBlock& block) {
-      sum_taps_apart(part, lists, block);
-    });
+    weight_gradient_by_tap(call, shape, packing,
+                           [&](const Geometry& part, const WeightBlock& block) {
+                             sum_taps_apart(part, lists, block);
+                           });
   }
 }
+
+void convolution_weight_gradient(const FloatCall& call) { weight_gradient(call, Packing::kFloats); }
 
 }  // namespace lockstep::cpu::kernels::LOCKSTEP_ISA

@@ -67,7 +67,9 @@ void slide(const FloatCall& call, const Geometry& shape, bool forward) {
   });
 }
 
-graph::IntSpan window_of(const Array& weight) { return weight.dims.subspan(1, 2); }
+graph::IntSpan window_of(const Array& weight) {
+  return weight.dims.subspan(1, weight.dims.size() - 2);
+}
 
 }  // namespace
 

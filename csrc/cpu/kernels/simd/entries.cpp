@@ -10,12 +10,25 @@ void run(const Call& call) {
 
 }  // namespace
 
+void FloatCall::run(int64_t count, bool in_parallel,
+                    const std::function<void(int64_t)>& task) const {
+  if (in_parallel) {
+    caller.parallel_for(count, task);
+  } else {
+    for (int64_t index = 0; index < count; ++index) task(index);
+  }
+}
+
 std::span<const Entry> entries() {
   static constexpr Entry kEntries[]{
       {kMatmul, run<matmul>},
 #if LOCKSTEP_LANES == 16
       {kMatmulBFloat16, run<matmul_bfloat16>},
+      {kConvolutionBFloat16, run<convolution_bfloat16>},
+      {kConvolutionInputGradientBFloat16, run<convolution_input_gradient_bfloat16>},
+      {kConvolutionWeightGradientBFloat16, run<convolution_weight_gradient_bfloat16>},
 #endif
+      {kGroupedMatmul, run<grouped_matmul>},
       {kSum, run<sum>},
       {kUniform, run<uniform>},
       {kConvolution, run<convolution>},
@@ -24,6 +37,8 @@ std::span<const Entry> entries() {
       {kDepthwise, run<depthwise>},
       {kDepthwiseInputGradient, run<depthwise_input_gradient>},
       {kDepthwiseWeightGradient, run<depthwise_weight_gradient>},
+      {kMaxPool, run<max_pool>},
+      {kMaxPoolBackward, run<max_pool_backward>},
       {kAttention, run<attention>},
       {kAttentionBackward, run<attention_backward>},
       {kLayerNorm, run<layer_norm>},

@@ -12,10 +12,16 @@ namespace lockstep::cpu::kernels::LOCKSTEP_ISA {
 // About how many terms of a product take as long as an element of a simple pass over memory.
 inline constexpr int64_t kTermsPerElement = 16;
 
-// A call whose arrays are all f32.
+// A call whose arrays are f32, unless another kind of element is asked for.
 struct FloatCall : Call {
-  const float* in(size_t index) const { return reinterpret_cast<float*>(operands[index].data); }
-  float* out(size_t index) const { return reinterpret_cast<float*>(results[index].data); }
+  template <class Element = float>
+  const Element* in(size_t index) const {
+    return reinterpret_cast<Element*>(operands[index].data);
+  }
+  template <class Element = float>
+  Element* out(size_t index) const {
+    return reinterpret_cast<Element*>(results[index].data);
+  }
   // All of them, for a structured binding to name.
   template <size_t kCount>
   std::array<const float*, kCount> inputs() const {
@@ -41,11 +47,7 @@ struct FloatCall : Call {
 
   template <class Task>
   void for_each(int64_t count, bool in_parallel, const Task& task) const {
-    if (in_parallel) {
-      caller.parallel_for(count, task);
-    } else {
-      for (int64_t index = 0; index < count; ++index) task(index);
-    }
+    run(count, in_parallel, std::cref(task));
   }
 
   template <class Visit>
@@ -57,6 +59,9 @@ struct FloatCall : Call {
   }
 
  private:
+  // Not inline, since two copies of a task might fuse different products and sums.
+  void run(int64_t count, bool in_parallel, const std::function<void(int64_t)>& task) const;
+
   template <class Number, size_t kCount>
   static std::array<Number*, kCount> data_of(std::span<const Array> arrays) {
     if (arrays.size() != kCount) throw std::logic_error("a kernel got the wrong number of arrays");
@@ -68,14 +73,20 @@ struct FloatCall : Call {
 
 void matmul(const FloatCall& call);
 void matmul_bfloat16(const FloatCall& call);
+void grouped_matmul(const FloatCall& call);
 void sum(const FloatCall& call);
 void uniform(const FloatCall& call);
 void convolution(const FloatCall& call);
 void convolution_input_gradient(const FloatCall& call);
 void convolution_weight_gradient(const FloatCall& call);
+void convolution_bfloat16(const FloatCall& call);
+void convolution_input_gradient_bfloat16(const FloatCall& call);
+void convolution_weight_gradient_bfloat16(const FloatCall& call);
 void depthwise(const FloatCall& call);
 void depthwise_input_gradient(const FloatCall& call);
 void depthwise_weight_gradient(const FloatCall& call);
+void max_pool(const FloatCall& call);
+void max_pool_backward(const FloatCall& call);
 void attention(const FloatCall& call);
 void attention_backward(const FloatCall& call);
 void layer_norm(const FloatCall& call);

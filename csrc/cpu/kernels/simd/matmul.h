@@ -30,14 +30,17 @@ using Matrix = MatrixOf<float>;
 // As `part.get`, for either kind of element.
 Vector terms_at(auto part, const float* row) { return part.get(row); }
 
-template <class Part>
-Vector terms_at(Part part, const BFloat16* row) {
+Vector terms_at(auto part, const BFloat16* row) {
+#if LOCKSTEP_LANES == 16
+  const __m256i bits = _mm256_maskz_loadu_epi16((1U << part.count) - 1, row + part.offset);
+  const auto wide = std::bit_cast<IntVector>(_mm512_maskz_cvtepu16_epi32(0xffff, bits));
+#else
   using Narrow [[gnu::vector_size(kLanes * sizeof(BFloat16))]] = uint16_t;
   Narrow bits{};
-  int64_t count = kLanes;
-  if constexpr (std::is_same_v<Part, Tail>) count = part.count;
-  std::memcpy(&bits, row + part.offset, count * sizeof(BFloat16));
-  return std::bit_cast<Vector>(__builtin_convertvector(bits, IntVector) << 16);
+  std::memcpy(&bits, row + part.offset, part.count * sizeof(BFloat16));
+  const IntVector wide = __builtin_convertvector(bits, IntVector);
+#endif
+  return std::bit_cast<Vector>(wide << 16);
 }
 
 // Rows to be written.

@@ -30,6 +30,27 @@ class TileSums {
     }
   }
 
+  // The same, but every other term goes to `other`, so that twice as many sums are under way.
+  template <class Left>
+  [[gnu::always_inline]] void add_in_turn(TileSums& other, const Left& left, int64_t left_step,
+                                          const float* right, int64_t right_step, int64_t length) {
+    const auto add_term = [&](TileSums& to, int64_t term) __attribute__((always_inline)) {
+      to.add([&](int64_t row) { return left(row) + (term * left_step); }, 0,
+             right + (term * right_step), 0, 1);
+    };
+    for (int64_t term = 0; term + 2 <= length; term += 2) {
+      add_term(*this, term);
+      add_term(other, term + 1);
+    }
+    if (length % 2 != 0) add_term(*this, length - 1);
+  }
+
+  [[gnu::always_inline]] void operator+=(const TileSums& other) {
+#pragma GCC unroll 32
+    for (int64_t i = 0; i < kRows * kVectors; ++i)
+      sums_[i / kVectors][i % kVectors] += other.at(i / kVectors, i % kVectors);
+  }
+
   [[gnu::always_inline]] Vector at(int64_t row, int64_t vector) const { return sums_[row][vector]; }
 
   template <class Out>

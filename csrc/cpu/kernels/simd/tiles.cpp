@@ -1,32 +1,52 @@
+#include "cpu/kernels/simd/pairs.h"
 #include "cpu/kernels/simd/tile.h"
 #include "cpu/kernels/simd/zeros.h"
 
 namespace lockstep::cpu::kernels::LOCKSTEP_ISA {
 namespace {
 
-template <int64_t kRows, int64_t kVectors>
+template <int64_t kRows, int64_t kVectors, class Terms>
 struct FromPanel {
   static void run(const Rows& rows, std::span<const Run> runs, const float* panel, int64_t column,
                   int64_t width, bool accumulate, Lookahead& ahead) {
     const auto out = [&](int64_t row) { return rows.out[row] + column; };
-    TileSums<kRows, kVectors> sums;
+    TileSums<kRows, kVectors, Terms> sums;
+    // A product of pairs takes six cycles, which so few sums would not fill.
+    constexpr bool kIsSplit = Terms::kNumbers == 2 && kVectors <= 2;
+    [[maybe_unused]] TileSums<kRows, kVectors, Terms> of_odd_terms;
     sums.prefetch(out);
     for (const Run& run : runs) {
       for (int64_t done = 0, length = 0; done < run.length; done += length) {
         length = ahead.is_done() ? run.length - done : std::min<int64_t>(32, run.length - done);
         ahead.fetch(length * kLanes / kLine);
-        sums.add([&](int64_t row) { return rows.left[row] + run.left + (done * rows.step); },
-                 rows.step, panel + ((run.right + done) * kPanelWidth), kPanelWidth, length);
+        const auto left = [&](int64_t row) {
+          return rows.left[row] + run.left + (done * rows.step);
+        };
+        const float* const right = panel + ((run.right + done) * kPanelWidth);
+        if constexpr (kIsSplit) {
+          sums.add_in_turn(of_odd_terms, left, rows.step, right, kPanelWidth, length);
+        } else {
+          sums.add(left, rows.step, right, kPanelWidth, length);
+        }
       }
     }
+    if constexpr (kIsSplit) sums += of_odd_terms;
     sums.put(out, width, accumulate);
   }
 };
 
+auto kernel_from([[maybe_unused]] const Panels& panels, int64_t rows, int64_t columns) {
+#if LOCKSTEP_LANES == 16
+  if (panels.packing() == Packing::kPairs) return kernel_for<FromPanel, Pairs>(rows, columns);
+#endif
+  return kernel_for<FromPanel, Floats>(rows, columns);
+}
+
 }  // namespace
 
 // What lies beyond the last column is multiplied too, but never stored.
-Panels::Panels(int64_t depth, int64_t columns) : depth_(depth), columns_(columns) {
+Panels::Panels(int64_t depth, int64_t columns, Packing packing)
+    : depth_(depth), columns_(columns), packing_(packing) {
   thread_local Scratch scratch;
   data_ = scratch.take(depth * round_up(columns, kPanelWidth));
 }
@@ -46,8 +66,8 @@ void multiply(const Rows& rows, std::span<const Run> runs, const Panels& panels,
   Lookahead& ahead = fetched_meanwhile();
   for (int64_t column = 0; column < panels.columns(); column += kPanelWidth) {
     const int64_t width = std::min(kPanelWidth, panels.columns() - column);
-    kernel_for<FromPanel>(rows.count, width)(rows, runs, panels.at(0, column), column, width,
-                                             accumulate, ahead);
+    kernel_from(panels, rows.count, width)(rows, runs, panels.at(0, column), column, width,
+                                           accumulate, ahead);
   }
 }
 

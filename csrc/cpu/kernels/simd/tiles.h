@@ -106,11 +106,15 @@ void transpose(const float* from, int64_t stride, int64_t rows, int64_t columns,
   }
 }
 
+// What each float of a product's operands holds. See pairs.h.
+enum class Packing : uint8_t { kFloats, kPairs };
+
 // A block of the right operand. This thread's next one takes over its memory.
 class Panels {
  public:
-  Panels(int64_t depth, int64_t columns);
+  Panels(int64_t depth, int64_t columns, Packing packing = Packing::kFloats);
 
+  Packing packing() const { return packing_; }
   int64_t columns() const { return columns_; }
   // It looks once, so they must be complete.
   bool are_finite() const;
@@ -141,6 +145,7 @@ class Panels {
  private:
   int64_t depth_;
   int64_t columns_;
+  Packing packing_;
   float* data_;
   mutable std::optional<bool> are_finite_;
 };

@@ -46,6 +46,7 @@ struct Whole {
   static Vector padded(Vector vector, float /*fill*/) { return vector; }
 
   int64_t offset;
+  static constexpr int64_t count = kLanes;  // NOLINT(readability-identifier-naming): as Tail's.
 };
 
 // The end of a row, which fills only `count` lanes.

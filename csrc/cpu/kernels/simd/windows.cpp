@@ -5,10 +5,11 @@
 namespace lockstep::cpu::kernels::LOCKSTEP_ISA {
 namespace {
 
-std::map<Pattern, std::vector<Pixel>> sort_by_pattern(const Axis& axis, bool forward) {
+std::vector<Region> sort_by_pattern(const Axis& axis, bool forward) {
   std::map<Pattern, std::vector<Pixel>> groups;
+  Pattern pattern;
   for (int64_t target = 0; target < (forward ? axis.output : axis.input); ++target) {
-    Pattern pattern;
+    pattern.clear();
     int64_t first = 0;
     for (int64_t tap = 0; tap < axis.taps; ++tap) {
       const int64_t source = forward ? axis.input_at(target, tap) : axis.output_at(target, tap);
@@ -18,48 +19,66 @@ std::map<Pattern, std::vector<Pixel>> sort_by_pattern(const Axis& axis, bool for
     }
     groups[pattern].push_back({target, first});
   }
-  return groups;
+  std::vector<Region> regions;
+  regions.reserve(groups.size());
+  for (auto& [taps, pixels] : groups) regions.push_back({taps, std::move(pixels)});
+  return regions;
+}
+
+// The regions of one more dim, within each pixel of those that are `outer`.
+std::vector<Region> extended(const std::vector<Region>& outer, const Axis& axis, bool forward) {
+  const Pixel length = forward ? Pixel{axis.output, axis.input} : Pixel{axis.input, axis.output};
+  const std::vector<Region> inner = sort_by_pattern(axis, forward);
+  std::vector<Region> regions;
+  for (const Region& around : outer) {
+    for (const Region& within : inner) {
+      Region& region = regions.emplace_back();
+      for (const auto& [outer_tap, outer_offset] : around.pattern) {
+        for (const auto& [tap, offset] : within.pattern)
+          region.pattern.emplace_back((outer_tap * axis.taps) + tap,
+                                      (outer_offset * length.source) + offset);
+      }
+      region.pixels.resize(around.pixels.size() * within.pixels.size());
+      auto next = region.pixels.begin();
+      for (const Pixel& line : around.pixels) {
+        for (const Pixel& each : within.pixels)
+          *next++ = {(line.target * length.target) + each.target,
+                     (line.source * length.source) + each.source};
+      }
+    }
+  }
+  return regions;
 }
 
 }  // namespace
 
-Geometry::Geometry(const FloatCall& call, const Array& input, graph::IntSpan window,
+Geometry::Geometry(const ConvolutionParameters& given, const Array& input, graph::IntSpan window,
                    const Array& output)
     : batch(input.dims[0]),
-      inputs(input.dims[3]),
-      outputs(output.dims[3]),
+      inputs(input.dims.back()),
+      outputs(output.dims.back()),
       taps(graph::product(window)) {
-  const auto given = encoding::decode<ConvolutionParameters>(call.parameters);
-  y = {input.dims[1], output.dims[1], window[0], given.stride_y, given.padding_y, given.dilation_y};
-  x = {input.dims[2], output.dims[2], window[1], given.stride_x, given.padding_x, given.dilation_x};
+  const auto axis = [&](size_t from_end, const ConvolutionParameters::Steps& steps) -> Axis {
+    if (from_end > window.size()) return {1, 1, 1, 1, 0, 1};
+    const size_t dim = window.size() - from_end;
+    return {input.dims[dim + 1], output.dims[dim + 1], window[dim],
+            steps.stride,        steps.padding,        steps.dilation};
+  };
+  z = axis(3, given.z);
+  y = axis(2, given.y);
+  x = axis(1, given.x);
+  if (z.taps == 1 && z.stride == 1 && z.padding == 0 && z.input == z.output) {
+    batch *= z.input;
+    z.input = z.output = 1;
+  }
 }
 
 std::vector<Region> find_regions(const Geometry& shape, bool forward) {
-  const auto ends = [&](const Axis& axis) {
-    return forward ? Pixel{axis.output, axis.input} : Pixel{axis.input, axis.output};
-  };
-  const Pixel height = ends(shape.y);
-  const Pixel width = ends(shape.x);
-  const auto columns = sort_by_pattern(shape.x, forward);
-  std::vector<Region> regions;
-  for (const auto& [down, ys] : sort_by_pattern(shape.y, forward)) {
-    for (const auto& [across, xs] : columns) {
-      Region& region = regions.emplace_back();
-      for (const auto& [tap_y, dy] : down) {
-        for (const auto& [tap_x, dx] : across)
-          region.pattern.emplace_back((tap_y * shape.x.taps) + tap_x, (dy * width.source) + dx);
-      }
-      region.pixels.resize(shape.batch * ys.size() * xs.size());
-      auto next = region.pixels.begin();
-      for (int64_t image = 0; image < shape.batch; ++image) {
-        for (const Pixel& y : ys) {
-          for (const Pixel& x : xs) {
-            *next++ = {(((image * height.target) + y.target) * width.target) + x.target,
-                       (((image * height.source) + y.source) * width.source) + x.source};
-          }
-        }
-      }
-    }
+  std::vector<Region> regions{{{{0, 0}}, {}}};
+  for (int64_t sample = 0; sample < shape.batch; ++sample)
+    regions[0].pixels.push_back({sample, sample});
+  for (const Axis& axis : {shape.z, shape.y, shape.x}) {
+    if (!axis.is_point()) regions = extended(regions, axis, forward);
   }
   return regions;
 }

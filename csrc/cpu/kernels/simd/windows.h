@@ -21,17 +21,36 @@ struct Axis {
                                                                               : -1;
   }
 
+  bool is_point() const { return input == 1 && output == 1 && taps == 1 && padding == 0; }
+
   int64_t input, output, taps, stride, padding, dilation;
 };
 
 struct Geometry {
-  // `window` has the weight's two spatial dims.
-  Geometry(const FloatCall& call, const Array& input, graph::IntSpan window, const Array& output);
+  // `window` has the weight's spatial dims.
+  Geometry(const ConvolutionParameters& given, const Array& input, graph::IntSpan window,
+           const Array& output);
+  Geometry(const FloatCall& call, const Array& input, graph::IntSpan window, const Array& output)
+      : Geometry(encoding::decode<ConvolutionParameters>(call.parameters), input, window, output) {}
 
-  int64_t output_pixels() const { return batch * y.output * x.output; }
+  // Of one sample.
+  int64_t input_area() const { return z.input * y.input * x.input; }
+  int64_t output_area() const { return z.output * y.output * x.output; }
+  int64_t output_pixels() const { return batch * output_area(); }
+
+  // Lines run along x, and are numbered through the batch. This gives the input's line under a tap
+  // of the output's, or -1.
+  int64_t line_under(int64_t line, int64_t tap) const {
+    const auto [plane, row] = std::div(line, y.output);
+    const auto [sample, slice] = std::div(plane, z.output);
+    const int64_t from_y = y.input_at(row, tap / x.taps % y.taps);
+    const int64_t from_z = z.input_at(slice, tap / x.taps / y.taps);
+    return from_y < 0 || from_z < 0 ? -1 : (((sample * z.input) + from_z) * y.input) + from_y;
+  }
 
   int64_t batch, inputs, outputs, taps;
-  Axis y, x;
+  // Planes that the window keeps apart count as samples.
+  Axis z, y, x;
 };
 
 // Of a dense convolution.

@@ -212,7 +212,8 @@ bool suits_winograd(const Geometry& shape) {
   const auto is_plain = [](const Axis& axis) {
     return axis.taps == kTaps && axis.stride == 1 && axis.dilation == 1;
   };
-  if (!is_plain(shape.y) || !is_plain(shape.x) || std::min(shape.inputs, shape.outputs) < kLine)
+  if (!shape.z.is_point() || !is_plain(shape.y) || !is_plain(shape.x) ||
+      std::min(shape.inputs, shape.outputs) < kLine)
     return false;
   // The plain way skips the padding.
   const auto terms_along = [](const Axis& axis) {
@@ -237,8 +238,8 @@ bool slide_by_winograd(const FloatCall& call, const Geometry& shape, const Weigh
   const auto padding = [&](const Axis& axis) {
     return weight.is_forward ? axis.padding : kTaps - 1 - axis.padding;
   };
-  const graph::IntSpan from = call.operands[0].dims;
-  const graph::IntSpan to = call.results[0].dims;
+  const graph::IntSpan from = call.operands[0].dims.last(4);
+  const graph::IntSpan to = call.results[0].dims.last(4);
   const Images<const float> source{call.in(0), from[1],          from[2],         from[3],
                                    from[3],    padding(shape.y), padding(shape.x)};
   const Grid grid(shape.batch, to[1], to[2]);

@@ -75,6 +75,12 @@ class Kernels : public testing::TestWithParam<std::string> {
     return array;
   }
 
+  Floats whole_numbers(Ints dims) {
+    Floats array = noise(std::move(dims));
+    for (float& number : array.data) number = static_cast<float>(std::lround(number));
+    return array;
+  }
+
   static void call(std::string_view name, const std::vector<Floats*>& operands,
                    const std::vector<Floats*>& results, const Ints& parameters = {}) {
     const auto arrays = [](const std::vector<Floats*>& all) {

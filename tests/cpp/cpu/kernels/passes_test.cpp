@@ -197,5 +197,37 @@ TEST_P(Kernels, AnUpdateScalesItsGradients) {
   expect_near(widened, scaled[1]);
 }
 
+// Windows of 3×3 with a stride of 2 and a padding of 1.
+TEST_P(Kernels, MaxPool) {
+  const Ints parameters = encoding::encode(PoolParameters{3, 3, {{2, 1}, {2, 1}}});
+  for (const int64_t channels : {1, 8, 16, 27}) {
+    Floats image = noise({2, 5, 7, channels});
+    Floats grad = noise({2, 3, 4, channels});
+    Floats output(grad.dims);
+    Floats places({2 * std::ssize(grad.data)});
+    places.dims = grad.dims;
+    places.dtype = graph::DType::kI64;
+    Floats of_image(image.dims);
+    call(kMaxPool, {&image}, {&output, &places}, parameters);
+    call(kMaxPoolBackward, {&grad, &places}, {&of_image}, parameters);
+
+    const Oracle oracle = [&](const Inputs& given) {
+      Doubles greatest(grad.data.size(), -INFINITY);
+      for (int64_t i = 0; i < std::ssize(greatest); ++i) {
+        const auto [pixel, channel] = std::div(i, channels);
+        for (int64_t place = 0; place < 35; ++place) {
+          if (std::abs((place / 7) - (pixel / 4 % 3 * 2)) <= 1 &&
+              std::abs((place % 7) - (pixel % 4 * 2)) <= 1)
+            greatest[i] =
+                std::max(greatest[i], given[0][(((pixel / 12 * 35) + place) * channels) + channel]);
+        }
+      }
+      return greatest;
+    };
+    expect_near(output, oracle({image.wide()}), 0);
+    expect_gradients(oracle, {image.wide()}, grad.wide(), {of_image.wide()});
+  }
+}
+
 }  // namespace
 }  // namespace lockstep::cpu::kernels

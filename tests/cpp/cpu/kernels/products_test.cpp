@@ -1,5 +1,6 @@
 // The kernels that are made of matrix products.
 
+#include <algorithm>
 #include <cstring>
 
 #include "cpu/kernels/fixture.h"
@@ -68,11 +69,6 @@ TEST_P(Kernels, VectorsTimesBFloat16) {
 // Small whole numbers, whose sums even bfloat16 holds exactly.
 TEST_P(Kernels, MatmulInBFloat16) {
   if (!has_bfloat16_products(GetParam())) GTEST_SKIP() << "there is no such kernel";
-  const auto whole = [&](Ints dims) {
-    Floats array = noise(std::move(dims));
-    for (float& number : array.data) number = static_cast<float>(std::lround(number));
-    return array;
-  };
   for (int round = 0; round < 32; ++round) {
     // The last ones have several blocks, and are split among threads.
     const bool is_large = round >= 28;
@@ -81,10 +77,10 @@ TEST_P(Kernels, MatmulInBFloat16) {
     const int64_t columns = is_large ? 70 : one_of({1, 17, 32, 67});
     const Ints left_strides = (round & 1) != 0 ? Ints{depth, 1} : Ints{1, rows};
     const Ints right_strides = (round & 2) != 0 ? Ints{columns, 1} : Ints{1, depth};
-    Floats left = whole({rows * depth});
+    Floats left = whole_numbers({rows * depth});
     std::fill_n(left.data.begin(), left.data.size() / 3, 0);
-    Floats right = whole({depth * columns});
-    Floats bias = whole({columns});
+    Floats right = whole_numbers({depth * columns});
+    Floats bias = whole_numbers({columns});
     Floats sums({rows, columns});
     Floats product = as_bfloat16(sums);
     Floats narrow_left = as_bfloat16(left);
@@ -111,10 +107,10 @@ Doubles convolved(const Inputs& given, const Ints& image, const Ints& taps, cons
   for (int64_t i = 0; i < std::ssize(sums); ++i) {
     const int64_t pixel = i / output[3];
     for (int64_t tap = 0; tap < taps[2] * taps[3]; ++tap) {
-      const int64_t y = (pixel / output[2] % output[1] * window.stride_y) - window.padding_y +
-                        (tap / taps[3] * window.dilation_y);
-      const int64_t x = (pixel % output[2] * window.stride_x) - window.padding_x +
-                        (tap % taps[3] * window.dilation_x);
+      const int64_t y = (pixel / output[2] % output[1] * window.y.stride) - window.y.padding +
+                        (tap / taps[3] * window.y.dilation);
+      const int64_t x = (pixel % output[2] * window.x.stride) - window.x.padding +
+                        (tap % taps[3] * window.x.dilation);
       if (y < 0 || y >= image[1] || x < 0 || x >= image[2]) continue;
       const int64_t sample = pixel / (output[1] * output[2]);
       const double* under = &given[0][((((sample * image[1]) + y) * image[2]) + x) * image[3]];
@@ -127,22 +123,22 @@ Doubles convolved(const Inputs& given, const Ints& image, const Ints& taps, cons
 
 TEST_P(Kernels, Convolution) {
   for (int round = 0; round < 17; ++round) {
-    ConvolutionParameters window{one_of({1, 2}), one_of({1, 3}), one_of({0, 1, 3}),
-                                 one_of({0, 2}), one_of({1, 2}), one_of({1, 2})};
+    ConvolutionParameters window{{one_of({1, 3}), one_of({0, 2}), one_of({1, 2})},
+                                 {one_of({1, 2}), one_of({0, 1, 3}), one_of({1, 2})}};
     Floats image = noise({one_of({1, 2}), 5, 7, one_of({1, 3, 17, 33})});
     Floats weight = noise({one_of({1, 7, 18}), image.dims[3], one_of({1, 3}), one_of({1, 2, 3})});
     if (round == 12) {  // Split among threads.
-      window = {1, 1, 1, 1, 1, 1};
+      window = {{1, 1}, {1, 1}};
       image = noise({2, 10, 11, 17});
       weight = noise({67, 17, 3, 3});
     }
     if (round == 13) {  // The weight's gradient is summed in parts.
-      window = {1, 1, 0, 0, 1, 1};
+      window = {};
       image = noise({3, 38, 38, 16});
       weight = noise({2, 16, 1, 2}, 0.1);
     }
     if (round >= 14) {  // Winograd's way, with half a patch at the edges.
-      window = {1, 1, round - 14, 1, 1, 1};
+      window = {{1, 1}, {1, round - 14}};
       image = noise({2, 15, 17 - (round % 2), round == 15 ? 67 : 29});
       weight = noise({round == 16 ? 67 : 35, image.dims[3], 3, 3}, 0.1);
     }
@@ -152,8 +148,8 @@ TEST_P(Kernels, Convolution) {
     };
     Floats output(
         {image.dims[0],
-         count(image.dims[1], weight.dims[2], window.stride_y, window.padding_y, window.dilation_y),
-         count(image.dims[2], weight.dims[3], window.stride_x, window.padding_x, window.dilation_x),
+         count(image.dims[1], weight.dims[2], window.y.stride, window.y.padding, window.y.dilation),
+         count(image.dims[2], weight.dims[3], window.x.stride, window.x.padding, window.x.dilation),
          weight.dims[0]});
     Floats grad = noise(output.dims);
     Floats of_image(image.dims);
@@ -172,6 +168,105 @@ TEST_P(Kernels, Convolution) {
   }
 }
 
+// A volume's oracle is the sum of its planes' convolutions, for each tap along z.
+TEST_P(Kernels, ConvolutionOfVolumes) {
+  for (int round = 0; round < 6; ++round) {
+    const int64_t stride = 1 + (round % 2);
+    const ConvolutionParameters window{{1, 1}, {1, 0}, {stride, 1}};
+    const int64_t inputs = round < 2 ? 3 : 17;
+    const int64_t outputs = one_of({2, 19});
+    Floats volume = noise({1, 3, 4, 7, inputs});
+    Floats weight = noise({outputs, inputs, 2, 2, 3});
+    Floats output({1, (3 / stride) + 1, 3, 7, outputs});
+    Floats grad = noise(output.dims);
+    Floats of_volume(volume.dims);
+    Floats of_weight(weight.dims);
+    const Ints parameters = encoding::encode(window);
+    call(kConvolution, {&volume, &weight}, {&output}, parameters);
+    call(kConvolutionInputGradient, {&grad, &weight}, {&of_volume}, parameters);
+    call(kConvolutionWeightGradient, {&grad, &volume}, {&of_weight}, parameters);
+
+    const Oracle oracle = [&](const Inputs& given) {
+      Doubles sums(output.data.size());
+      const int64_t plane = 21 * outputs;
+      for (int64_t tap = 0; tap < 2; ++tap) {
+        Doubles flat(outputs * inputs * 6);
+        for (int64_t i = 0; i < std::ssize(flat); ++i)
+          flat[i] = given[1][(((i / 6 * 2) + tap) * 6) + (i % 6)];
+        const Doubles planes = convolved({given[0], flat}, {3, 4, 7, inputs},
+                                         {outputs, inputs, 2, 3}, {3, 3, 7, outputs}, window);
+        for (int64_t i = 0; i < std::ssize(sums); ++i) {
+          const int64_t z = (i / plane * stride) - 1 + tap;
+          if (z >= 0 && z < 3) sums[i] += planes[(z * plane) + (i % plane)];
+        }
+      }
+      return sums;
+    };
+    expect_near(output, oracle({volume.wide(), weight.wide()}));
+    expect_gradients(oracle, {volume.wide(), weight.wide()}, grad.wide(),
+                     {of_volume.wide(), of_weight.wide()});
+  }
+}
+
+// The float32 kernels, which the tests above check, are its oracle. Small whole numbers have exact
+// sums.
+TEST_P(Kernels, ConvolutionInBFloat16) {
+  if (!has_bfloat16_products(GetParam())) GTEST_SKIP() << "there is no such kernel";
+  for (int round = 0; round < 12; ++round) {
+    const int64_t stride = one_of({1, 2});
+    const int64_t taps = one_of({1, 3});
+    const Ints parameters =
+        encoding::encode(ConvolutionParameters{{stride, taps / 2}, {stride, taps / 2}});
+    Floats image = whole_numbers({one_of({1, 2, 3}), 7, 9, one_of({2, 18, 70})});
+    Floats weight = whole_numbers({one_of({2, 34, 66}), image.dims[3], taps, taps});
+    Floats grad =
+        whole_numbers({image.dims[0], (6 / stride) + 1, (8 / stride) + 1, weight.dims[0]});
+    Floats narrow_image = as_bfloat16(image);
+    Floats narrow_grad = as_bfloat16(grad);
+    const auto expect_image = [&](const char* kernel, Floats& source, const char* oracle,
+                                  Floats& wide, const Ints& dims) {
+      Floats expected(dims);
+      Floats found = as_bfloat16(expected);
+      call(kernel, {&source, &weight}, {&found}, parameters);
+      call(oracle, {&wide, &weight}, {&expected}, parameters);
+      EXPECT_EQ(std::memcmp(found.data.data(), as_bfloat16(expected).data.data(),
+                            2 * expected.data.size()),
+                0)
+          << round;
+    };
+    expect_image(kConvolutionBFloat16, narrow_image, kConvolution, image, grad.dims);
+    expect_image(kConvolutionInputGradientBFloat16, narrow_grad, kConvolutionInputGradient, grad,
+                 image.dims);
+    Floats found(weight.dims);
+    Floats expected(weight.dims);
+    call(kConvolutionWeightGradientBFloat16, {&narrow_grad, &narrow_image}, {&found}, parameters);
+    call(kConvolutionWeightGradient, {&grad, &image}, {&expected}, parameters);
+    EXPECT_EQ(found.data, expected.data) << round;
+  }
+}
+
+// The ends come from the user's data, and are checked only after the kernel has run.
+TEST_P(Kernels, GroupedMatmulStaysWithinItsArrays) {
+  constexpr int64_t kLength = 11;
+  Floats ends({4});
+  ends.dtype = graph::DType::kI32;
+  std::ranges::transform(std::array{-3, 4, 2, 1000}, ends.data.begin(),
+                         [](int32_t end) { return std::bit_cast<float>(end); });
+  Floats left({kLength, kLength}, 1);
+  Floats batch({4, kLength, 3}, 1);
+  Floats matrix({kLength, 3}, 1);
+  const Ints parameters = MatmulParameters{kLength, Ints{kLength, 1}, Ints{3, 1}}.encode();
+  Floats by_rows(matrix.dims);
+  call(kGroupedMatmul, {&left, &batch, &ends}, {&by_rows}, parameters);
+  expect_near(by_rows, Doubles(by_rows.data.size(), kLength));
+  Floats by_depth(batch.dims);
+  call(kGroupedMatmul, {&left, &matrix, &ends}, {&by_depth}, parameters);
+  Doubles expected;
+  for (const double terms : {0, 4, 0, 7})
+    expected.insert(expected.end(), matrix.data.size(), terms);
+  expect_near(by_depth, expected);
+}
+
 // Its oracle is a dense convolution, with a weight that is zero between different channels.
 TEST_P(Kernels, Depthwise) {
   for (int round = 0; round < 9; ++round) {
@@ -179,7 +274,7 @@ TEST_P(Kernels, Depthwise) {
     const int64_t side = round == 8 ? 61 : 7;
     const int64_t channels = round == 8 ? 19 : one_of({2, 8, 21});
     const int64_t stride = round == 8 ? 1 : one_of({1, 2});
-    const ConvolutionParameters window{stride, 1, 1, 2, 1, 2};
+    const ConvolutionParameters window{{1, 2, 2}, {stride, 1, 1}};
     Floats image = noise({2, side, side, channels});
     Floats weight = noise({1, 3, 3, channels});
     Floats output({2, ((side - 1) / stride) + 1, side, channels});

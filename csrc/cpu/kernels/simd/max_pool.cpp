@@ -1,0 +1,145 @@
+// Max pooling. A vector runs along the channels.
+
+#include "cpu/kernels/simd/matmul.h"
+#include "cpu/kernels/simd/windows.h"
+
+namespace lockstep::cpu::kernels::LOCKSTEP_ISA {
+namespace {
+
+Geometry geometry_of(const FloatCall& call, const Array& input, const Array& output) {
+  const auto given = encoding::decode<PoolParameters>(call.parameters);
+  return {given.steps, input, std::array{given.height, given.width}, output};
+}
+
+// `visit` takes a pixel's image, y and x, and its number in the batch.
+template <class Visit>
+void for_each_pixel(const FloatCall& call, const Array& targets, const Visit& visit) {
+  const int64_t height = targets.dims[1];
+  const int64_t width = targets.dims[2];
+  call.for_each_row(targets.dims[0] * height, width * targets.dims[3], [&](int64_t line) {
+    const auto [image, y] = std::div(line, height);
+    for (int64_t x = 0; x < width; ++x) visit(image, y, x, (line * width) + x);
+  });
+}
+
+// The first of some positions, and the one after the last.
+struct Span {
+  int64_t begin, end;
+};
+
+Span inputs_under(const Axis& axis, int64_t output) {
+  const int64_t first = (output * axis.stride) - axis.padding;
+  return {std::max<int64_t>(first, 0), std::min(first + axis.taps, axis.input)};
+}
+
+std::vector<Span> outputs_over(const Axis& axis) {
+  std::vector<Span> spans(axis.input);
+  for (int64_t input = 0, padded = axis.padding; input < axis.input; ++input, ++padded) {
+    spans[input] = {padded < axis.taps ? 0 : ((padded - axis.taps) / axis.stride) + 1,
+                    std::min((padded / axis.stride) + 1, axis.output)};
+  }
+  return spans;
+}
+
+// An index is an i64, whose upper half is zero. So a part of a row of them is two parts of a row of
+// floats, which this calls `visit` with.
+template <class Part>
+void for_each_half(Part part, const auto& visit) {
+  for (int64_t half = 0; half < 2; ++half) {
+    Part each = part;
+    each.offset = (2 * part.offset) + (half * kLanes);
+    if constexpr (std::is_same_v<Part, Tail>)
+      each.count = std::clamp<int64_t>((2 * part.count) - (half * kLanes), 0, kLanes);
+    visit(half, each);
+  }
+}
+
+IntVector places_at(auto part, const int64_t* row) {
+  std::array<Vector, 2> halves;
+  for_each_half(part, [&](int64_t half, auto each) {
+    halves[half] = each.get(reinterpret_cast<const float*>(row));
+  });
+  return std::bit_cast<IntVector>(shuffle(halves[0], halves[1], [](int64_t i) { return 2 * i; }));
+}
+
+void put_places(auto part, int64_t* row, IntVector places) {
+  const auto bits = std::bit_cast<Vector>(places);
+  const std::array halves{
+      shuffle(bits, Vector{}, [](int64_t i) { return i % 2 == 0 ? i / 2 : kLanes; }),
+      shuffle(bits, Vector{}, [](int64_t i) { return i % 2 == 0 ? (kLanes + i) / 2 : kLanes; })};
+  for_each_half(part, [&](int64_t half, auto each) {
+    each.put(reinterpret_cast<float*>(row), halves[half]);
+  });
+}
+
+void put_terms(auto part, float* row, Vector x) { part.put(row, x); }
+
+void put_terms(auto part, BFloat16* row, Vector x) {
+  std::array<BFloat16, kLanes> narrow;
+#pragma omp simd
+  for (int64_t i = 0; i < kLanes; ++i) narrow[i] = narrowed<BFloat16>(x[i]);
+  std::copy_n(narrow.begin(), part.count, row + part.offset);
+}
+
+template <class Element>
+void pool(const FloatCall& call) {
+  const Geometry shape = geometry_of(call, call.operands[0], call.results[0]);
+  const int64_t channels = shape.inputs;
+  for_each_pixel(call, call.results[0], [&](int64_t image, int64_t y, int64_t x, int64_t pixel) {
+    const Span down = inputs_under(shape.y, y);
+    const Span across = inputs_under(shape.x, x);
+    const Element* const input =
+        call.in<Element>(0) + (image * shape.y.input * shape.x.input * channels);
+    along(channels, [&](auto part) {
+      Vector best = splat(-kInfinity);
+      IntVector places =
+          IntVector{} + static_cast<int32_t>((down.begin * shape.x.input) + across.begin);
+      for (int64_t row = down.begin; row < down.end; ++row) {
+        for (int64_t place = (row * shape.x.input) + across.begin;
+             place < (row * shape.x.input) + across.end; ++place) {
+          const Vector each = terms_at(part, input + (place * channels));
+          const IntVector wins = (each > best) | (each != each);
+          best = wins != 0 ? each : best;
+          places = wins != 0 ? static_cast<int32_t>(place) : places;
+        }
+      }
+      put_terms(part, call.out<Element>(0) + (pixel * channels), best);
+      put_places(part, call.out<int64_t>(1) + (pixel * channels), places);
+    });
+  });
+}
+
+template <class Element>
+void unpool(const FloatCall& call) {
+  const Geometry shape = geometry_of(call, call.results[0], call.operands[0]);
+  const int64_t channels = shape.inputs;
+  const std::vector<Span> down = outputs_over(shape.y);
+  const std::vector<Span> across = outputs_over(shape.x);
+  for_each_pixel(call, call.results[0], [&](int64_t image, int64_t y, int64_t x, int64_t pixel) {
+    const auto place = static_cast<int32_t>((y * shape.x.input) + x);
+    along(channels, [&](auto part) {
+      Vector sum{};
+      for (int64_t row = down[y].begin; row < down[y].end; ++row) {
+        for (int64_t column = across[x].begin; column < across[x].end; ++column) {
+          const int64_t start =
+              ((((image * shape.y.output) + row) * shape.x.output) + column) * channels;
+          const Vector grad = terms_at(part, call.in<Element>(0) + start);
+          sum += places_at(part, call.in<int64_t>(1) + start) == place ? grad : Vector{};
+        }
+      }
+      put_terms(part, call.out<Element>(0) + (pixel * channels), sum);
+    });
+  });
+}
+
+}  // namespace
+
+void max_pool(const FloatCall& call) {
+  (call.operands[0].dtype == graph::DType::kBF16 ? pool<BFloat16> : pool<float>)(call);
+}
+
+void max_pool_backward(const FloatCall& call) {
+  (call.operands[0].dtype == graph::DType::kBF16 ? unpool<BFloat16> : unpool<float>)(call);
+}
+
+}  // namespace lockstep::cpu::kernels::LOCKSTEP_ISA

@@ -1,0 +1,63 @@
+// Pooling: the usual kind of max pooling by Lockstep's kernel, and the rest by ATen's.
+
+#include "cpu/ops/aten_lowering.h"
+
+namespace lockstep::cpu {
+namespace {
+
+// `options` start with the window's size. Nothing, if the kernel does not serve them.
+optional<Ints> max_pool_parameters(const Tensor& input, Arguments options) {
+  constexpr int64_t kFewestChannels = 8;
+  const auto of = [&](size_t place) {
+    const Ints given = options[place].toIntVector();
+    return given.empty() ? options[0].toIntVector() : given;
+  };
+  const auto [window, stride, padding, dilation] = std::array{of(0), of(1), of(2), of(3)};
+  if ((input.scalar_type() != at::kFloat && input.scalar_type() != at::kBFloat16) ||
+      input.dim() != 4 || input.size(1) < kFewestChannels ||
+      input.size(2) * input.size(3) > INT32_MAX || std::ranges::max(dilation) > 1)
+    return std::nullopt;
+  return encoding::encode(kernels::PoolParameters{
+      window.front(),
+      window.back(),
+      {{stride.back(), padding.back()}, {stride.front(), padding.front()}}});
+}
+
+bool max_pool(Arguments arguments, Outputs& out, bool is_backward) {
+  const Arguments rest = arguments.subspan(is_backward ? 1 : 0);
+  const optional<Ints> parameters = max_pool_parameters(rest[0].toTensor(), rest.subspan(1));
+  if (!parameters || out.are_empty()) return false;
+  const Ints order = channels_last_order(4);
+  const auto image = [&](const c10::IValue& x) {
+    return transpose(tensor::read(x.toTensor()), order);
+  };
+  Values operands{image(arguments.front())};
+  if (is_backward) {
+    operands.push_back(image(arguments.back()));
+    require(operands[1].dtype() == DType::kI64, kDType);
+  }
+  std::vector<graph::Shape> shapes;
+  shapes.reserve(out.size());
+  for (size_t i = 0; i < out.size(); ++i)
+    shapes.emplace_back(out.dtype(i), graph::pick(out[i].sizes(), order));
+  const Values results = custom_call(is_backward ? kernels::kMaxPoolBackward : kernels::kMaxPool,
+                                     std::move(operands), shapes, *parameters);
+  for (size_t i = 0; i < out.size(); ++i)
+    out.put(i, transpose(results[i], graph::inverse_permutation(order)));
+  return true;
+}
+
+bool pooling(const c10::OperatorName& op, Arguments arguments, Outputs& out, int64_t rank) {
+  if (op.name.starts_with("aten::max_pool2d") &&
+      max_pool(arguments, out, op.name.ends_with("backward")))
+    return true;
+  // Only the kernels of two-dimensional pooling have a channels-last form.
+  call_aten(op, arguments, out, rank == 2 ? Formats() : Formats{.images = Layout::kRowMajor});
+  return true;
+}
+
+}  // namespace
+
+void specialise_pooling(KernelPlatform& platform) { platform.specialise(hooks::pooling, pooling); }
+
+}  // namespace lockstep::cpu
