@@ -46,8 +46,8 @@ void pack_panel(MatrixOf<Element> right, int64_t depth, int64_t columns, Target 
 class Left {
  public:
   Left(Narrow left, int64_t rows, int64_t depth) {
-    // An odd number of lines keeps the rows, and the tiles, from sharing sets of the cache.
-    const int64_t stride = (parts(depth, kNarrowLanes) | 1) * kLanes;
+    // The tiles get an odd number of lines too.
+    const int64_t stride = odd_lines(parts(depth, 2));
     const auto room = [&] {
       thread_local Scratch scratch;
       return scratch.take(round_up(rows, kColumns) / kRows * ((kRows * stride) + kLine));

@@ -71,11 +71,8 @@ void multiply(const Rows& rows, std::span<const Run> runs, const Panels& panels,
   }
 }
 
-// An odd number of lines keeps the tiles from sharing sets of the cache.
 Strips::Strips(int64_t rows, int64_t depth)
-    : rows_(rows),
-      depth_(depth),
-      tile_size_((parts((depth * kTileRows) + kMoved, kLine) | 1) * kLine) {
+    : rows_(rows), depth_(depth), tile_size_(odd_lines((depth * kTileRows) + kMoved)) {
   thread_local Scratch scratch;
   data_ = scratch.take(tile_size_ * parts(rows, kTileRows));
 }

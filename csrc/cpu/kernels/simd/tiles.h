@@ -22,6 +22,9 @@ inline constexpr int64_t kLine = 16;
 constexpr int64_t parts(int64_t total, int64_t part) { return (total + part - 1) / part; }
 constexpr int64_t round_up(int64_t total, int64_t unit) { return parts(total, unit) * unit; }
 
+// A stride for that many floats. An odd number of lines keeps rows from sharing sets of the cache.
+constexpr int64_t odd_lines(int64_t count) { return (parts(count, kLine) | 1) * kLine; }
+
 // The size of the fewest blocks of up to about `most` that divide `total` evenly.
 constexpr int64_t even_block(int64_t total, int64_t most, int64_t unit = 1) {
   return round_up(parts(total, parts(total, most)), unit);

@@ -54,8 +54,7 @@ template <size_t kFrom, size_t kTo, class Get, class Put>
   }
 }
 
-// A matrix for each point, whose rows are whole vectors. Strides of an odd number of lines keep
-// them from sharing sets of the cache.
+// A matrix for each point, whose rows are whole vectors.
 class Points {
  public:
   Points(int64_t rows, int64_t columns, Scratch& scratch)
@@ -71,8 +70,6 @@ class Points {
   int64_t row_stride() const { return row_stride_; }
 
  private:
-  static int64_t odd_lines(int64_t count) { return (parts(count, kLine) | 1) * kLine; }
-
   int64_t row_stride_;
   int64_t stride_;
   float* data_;
