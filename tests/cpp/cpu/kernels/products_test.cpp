@@ -121,7 +121,28 @@ Doubles convolved(const Inputs& given, const Ints& image, const Ints& taps, cons
   return sums;
 }
 
-TEST_P(Kernels, Convolution) {
+class Convolutions : public Kernels {
+ protected:
+  // The output and both gradients.
+  void expect_convolves(Floats& image, Floats& weight, Floats& output,
+                        const ConvolutionParameters& window, const Oracle& oracle) {
+    Floats grad = noise(output.dims);
+    Floats of_image(image.dims);
+    Floats of_weight(weight.dims);
+    const Ints parameters = encoding::encode(window);
+    call(kConvolution, {&image, &weight}, {&output}, parameters);
+    call(kConvolutionInputGradient, {&grad, &weight}, {&of_image}, parameters);
+    call(kConvolutionWeightGradient, {&grad, &image}, {&of_weight}, parameters);
+    expect_near(output, oracle({image.wide(), weight.wide()}));
+    expect_gradients(oracle, {image.wide(), weight.wide()}, grad.wide(),
+                     {of_image.wide(), of_weight.wide()});
+  }
+};
+
+INSTANTIATE_TEST_SUITE_P(Each, Convolutions, testing::Values("DEFAULT", "AVX2", "AVX512"),
+                         [](const auto& each) { return each.param; });
+
+TEST_P(Convolutions, OfImages) {
   for (int round = 0; round < 17; ++round) {
     ConvolutionParameters window{{one_of({1, 3}), one_of({0, 2}), one_of({1, 2})},
                                  {one_of({1, 2}), one_of({0, 1, 3}), one_of({1, 2})}};
@@ -151,25 +172,15 @@ TEST_P(Kernels, Convolution) {
          count(image.dims[1], weight.dims[2], window.y.stride, window.y.padding, window.y.dilation),
          count(image.dims[2], weight.dims[3], window.x.stride, window.x.padding, window.x.dilation),
          weight.dims[0]});
-    Floats grad = noise(output.dims);
-    Floats of_image(image.dims);
-    Floats of_weight(weight.dims);
-    const Ints parameters = encoding::encode(window);
-    call(kConvolution, {&image, &weight}, {&output}, parameters);
-    call(kConvolutionInputGradient, {&grad, &weight}, {&of_image}, parameters);
-    call(kConvolutionWeightGradient, {&grad, &image}, {&of_weight}, parameters);
-
     const Oracle oracle = [&](const Inputs& given) {
       return convolved(given, image.dims, weight.dims, output.dims, window);
     };
-    expect_near(output, oracle({image.wide(), weight.wide()}));
-    expect_gradients(oracle, {image.wide(), weight.wide()}, grad.wide(),
-                     {of_image.wide(), of_weight.wide()});
+    expect_convolves(image, weight, output, window, oracle);
   }
 }
 
 // A volume's oracle is the sum of its planes' convolutions, for each tap along z.
-TEST_P(Kernels, ConvolutionOfVolumes) {
+TEST_P(Convolutions, OfVolumes) {
   for (int round = 0; round < 6; ++round) {
     const int64_t stride = 1 + (round % 2);
     const ConvolutionParameters window{{1, 1}, {1, 0}, {stride, 1}};
@@ -178,14 +189,6 @@ TEST_P(Kernels, ConvolutionOfVolumes) {
     Floats volume = noise({1, 3, 4, 7, inputs});
     Floats weight = noise({outputs, inputs, 2, 2, 3});
     Floats output({1, (3 / stride) + 1, 3, 7, outputs});
-    Floats grad = noise(output.dims);
-    Floats of_volume(volume.dims);
-    Floats of_weight(weight.dims);
-    const Ints parameters = encoding::encode(window);
-    call(kConvolution, {&volume, &weight}, {&output}, parameters);
-    call(kConvolutionInputGradient, {&grad, &weight}, {&of_volume}, parameters);
-    call(kConvolutionWeightGradient, {&grad, &volume}, {&of_weight}, parameters);
-
     const Oracle oracle = [&](const Inputs& given) {
       Doubles sums(output.data.size());
       const int64_t plane = 21 * outputs;
@@ -202,9 +205,7 @@ TEST_P(Kernels, ConvolutionOfVolumes) {
       }
       return sums;
     };
-    expect_near(output, oracle({volume.wide(), weight.wide()}));
-    expect_gradients(oracle, {volume.wide(), weight.wide()}, grad.wide(),
-                     {of_volume.wide(), of_weight.wide()});
+    expect_convolves(volume, weight, output, window, oracle);
   }
 }
 
