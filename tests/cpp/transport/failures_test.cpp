@@ -101,11 +101,14 @@ INSTANTIATE_TEST_SUITE_P(Jobs, Failures, ::testing::Values(Hosts{4}, Hosts{2, 2}
 // Most of them are then waiting for a leader that is only waiting itself.
 TEST(Failure, EverySurvivorNamesAHostThatIsCutOffWithinACall) {
   constexpr size_t kSize = 3'000'000;
-  run_job({2, 1, 1, 1}, [](const Rank& rank) {
+  std::latch all_have_failed(5);
+  run_job({2, 1, 1, 1}, [&](const Rank& rank) {
     Call call = rank.call(Kind::kAllReduce);
     call.timeout = std::chrono::milliseconds(1500);
     rank.board.cut_after(20 << 20, 3);
     const std::string error = error_of(rank, call, kSize);
+    // The board would tell of a rank's end even through the cut, which no real cable does.
+    all_have_failed.arrive_and_wait();
     if (rank.index != 3) {
       EXPECT_THAT(error, HasSubstr("rank 3 did not arrive. Its host is node3."));
     }
