@@ -51,12 +51,9 @@ void slide_to_few(const FloatCall& call, const Geometry& shape, const Weight& we
   });
 }
 
-// Forward this computes outputs from inputs, and otherwise their gradients the other way.
-void slide(const FloatCall& call, const Geometry& shape, bool forward) {
-  const Weight weight{call.in(1), shape.inputs * shape.taps, shape.taps, forward};
+void slide(const FloatCall& call, bool forward) {
+  const auto [shape, weight, sources, targets] = Slide(call, forward);
   if (suits_winograd(shape) && slide_by_winograd(call, shape, weight)) return;
-  const int64_t sources = call.operands[0].dims.back();
-  const int64_t targets = call.results[0].dims.back();
   constexpr std::array kToFew{slide_to_few<1>, slide_to_few<2>, slide_to_few<3>, slide_to_few<4>};
   if (targets <= std::ssize(kToFew) && sources >= kLine) {
     kToFew[targets - 1](call, shape, weight);
@@ -120,12 +117,8 @@ Slider::Slider(const FloatCall& call, const Geometry& shape, bool forward, int64
   down_ = threads_ / (targets % width_ == 0 ? std::gcd(threads_, across_) : 1);
 }
 
-void convolution(const FloatCall& call) {
-  slide(call, {call, call.operands[0], call.operands[1].dims.subspan(2), call.results[0]}, true);
-}
+void convolution(const FloatCall& call) { slide(call, true); }
 
-void convolution_input_gradient(const FloatCall& call) {
-  slide(call, {call, call.results[0], call.operands[1].dims.subspan(2), call.operands[0]}, false);
-}
+void convolution_input_gradient(const FloatCall& call) { slide(call, false); }
 
 }  // namespace lockstep::cpu::kernels::LOCKSTEP_ISA

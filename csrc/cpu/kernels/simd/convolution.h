@@ -27,6 +27,21 @@ struct Weight {
   bool is_forward;
 };
 
+// A call that computes outputs from inputs if it goes forward, and else their gradients the other
+// way.
+struct Slide {
+  Slide(const FloatCall& call, bool forward)
+      : shape(call, forward ? call.operands[0] : call.results[0], call.operands[1].dims.subspan(2),
+              forward ? call.results[0] : call.operands[0]),
+        weight{call.in(1), shape.inputs * shape.taps, shape.taps, forward},
+        sources(call.operands[0].dims.back()),
+        targets(call.results[0].dims.back()) {}
+
+  Geometry shape;
+  Weight weight;
+  int64_t sources, targets;
+};
+
 // Cuts a call's targets into tasks, and those into tiles of pixels that have the same taps.
 class Slider {
  public:
@@ -94,7 +109,6 @@ struct WeightBlock {
   int64_t rows;
   int64_t columns;
   float* sums;
-  Packing packing;
 };
 
 }  // namespace lockstep::cpu::kernels::LOCKSTEP_ISA

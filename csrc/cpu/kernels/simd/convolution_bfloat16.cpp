@@ -12,10 +12,8 @@ namespace {
 
 // A pair is two channels of a source's pixel. The panels hold all of them, so that a tile's sums
 // are rounded once and need no memory.
-void slide(const FloatCall& call, const Geometry& shape, bool forward) {
-  const Weight weight{call.in(1), shape.inputs * shape.taps, shape.taps, forward};
-  const int64_t sources = call.operands[0].dims.back();
-  const int64_t targets = call.results[0].dims.back();
+void slide(const FloatCall& call, bool forward) {
+  const auto [shape, weight, sources, targets] = Slide(call, forward);
   const int64_t depth = sources * shape.taps;
   const int64_t fitting = std::clamp(2 * Slider::kPanelsSize / depth / kPanelWidth * kPanelWidth,
                                      kPanelWidth, Slider::most_columns(shape));
@@ -92,13 +90,9 @@ class PairedSamples {
 
 }  // namespace
 
-void convolution_bfloat16(const FloatCall& call) {
-  slide(call, {call, call.operands[0], call.operands[1].dims.subspan(2), call.results[0]}, true);
-}
+void convolution_bfloat16(const FloatCall& call) { slide(call, true); }
 
-void convolution_input_gradient_bfloat16(const FloatCall& call) {
-  slide(call, {call, call.results[0], call.operands[1].dims.subspan(2), call.operands[0]}, false);
-}
+void convolution_input_gradient_bfloat16(const FloatCall& call) { slide(call, false); }
 
 void convolution_weight_gradient_bfloat16(const FloatCall& call) {
   const PairedSamples grad(call, call.operands[0]);

@@ -45,7 +45,7 @@ bool taps_share_packing(const Geometry& shape) {
          shape.x.input * (shape.y.taps - 1) * shape.y.dilation <= 4 * kPixelBlock;
 }
 
-void sum_taps_together(const Geometry& shape, const WeightBlock& block) {
+void sum_taps_together(const Geometry& shape, const WeightBlock& block, Packing packing) {
   const int64_t pixels = shape.output_pixels();
   std::vector<std::vector<Run>> runs(shape.y.taps * shape.x.taps);
   for (int64_t first = 0; first < pixels; first += kPixelBlock) {
@@ -62,7 +62,7 @@ void sum_taps_together(const Geometry& shape, const WeightBlock& block) {
         end = std::max(end, run.right + run.length);
       }
       for (Run& run : runs | std::views::join) run.right -= lowest;
-      const Panels panels(std::max<int64_t>(end - lowest, 0), block.columns, block.packing);
+      const Panels panels(std::max<int64_t>(end - lowest, 0), block.columns, packing);
       for (int64_t k = lowest; k < end; ++k)
         panels.put_row(k - lowest, block.input + (k * shape.inputs));
       for (int64_t tap = 0; tap < std::ssize(runs); ++tap)
@@ -86,7 +86,7 @@ std::vector<Pixel> pixels_of_tap(const Geometry& shape, int64_t tap) {
 }
 
 void sum_taps_apart(const Geometry& shape, std::span<const std::vector<Pixel>> lists,
-                    const WeightBlock& block) {
+                    const WeightBlock& block, Packing packing) {
   const Pixel area{shape.output_area(), shape.input_area()};
   for (int64_t first = 0; first < shape.batch * area.target; first += kPixelBlock) {
     for (int64_t tap = 0; tap < shape.taps; ++tap) {
@@ -96,7 +96,7 @@ void sum_taps_apart(const Geometry& shape, std::span<const std::vector<Pixel>> l
       if (size == 0 && first == 0) std::fill_n(block.of_tap(tap), block.rows * block.columns, 0);
       if (depth <= 0) continue;
       const Strips strips(block.rows, depth);
-      const Panels panels(depth, block.columns, block.packing);
+      const Panels panels(depth, block.columns, packing);
       for (int64_t k = 0, image = first / size, place = first % size; k < depth; ++k) {
         const Pixel& pixel = list[place];
         strips.put_column(k, block.grad + (((image * area.target) + pixel.target) * shape.outputs));
@@ -120,8 +120,7 @@ int64_t parts_of_batch(const Geometry& shape) {
 }
 
 template <class SumTaps>
-void weight_gradient_by_tap(const FloatCall& call, const Geometry& shape, Packing packing,
-                            const SumTaps& sum_taps) {
+void weight_gradient_by_tap(const FloatCall& call, const Geometry& shape, const SumTaps& sum_taps) {
   const int64_t threads = thread_count(call, shape);
   const int64_t batches = parts_of_batch(shape);
   const int64_t width = even_block(shape.inputs, shape.taps == 1 ? 256 : 128, kPanelWidth);
@@ -146,11 +145,8 @@ void weight_gradient_by_tap(const FloatCall& call, const Geometry& shape, Packin
     part.batch = (shape.batch * (share + 1) / batches) - first;
     thread_local Scratch scratch;
     const WeightBlock block{call.in(0) + (first * shape.output_area() * shape.outputs) + row,
-                            call.in(1) + (first * shape.input_area() * shape.inputs) + column,
-                            rows,
-                            columns,
-                            scratch.take(shape.taps * rows * columns),
-                            packing};
+                            call.in(1) + (first * shape.input_area() * shape.inputs) + column, rows,
+                            columns, scratch.take(shape.taps * rows * columns)};
     const int64_t stride = shape.inputs * shape.taps;
     float* out = shares + (share * size) + (row * stride) + (column * shape.taps);
     fetched_meanwhile() = {out, stride, rows, columns * shape.taps};
@@ -247,25 +243,25 @@ void weight_gradient(const FloatCall& call, Packing packing) {
   const Geometry shape(call, call.operands[1], call.results[0].dims.subspan(2), call.operands[0]);
   if (packing == Packing::kFloats && suits_winograd(shape)) {
     std::atomic<bool> is_finite = true;
-    weight_gradient_by_tap(
-        call, shape, packing, [&](const Geometry& part, const WeightBlock& block) {
-          sum_taps_by_winograd(part, block);
-          if (!are_finite<float>(block.sums, shape.taps * block.rows * block.columns))
-            is_finite = false;
-        });
+    weight_gradient_by_tap(call, shape, [&](const Geometry& part, const WeightBlock& block) {
+      sum_taps_by_winograd(part, block);
+      if (!are_finite<float>(block.sums, shape.taps * block.rows * block.columns))
+        is_finite = false;
+    });
     if (is_finite) return;
   }
   if (shape.inputs < 16) {
     weight_gradient_by_patch(call, shape, packing);
   } else if (taps_share_packing(shape)) {
-    weight_gradient_by_tap(call, shape, packing, sum_taps_together);
+    weight_gradient_by_tap(call, shape, [&](const Geometry& part, const WeightBlock& block) {
+      sum_taps_together(part, block, packing);
+    });
   } else {
     std::vector<std::vector<Pixel>> lists(shape.taps);
     for (int64_t tap = 0; tap < shape.taps; ++tap) lists[tap] = pixels_of_tap(shape, tap);
-    weight_gradient_by_tap(call, shape, packing,
-                           [&](const Geometry& part, const WeightBlock& block) {
-                             sum_taps_apart(part, lists, block);
-                           });
+    weight_gradient_by_tap(call, shape, [&](const Geometry& part, const WeightBlock& block) {
+      sum_taps_apart(part, lists, block, packing);
+    });
   }
 }
 
