@@ -47,6 +47,11 @@ inline constexpr Hook<Values(const Heads&, const AttentionGradient&)> attention_
 inline constexpr Hook<Value(V left, V right, int64_t left_dim, int64_t right_dim, V bias)>
     narrow_product;
 
+// The same for `_grouped_mm` of a matrix, in any dtype. `ends` divides the left's rows if the right
+// is a batch, and else the terms. Rows past the last end give zeros.
+inline constexpr Hook<Value(V left, V right, int64_t left_dim, int64_t right_dim, V ends)>
+    grouped_product;
+
 // Takes that many numbers from the generator's stream, and gives the top 24 bits of each as an f32
 // in [0, 1).
 inline constexpr Hook<Value(graph::IntSpan dims, const optional<at::Generator>&)> uniform;

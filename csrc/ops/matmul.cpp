@@ -1,5 +1,7 @@
 // Matrix products.
 
+#include "ops/matmul.h"
+
 #include <ATen/ExpandUtils.h>
 #include <ATen/ops/addmm_meta.h>
 #include <ATen/ops/addmv_meta.h>
@@ -45,15 +47,19 @@ Value product(const Value& a, const Value& b) {
 }
 
 // By the platform, if it will. It takes each matrix as that lies in memory.
-Value narrow_product(const Tensor& a, const Tensor& b, const Value& bias = {}) {
-  if (a.itemsize() != 2 || a.dtype() != b.dtype() || !hooks::narrow_product.is_filled()) return {};
+Value product_by(decltype(hooks::narrow_product)& hook, const Tensor& a, const Tensor& b,
+                 const Value& third) {
+  if (a.dtype() != b.dtype() || !hook.is_filled()) return {};
   const auto is_turned = [](const Tensor& x) { return x.stride(-1) != 1 && x.stride(-2) == 1; };
   const auto as_it_lies = [&](const Tensor& x) {
     const Value value = tensor::read(x);
     return is_turned(x) ? transpose(value, x.dim() == 2 ? Ints{1, 0} : Ints{0, 2, 1}) : value;
   };
-  return hooks::narrow_product(as_it_lies(a), as_it_lies(b), is_turned(a) ? 0 : 1,
-                               is_turned(b) ? 1 : 0, bias);
+  return hook(as_it_lies(a), as_it_lies(b), is_turned(a) ? 0 : 1, is_turned(b) ? 1 : 0, third);
+}
+
+Value narrow_product(const Tensor& a, const Tensor& b, const Value& bias = {}) {
+  return a.itemsize() == 2 ? product_by(hooks::narrow_product, a, b, bias) : Value();
 }
 
 Value matrix_product(const Tensor& a, const Tensor& b) {
@@ -91,6 +97,10 @@ Value inner_product(const Value& a, const Value& b) {
 }
 
 }  // namespace
+
+Value grouped_product(const Tensor& a, const Tensor& b, const Tensor& ends) {
+  return product_by(hooks::grouped_product, a, b, tensor::read(ends));
+}
 
 TORCH_LIBRARY_IMPL(aten, XLA, m) {
   using namespace at::meta;

@@ -7,6 +7,7 @@
 
 #include "ops/autocast.h"
 #include "ops/hooks.h"
+#include "ops/matmul.h"
 #include "ops/precision.h"
 #include "python/bindings.h"
 
@@ -78,12 +79,19 @@ at::Tensor call_library(const std::string& name, const std::vector<at::Tensor>& 
   return tensor::holding(ops::hooks::library_call(op, arguments, outputs));
 }
 
+std::optional<at::Tensor> grouped_product(const at::Tensor& a, const at::Tensor& b,
+                                          const at::Tensor& ends) {
+  const graph::Value product = ops::grouped_product(a, b, ends);
+  return product ? std::optional(tensor::holding(product)) : std::nullopt;
+}
+
 }  // namespace
 
 void bind_rules(py::module_& module) {
   module.def("add_rule", add_rule);
   module.def("has_library", [] { return ops::hooks::library_call.is_filled(); }, WithoutGil());
   module.def("call_library", call_library);
+  module.def("grouped_product", grouped_product, WithoutGil());
   module.def("adopt_autocast_ops", ops::adopt_autocast_ops);
   py::enum_<graph::Precision>(module, "Precision")
       .value("HIGHEST", graph::Precision::kFull)

@@ -98,6 +98,9 @@ def has_library() -> bool: ...
 def call_library(
     op: str, outputs: list[torch.Tensor], /, *args: object, **kwargs: object
 ) -> torch.Tensor: ...
+def grouped_product(
+    a: torch.Tensor, b: torch.Tensor, ends: torch.Tensor
+) -> torch.Tensor | None: ...
 def loop(
     passes: int,
     initial: list[torch.Tensor],

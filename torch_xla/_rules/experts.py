@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from torch_xla._extension import _C
 from torch_xla._rules import library
 from torch_xla._rules.registry import checked, rule, widened
 
@@ -66,6 +67,12 @@ def _by_library(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     return result.masked_fill_(torch.arange(len(a), device=a.device)[:, None] >= ends[-1], 0)
 
 
+def _product(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
+    if (special := _C.grouped_product(a, b, ends)) is not None:
+        return special
+    return (_by_library if library.exists() and a.dtype != torch.float64 else _in_tiles)(a, b, ends)
+
+
 @rule("_grouped_mm")
 def grouped_mm(
     a: Tensor, b: Tensor, ends: Tensor | None, bias: Tensor | None, dtype: torch.dtype | None
@@ -84,7 +91,6 @@ def grouped_mm(
     ends = checked(
         ends, is_valid, "grouped_mm: offs must ascend within the length that they divide"
     )
-    product = _by_library if library.exists() and a.dtype != torch.float64 else _in_tiles
     batch = [len(ends)] if a.dim() == b.dim() else []
     result = a.new_empty(*batch, a.size(-2), b.size(-1))
-    return result.copy_(product(b.mT, a.mT, ends).mT if a.dim() == 3 else product(a, b, ends))
+    return result.copy_(_product(b.mT, a.mT, ends).mT if a.dim() == 3 else _product(a, b, ends))

@@ -8,8 +8,10 @@ namespace lockstep::cpu {
 
 // The permutation that moves dim 1 to the end.
 Ints channels_last_order(int64_t rank);
-// That which gives a tensor's dims as a call takes them.
-Ints order_of(const Tensor& x, Layout layout);
+// From PyTorch's order of dims to a call's, and back.
+Value to_layout(const Value& x, Layout layout);
+Ints to_layout(graph::IntSpan dims, Layout layout);
+Value from_layout(const Value& x, Layout layout);
 
 // Any tensor can stand for an operand.
 inline Tensor stand_in() { return Tensor(at::detail::empty_meta({}, at::kByte)); }

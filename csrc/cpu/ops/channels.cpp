@@ -16,7 +16,7 @@ Values call(const char* kernel, const Channels& channels, Values images, const V
   Values narrow = images;
   std::ranges::transform(images, narrow.begin(), before_widening);
   if (std::ranges::all_of(narrow, &Value::operator bool)) images = std::move(narrow);
-  for (Value& image : images) image = transpose(image, channels_last_order(x.rank()));
+  for (Value& image : images) image = to_layout(image, Layout::kChannelsLast);
   images.insert(images.end(), more.begin(), more.end());
   const graph::Shape statistic(DType::kF32, channels.dims());
   return custom_call(kernel, std::move(images), std::array{statistic, statistic});

@@ -27,9 +27,9 @@ bool max_pool(Arguments arguments, Outputs& out, bool is_backward) {
   const Arguments rest = arguments.subspan(is_backward ? 1 : 0);
   const optional<Ints> parameters = max_pool_parameters(rest[0].toTensor(), rest.subspan(1));
   if (!parameters || out.are_empty()) return false;
-  const Ints order = channels_last_order(4);
+  constexpr Layout kLayout = Layout::kChannelsLast;
   const auto image = [&](const c10::IValue& x) {
-    return transpose(tensor::read(x.toTensor()), order);
+    return to_layout(tensor::read(x.toTensor()), kLayout);
   };
   Values operands{image(arguments.front())};
   if (is_backward) {
@@ -39,11 +39,10 @@ bool max_pool(Arguments arguments, Outputs& out, bool is_backward) {
   std::vector<graph::Shape> shapes;
   shapes.reserve(out.size());
   for (size_t i = 0; i < out.size(); ++i)
-    shapes.emplace_back(out.dtype(i), graph::pick(out[i].sizes(), order));
+    shapes.emplace_back(out.dtype(i), to_layout(out[i].sizes(), kLayout));
   const Values results = custom_call(is_backward ? kernels::kMaxPoolBackward : kernels::kMaxPool,
                                      std::move(operands), shapes, *parameters);
-  for (size_t i = 0; i < out.size(); ++i)
-    out.put(i, transpose(results[i], graph::inverse_permutation(order)));
+  for (size_t i = 0; i < out.size(); ++i) out.put(i, from_layout(results[i], kLayout));
   return true;
 }
 

@@ -1,7 +1,5 @@
 // Products in bfloat16 that need not be widened first, and those of a mixture of experts.
 
-#include "cpu/ops/products.h"
-
 #include "cpu/ops/aten_lowering.h"
 #include "cpu/ops/patterns.h"
 
@@ -67,39 +65,32 @@ Value narrow_product(const Value& left, const Value& right, int64_t left_dim, in
                            shape);
 }
 
-}  // namespace
-
-Value grouped_product(Arguments left_right_and_ends) {
-  const Tensor& left = left_right_and_ends[0].toTensor();
-  const Tensor& right = left_right_and_ends[1].toTensor();
-  const Tensor& ends = left_right_and_ends[2].toTensor();
-  const DType dtype = tensor::dtype_of(left);
+Value grouped_product(const Value& left, const Value& right, int64_t left_dim, int64_t right_dim,
+                      const Value& ends) {
+  if (!suits_kernels(left)) return {};
+  const int64_t depth = left.dim(left_dim);
+  Ints dims{left.dim(1 - left_dim), right.dim(right.rank() - 1 - right_dim)};
+  const bool is_bfloat16 = left.dtype() == DType::kBF16;
   // ATen takes only rows of a multiple of 16 bytes.
-  if (dtype == DType::kBF16 && has_matrix_unit() && left.size(1) % 8 == 0 &&
-      right.size(-1) % 8 == 0)
-    return {};
-  const bool stays_narrow = dtype == DType::kBF16 && has_bfloat16_products();
-  Values operands;
-  std::vector<Ints> strides;
-  for (const Tensor& x : {left, right}) {
-    const bool is_turned = x.stride(-1) != 1 && x.stride(-2) == 1;
-    Value value = tensor::read(x);
-    if (is_turned) value = transpose(value, x.dim() == 2 ? Ints{1, 0} : Ints{0, 2, 1});
-    operands.push_back(stays_narrow ? value : to_math(value));
-    strides.push_back(strides_of(value, is_turned));
-  }
-  operands.push_back(tensor::read(ends));
-  Ints dims{left.size(0), right.size(-1)};
-  if (right.dim() == 2) dims.insert(dims.begin(), ends.numel());
-  const graph::Shape shape(operands[0].dtype(), dims);
-  const Ints parameters =
-      kernels::MatmulParameters{left.size(1), strides[0], graph::IntSpan(strides[1]).last(2)}
-          .encode();
+  if (is_bfloat16 && has_matrix_unit() && depth % 8 == 0 && dims[1] % 8 == 0) return {};
+  if (right.rank() == 2) dims.insert(dims.begin(), ends.size());
+  const bool stays_narrow = is_bfloat16 && has_bfloat16_products();
+  const graph::Shape shape(stays_narrow ? DType::kBF16 : DType::kF32, dims);
+  const Ints right_strides = strides_of(right, right_dim == 1);
+  const Ints parameters = kernels::MatmulParameters{depth, strides_of(left, left_dim == 0),
+                                                    graph::IntSpan(right_strides).last(2)}
+                              .encode();
+  Values operands{convert(left, shape.dtype()), convert(right, shape.dtype()), ends};
   return convert(
-      custom_call(kernels::kGroupedMatmul, std::move(operands), {&shape, 1}, parameters)[0], dtype);
+      custom_call(kernels::kGroupedMatmul, std::move(operands), {&shape, 1}, parameters)[0],
+      left.dtype());
 }
 
+}  // namespace
+
 void specialise_products(KernelPlatform& platform) {
+  platform.specialise(hooks::grouped_product, grouped_product);
+  if (platform.settings().partitions) return;  // cpu/xla/splitting.cpp cannot split these calls.
   platform.specialise(hooks::narrow_product, narrow_product);
 }
 

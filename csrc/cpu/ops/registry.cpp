@@ -19,12 +19,12 @@ std::unique_ptr<runtime::Platform> make_platform(std::shared_ptr<const pjrt::Cli
       std::make_unique<KernelPlatform>(std::move(client), settings, at::get_cpu_capability(),
                                        collectives::fail_job, make_aten_library());
   for (const auto specialise : {specialise_attention, specialise_convolution, specialise_optimizers,
-                                specialise_rows, specialise_with_aten})
+                                specialise_products, specialise_rows, specialise_with_aten})
     specialise(*platform);
   // cpu/xla/splitting.cpp cannot split the calls of these.
   if (settings.partitions) return platform;
   for (const auto specialise : {specialise_channels, specialise_collectives, specialise_pooling,
-                                specialise_products, specialise_random, specialise_recurrence})
+                                specialise_random, specialise_recurrence})
     specialise(*platform);
   return platform;
 }

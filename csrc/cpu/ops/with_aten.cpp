@@ -2,7 +2,6 @@
 // for, such as LAPACK's factorisations.
 
 #include "cpu/ops/aten_lowering.h"
-#include "cpu/ops/products.h"
 #include "ops/call_checks.h"
 
 namespace lockstep::cpu {
@@ -20,10 +19,6 @@ Value accumulate(graph::Combiner combiner, const Value& x, int64_t dim) {
 }
 
 Value library_call(const c10::OperatorName& op, Arguments arguments, at::TensorList outputs) {
-  if (const Value product = op.name == "aten::_grouped_mm" ? grouped_product(arguments) : Value()) {
-    tensor::write(outputs[0], product);
-    return constant(DType::kBool, 1);
-  }
   const auto layout_of = [](const Tensor& x) {
     if (x.numel() == 0) return Layout::kAbsent;
     return !x.is_contiguous() && x.is_contiguous(at::MemoryFormat::ChannelsLast)
@@ -34,22 +29,20 @@ Value library_call(const c10::OperatorName& op, Arguments arguments, at::TensorL
   std::vector<Layout> operand_layouts;
   for_each_tensor(arguments, [&](const Tensor& x) {
     operand_layouts.push_back(layout_of(x));
-    if (x.numel() > 0) operands.push_back(transpose(tensor::read(x), order_of(x, layout_of(x))));
+    if (x.numel() > 0) operands.push_back(to_layout(tensor::read(x), layout_of(x)));
   });
   std::vector<graph::Shape> shapes;
   std::vector<Layout> layouts;
   for (const Tensor& x : outputs) {
     layouts.push_back(layout_of(x));
-    if (x.numel() > 0)
-      shapes.emplace_back(tensor::dtype_of(x), graph::pick(x.sizes(), order_of(x, layout_of(x))));
+    if (x.numel() > 0) shapes.emplace_back(tensor::dtype_of(x), to_layout(x.sizes(), layout_of(x)));
   }
   shapes.emplace_back(DType::kBool, Ints());
   const Values results = custom_call(kAtenAttempt, std::move(operands), shapes,
                                      encode_aten_call(op, arguments, operand_layouts, layouts));
   auto result = results.begin();
   for (const Tensor& x : outputs) {
-    if (x.numel() > 0)
-      tensor::write(x, transpose(*result++, graph::inverse_permutation(order_of(x, layout_of(x)))));
+    if (x.numel() > 0) tensor::write(x, from_layout(*result++, layout_of(x)));
   }
   return results.back();
 }
