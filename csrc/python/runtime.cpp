@@ -1,4 +1,5 @@
 #include <ATen/Context.h>
+#include <ATen/Parallel.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
 #include <unistd.h>
@@ -41,6 +42,7 @@ void start_with(const py::object& chosen) {
                    at::globalContext().deterministicAlgorithms();
           },
       .is_deterministic = [] { return at::globalContext().deterministicAlgorithms(); },
+      .has_spare_thread = [] { return at::get_num_threads() > 1; },
       .pretence = to_pretence(chosen.attr("pretence")),
       .partitions = chosen.attr("partitions").cast<bool>()};
   const py::gil_scoped_release no_gil;

@@ -35,6 +35,8 @@ struct Array final : graph::Data {
   usage::Share share;
   std::atomic<std::shared_ptr<Failure>> failure;
   TaskQueue::Ticket ticket = 0;
+  // The number that its device's Forecast gave it last.
+  int64_t reading = 0;
 };
 
 inline Array& array(const std::shared_ptr<graph::Data>& data) { return static_cast<Array&>(*data); }

@@ -218,6 +218,7 @@ void Device::submit_effects() { cut(Lock(mutex_), "collectives that others may w
 
 Device::HostTask Device::submit_host_task(std::function<void()> task) {
   submit_effects();
+  halt_head_start();
   auto packaged = std::make_shared<std::packaged_task<void()>>(std::move(task));
   std::shared_future<void> outcome = packaged->get_future();
   const TaskQueue::Ticket ticket = launcher_.push_quietly([this, packaged] {
@@ -237,6 +238,7 @@ void Device::wait(const HostTask& task) {
 }
 
 void Device::wait_until_idle() {
+  halt_head_start();
   wait_for(launcher_.last_pushed());
   raise_unseen_failure();
 }
@@ -305,7 +307,7 @@ std::vector<HostContents> Device::read(std::span<const graph::Value> values) {
 
 void Device::cancel() {
   cancelled_ = true;
-
+  halt_head_start();
   // A native collective whose members will not come never returns.
   if (!peers()) wait_for(launcher_.last_pushed());
 }
@@ -328,6 +330,7 @@ int64_t Device::cut_all(Lock lock, const char* cause, graph::Values roots) {
   upload_bytes_ = 0;
   backward_passes_ = 0;
   loops_.on_cut(cause == std::string_view(kLoop));
+  if (roots.empty() && !last_effect_) forecast_.start_afresh();
   return cut(std::move(lock), cause, std::move(roots));
 }
 
@@ -363,6 +366,7 @@ int64_t Device::cut(Lock lock, const char* cause, graph::Values roots) {
     if (partitioning != nullptr) output.tiling = partitioning->outputs[i];
     output.bytes = tile_shape(output.tiling, trace.outputs[i].shape()).bytes();
   }
+  forecast_.on_cut(program, *work, trace.outputs);
   // Pushing under the mutex keeps programs, and so collectives, in the order they were recorded.
   const TaskQueue::Ticket ticket = launcher_.push_quietly(
       [this, program, work] {
@@ -452,6 +456,11 @@ void Device::wait_for(TaskQueue::Ticket ticket) {
       throw;
     }
   });
+}
+
+void Device::halt_head_start() {
+  const std::scoped_lock lock(mutex_);
+  forecast_.halt();
 }
 
 // Raises the earliest, which explains the others. They still fail any read of what they poisoned.

@@ -7,6 +7,7 @@
 #include <future>
 
 #include "runtime/diagnosis/spans.h"
+#include "runtime/forecast.h"
 #include "runtime/launch_queue.h"
 #include "runtime/loop_finder.h"
 #include "runtime/peers.h"
@@ -98,10 +99,13 @@ class Device {
 
   // The same for an op that takes `holder` as an input.
   template <class Look>
-  auto take_input(Holder& holder, bool is_for_autograd, Look look) {
+  graph::Value take_input(Holder& holder, bool is_for_autograd, Look look) {
     const std::scoped_lock lock(mutex_);
     is_for_autograd ? loops_.on_read_for_autograd() : loops_.on_read(holder.trail_);
-    return look();
+    const uint64_t since = graph::Node::now();
+    graph::Value value = look();
+    forecast_.on_read(value, since);
+    return value;
   }
 
   // The last floating value that was written and is still pending, if there is one.
@@ -151,7 +155,7 @@ class Device {
 
   // Waits for queued work, without cutting.
   void wait_until_idle();
-  bool is_idle() const { return launcher_.is_finished(launcher_.last_pushed()); }
+  bool is_idle() const { return launcher_.is_idle(); }
 
   // Computes `values`. Each must outlive its contents.
   std::vector<HostContents> read(std::span<const graph::Value> values);
@@ -175,6 +179,7 @@ class Device {
   void report(const Outcome& outcome);
   bool await_compile(const Program& program) const;
   void wait_for(TaskQueue::Ticket ticket);
+  void halt_head_start();
   Mode mode() const { return mode_of(target_.index).load(std::memory_order_relaxed); }
   void raise_unseen_failure();
 
@@ -203,6 +208,7 @@ class Device {
   std::atomic<bool> is_hurried_{false};
 
   LaunchQueue launcher_{compiler_};
+  Forecast forecast_{target_, launcher_};
 };
 
 }  // namespace lockstep::runtime

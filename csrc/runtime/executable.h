@@ -4,6 +4,7 @@
 
 #include <exception>
 #include <functional>
+#include <stop_token>
 #include <utility>
 
 #include "graph/operations.h"
@@ -59,6 +60,29 @@ class Executable {
   virtual const Partitioning* partitioning() const { return nullptr; }
 };
 
+// A run of an evaluator that begins before it is known to be wanted.
+class EarlyRun {
+ public:
+  // Where each lies in the host's memory, or null if it cannot be had now. It stays there.
+  struct Inputs {
+    virtual ~Inputs() = default;
+    virtual const void* argument(size_t index) = 0;
+    virtual const void* scalar(size_t index) = 0;
+  };
+
+  virtual ~EarlyRun() = default;
+
+  // Goes on until it is halted, lacks an input or comes to an effect. It overwrites no argument,
+  // and leaves one thread idle until the halt. If it throws, the run is of no more use.
+  virtual void advance(Inputs& inputs, const std::stop_token& halt) = 0;
+  // Whether all that it has had from its inputs is just these.
+  virtual bool fits(std::span<Memory* const> arguments,
+                    std::span<const uint64_t> scalars) const = 0;
+  // As Executable::start, for those that it fits.
+  virtual Executable::Results finish(std::span<Memory* const> arguments,
+                                     std::span<const uint64_t> scalars) = 0;
+};
+
 // One that needed no compile. Its bits do not depend on where the graph was cut.
 class Evaluator : public Executable {
  public:
@@ -73,6 +97,7 @@ class Evaluator : public Executable {
     int64_t held_bytes;
   };
   virtual Estimate estimate() const = 0;
+  virtual std::unique_ptr<EarlyRun> start_early(const Target& target) const = 0;
   // For a brief one, whether the other members of its collective are there, if it has one. They may
   // learn that this rank is, so a run must follow at once whatever the answer.
   virtual bool waits_for_nobody() const noexcept = 0;

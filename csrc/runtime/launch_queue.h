@@ -25,6 +25,7 @@ class LaunchQueue {
   }
   Ticket last_pushed() const { return starter_.last_pushed(); }
   bool is_finished(Ticket ticket) const { return last_stage().is_finished(ticket); }
+  bool is_idle() const { return is_finished(last_pushed()); }
   void wait(Ticket ticket, const InterruptCheck& check_interrupt = {}) const {
     last_stage().wait(ticket, check_interrupt);
   }

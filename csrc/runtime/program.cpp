@@ -133,7 +133,8 @@ Finish Program::execute(const Target& target, const Launch& launch, int launch_i
   }
 
   const auto results = std::make_shared<Executable::Results>(
-      executable(launch.tier)->start(target, arguments, launch.scalars, launch_id));
+      launch.resume ? launch.resume(arguments, launch.scalars)
+                    : executable(launch.tier)->start(target, arguments, launch.scalars, launch_id));
   for (size_t i = 0; i < launch.outputs.size(); ++i) {
     Array& output = array(launch.outputs[i]);
     output.memory = std::move(results->outputs[i]);

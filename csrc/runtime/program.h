@@ -20,6 +20,8 @@ struct Launch {
   std::vector<std::shared_ptr<graph::Data>> arguments;
   std::vector<uint64_t> scalars;
   std::vector<std::shared_ptr<graph::Data>> outputs;
+  // In place of Executable::start, if the run has had a head start.
+  std::function<Executable::Results(std::span<Memory* const>, std::span<const uint64_t>)> resume;
 };
 
 struct Outcome {

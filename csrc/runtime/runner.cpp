@@ -48,7 +48,8 @@ void hand_over(const Value& computed, const std::shared_ptr<graph::Data>& output
 Finish Runner::start(const std::shared_ptr<const Program>& program, const Launch& launch) noexcept {
   try {
     const int64_t needed = program->needed_bytes(launch.tier);
-    if (!target_.has_room(needed)) {
+    // A head start holds a part of that already.
+    if (!launch.resume && !target_.has_room(needed)) {
       queue_.wait_for_earlier_work();
       if (!target_.has_room(needed)) return finished(salvage(*program, launch));
     }

@@ -38,6 +38,8 @@ struct Settings {
   std::function<bool()> needs_steady_bits = [] { return false; };
   // Whether the user has asked for deterministic algorithms. Any thread may call it.
   std::function<bool()> is_deterministic = [] { return false; };
+  // Whether a program may compute on more threads than one. It is called with locks held.
+  std::function<bool()> has_spare_thread = [] { return false; };
   std::optional<Pretence> pretence;
   // Whether all devices of the job are one, among which the plugin partitions each program.
   bool partitions = false;

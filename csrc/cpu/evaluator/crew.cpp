@@ -19,6 +19,7 @@ void Crew::run(int64_t count, const std::function<void(int64_t)>& task) {
 void Crew::dismiss() {
   is_dismissed_ = true;
   announce();
+  dismissed_.notify_all();
 }
 
 void Crew::announce() {
@@ -32,6 +33,10 @@ void Crew::announce() {
 void Crew::serve(int64_t seat) {
   // Longer than most serial stretches of a program.
   constexpr std::chrono::microseconds kStaysAwake(500);
+  if (seat == size_ - 1 && last_joins_.stop_possible()) {
+    std::unique_lock lock(mutex_);
+    dismissed_.wait(lock, last_joins_, [&] { return is_dismissed_.load(); });
+  }
   for (int64_t seen = news_; !is_dismissed_; seen = news_) {
     ++visitors_;
     if (kernels::Tasks* job = job_) job->work(seat);

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <functional>
 #include <mutex>
+#include <stop_token>
 
 #include "cpu/kernels/tasks.h"
 
@@ -15,7 +16,9 @@ namespace lockstep::cpu::evaluator {
 // regions once the user's thread has a team too, and each region waits for all of them.
 class Crew {
  public:
-  explicit Crew(int64_t size) : size_(size) {}
+  // If `last_joins` can be stopped, the last seat sleeps until then. It may join in mid-pass.
+  explicit Crew(int64_t size, std::stop_token last_joins = {})
+      : size_(size), last_joins_(std::move(last_joins)) {}
 
   int64_t size() const { return size_; }
 
@@ -31,8 +34,10 @@ class Crew {
   void announce();
 
   int64_t size_;
+  std::stop_token last_joins_;
   std::mutex mutex_;
   std::condition_variable announced_;
+  std::condition_variable_any dismissed_;
   std::atomic<int64_t> news_;
   std::atomic<kernels::Tasks*> job_;
   std::atomic<bool> is_dismissed_;

@@ -251,6 +251,12 @@ bool is_view(Op op) {
   }
 }
 
+std::span<const Step> Plan::leaves() const {
+  return {steps.begin(), std::ranges::find_if(steps, [](const Step& step) {
+            return step.record.op() != Op::kData && step.record.op() != Op::kScalar;
+          })};
+}
+
 std::optional<Plan> Plan::of(const graph::Key& key, std::span<const uint64_t> births,
                              const kernels::Loops& loops) {
   const std::vector<Record> records = graph::records_of(key);

@@ -55,6 +55,9 @@ struct Plan {
             step.register_count, step.widest_bytes};
   }
 
+  // The steps of the arguments and the scalars, which come first, each kind in the key's order.
+  std::span<const Step> leaves() const;
+
   // A copy of `record` that takes `change(id)` for each operand. key.h has the layout of its words.
   template <class Change>
   graph::Record with_operands(const graph::Record& record, const Change& change,
@@ -65,7 +68,6 @@ struct Plan {
     return {added_words.emplace_back(std::move(words)).data(), first_result};
   }
 
-  // The arguments and the scalars come first, each in the key's order.
   std::vector<Step> steps;
   std::vector<Input> inputs;
   std::vector<Instruction> instructions;

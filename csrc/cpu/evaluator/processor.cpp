@@ -37,12 +37,13 @@ void Processor::parallel_for(int64_t count, const std::function<void(int64_t)>& 
   });
 }
 
-void Processor::with_crew(const std::function<void()>& work) const {
+void Processor::with_crew(const std::function<void()>& work,
+                          const std::stop_token& last_joins) const {
   if (own_crew != nullptr) {
     work();
     return;
   }
-  Crew crew(library->thread_count());
+  Crew crew(library->thread_count(), last_joins);
   std::exception_ptr error;
   library->gather(crew.size(), [&](int64_t seat) {
     if (seat > 0) {

@@ -4,6 +4,7 @@
 #include <map>
 #include <memory>
 #include <set>
+#include <stop_token>
 #include <string>
 
 #include "cpu/kernels/call.h"
@@ -25,6 +26,8 @@ class Library {
   // Calls `member(seat)`, which must not throw, for each seat on a thread of its own if there are
   // enough. This thread starts with seat 0. Meanwhile the library's work stays on its caller's.
   virtual void gather(int64_t seats, const std::function<void(int64_t)>& member) const = 0;
+  // From now on its idle threads leave their cores at once, which another thread needs.
+  virtual void stop_spinning() const = 0;
 
   // Operands of rank 0 are broadcast.
   virtual void elementwise(graph::Primitive primitive, std::span<const Array> operands,
@@ -58,8 +61,8 @@ struct Processor {
   int64_t thread_count() const;
   static int64_t grain();
   void parallel_for(int64_t count, const std::function<void(int64_t)>& task) const;
-  // Keeps the threads at hand for all the passes of `work`.
-  void with_crew(const std::function<void()>& work) const;
+  // Keeps the threads at hand for all the passes of `work`. For `last_joins`, see Crew.
+  void with_crew(const std::function<void()>& work, const std::stop_token& last_joins = {}) const;
 
   const kernels::Loops& loops;
   std::unique_ptr<const Library> library;

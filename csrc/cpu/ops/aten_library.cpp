@@ -7,6 +7,8 @@
 #include <ATen/ops/sort.h>
 #include <torch/csrc/stable/c/shim.h>
 
+#include <thread>
+
 #include "cpu/ops/aten_call.h"
 
 namespace lockstep::cpu {
@@ -64,6 +66,18 @@ class AtenLibrary final : public evaluator::Library {
         "ATen's threads could not be started");
   }
 
+  // GNU OpenMP's threads spin for milliseconds after a region, unless the process has more of them
+  // than cores. So this keeps a second team, as most programs' own thread does anyway. That thread
+  // must not be given one, since the regions of a child that it forks would then hang.
+  void stop_spinning() const override {
+    std::call_once(has_second_team_, [this] {
+      std::thread([this] {
+        gather(thread_count(), [](int64_t /*seat*/) {});
+        while (true) std::this_thread::sleep_for(std::chrono::hours(24));
+      }).detach();
+    });
+  }
+
   void elementwise(Primitive primitive, std::span<const Array> operands,
                    const Array& result) const override {
     const PlainDispatch plain;
@@ -108,6 +122,9 @@ class AtenLibrary final : public evaluator::Library {
     const PlainDispatch plain;
     borrow(result).copy_(at::_fft_c2c(borrow(x), std::ssize(x.dims) - 1, 0, true));
   }
+
+ private:
+  mutable std::once_flag has_second_team_;
 };
 
 }  // namespace

@@ -2,6 +2,7 @@
 
 #include <gmock/gmock.h>
 
+#include <future>
 #include <latch>
 #include <thread>
 #include <vector>
@@ -60,6 +61,31 @@ TEST(Crew, NeedsNobodyToCome) {
   EXPECT_THAT(runs, Each(1));
   crew.dismiss();
   crew.serve(1);
+}
+
+TEST(Crew, ItsLastSeatJoinsAPassOnlyWhenTold) {
+  std::stop_source joining;
+  Crew crew(2, joining.get_token());
+  const std::jthread last(&Crew::serve, &crew, 1);
+  crew.run(20, [&](int64_t /*index*/) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    EXPECT_NE(std::this_thread::get_id(), last.get_id());
+  });
+  std::latch both_there(2);
+  crew.run(2, [&](int64_t /*index*/) {
+    joining.request_stop();
+    both_there.arrive_and_wait();
+  });
+  crew.dismiss();
+}
+
+TEST(Crew, DismissesASeatThatNeverJoined) {
+  const std::stop_source joining;
+  Crew crew(2, joining.get_token());
+  auto last = std::async(std::launch::async, &Crew::serve, &crew, 1);
+  EXPECT_EQ(last.wait_for(std::chrono::milliseconds(5)), std::future_status::timeout);
+  crew.dismiss();
+  EXPECT_EQ(last.wait_for(std::chrono::seconds(30)), std::future_status::ready);
 }
 
 }  // namespace
