@@ -121,18 +121,27 @@ Doubles convolved(const Inputs& given, const Ints& image, const Ints& taps, cons
   return sums;
 }
 
+struct ConvolutionKernels {
+  const char* output;
+  const char* input_gradient;
+  const char* weight_gradient;
+};
+constexpr ConvolutionKernels kDense{kConvolution, kConvolutionInputGradient,
+                                    kConvolutionWeightGradient};
+
 class Convolutions : public Kernels {
  protected:
   // The output and both gradients.
   void expect_convolves(Floats& image, Floats& weight, Floats& output,
-                        const ConvolutionParameters& window, const Oracle& oracle) {
+                        const ConvolutionParameters& window, const Oracle& oracle,
+                        const ConvolutionKernels& kernels = kDense) {
     Floats grad = noise(output.dims);
     Floats of_image(image.dims);
     Floats of_weight(weight.dims);
     const Ints parameters = encoding::encode(window);
-    call(kConvolution, {&image, &weight}, {&output}, parameters);
-    call(kConvolutionInputGradient, {&grad, &weight}, {&of_image}, parameters);
-    call(kConvolutionWeightGradient, {&grad, &image}, {&of_weight}, parameters);
+    call(kernels.output, {&image, &weight}, {&output}, parameters);
+    call(kernels.input_gradient, {&grad, &weight}, {&of_image}, parameters);
+    call(kernels.weight_gradient, {&grad, &image}, {&of_weight}, parameters);
     expect_near(output, oracle({image.wide(), weight.wide()}));
     expect_gradients(oracle, {image.wide(), weight.wide()}, grad.wide(),
                      {of_image.wide(), of_weight.wide()});
@@ -269,7 +278,7 @@ TEST_P(Kernels, GroupedMatmulStaysWithinItsArrays) {
 }
 
 // Its oracle is a dense convolution, with a weight that is zero between different channels.
-TEST_P(Kernels, Depthwise) {
+TEST_P(Convolutions, Depthwise) {
   for (int round = 0; round < 9; ++round) {
     // The last is split among threads.
     const int64_t side = round == 8 ? 61 : 7;
@@ -279,14 +288,6 @@ TEST_P(Kernels, Depthwise) {
     Floats image = noise({2, side, side, channels});
     Floats weight = noise({1, 3, 3, channels});
     Floats output({2, ((side - 1) / stride) + 1, side, channels});
-    Floats grad = noise(output.dims);
-    Floats of_image(image.dims);
-    Floats of_weight(weight.dims);
-    const Ints parameters = encoding::encode(window);
-    call(kDepthwise, {&image, &weight}, {&output}, parameters);
-    call(kDepthwiseInputGradient, {&grad, &weight}, {&of_image}, parameters);
-    call(kDepthwiseWeightGradient, {&grad, &image}, {&of_weight}, parameters);
-
     const Oracle oracle = [&](const Inputs& given) {
       Doubles dense(channels * channels * 9);
       for (int64_t i = 0; i < channels * 9; ++i)
@@ -294,9 +295,8 @@ TEST_P(Kernels, Depthwise) {
       return convolved({given[0], dense}, image.dims, {channels, channels, 3, 3}, output.dims,
                        window);
     };
-    expect_near(output, oracle({image.wide(), weight.wide()}));
-    expect_gradients(oracle, {image.wide(), weight.wide()}, grad.wide(),
-                     {of_image.wide(), of_weight.wide()});
+    expect_convolves(image, weight, output, window, oracle,
+                     {kDepthwise, kDepthwiseInputGradient, kDepthwiseWeightGradient});
   }
 }
 
