@@ -65,6 +65,7 @@ Value narrow_product(const Value& left, const Value& right, int64_t left_dim, in
                            shape);
 }
 
+// Empty where ATen's is the quicker. In float32 that reaches only a third of some processors' peak.
 Value grouped_product(const Value& left, const Value& right, int64_t left_dim, int64_t right_dim,
                       const Value& ends) {
   if (!suits_kernels(left)) return {};
