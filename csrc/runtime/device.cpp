@@ -7,6 +7,8 @@
 #include "graph/builder.h"
 #include "runtime/diagnosis/events.h"
 #include "runtime/diagnosis/metrics.h"
+#include "runtime/forecast.h"
+#include "runtime/one_op.h"
 #include "runtime/runner.h"
 
 namespace lockstep::runtime {
@@ -14,6 +16,9 @@ namespace {
 
 // Recording may run this far ahead of the running program. Each one that waits holds its inputs.
 constexpr TaskQueue::Ticket kWaitingPrograms = 2;
+
+// A loop with more reads than this, as generation is, has no steps to be warned about.
+constexpr int64_t kMostReadsTold = 32;
 
 constexpr const char* kLoop = "a loop with no sync()";
 
@@ -54,7 +59,10 @@ Device::Device(Compiler& compiler, int index, InterruptCheck check_interrupt,
       target_(compiler.platform(), index),
       check_interrupt_(std::move(check_interrupt)),
       on_effects_failure_(std::move(on_effects_failure)),
-      limits_(limits) {}
+      limits_(limits),
+      forecast_(std::make_unique<Forecast>(target_, launcher_)) {}
+
+Device::~Device() = default;
 
 std::shared_ptr<Peers> Device::peers() {
   const std::scoped_lock lock(mutex_);
@@ -152,9 +160,16 @@ graph::Value Device::latest_pending() {
   return latest;
 }
 
+void Device::note_input(Holder& holder, bool is_for_autograd, const graph::Value& value,
+                        uint64_t since) {
+  if (!OneOp::is_open())
+    is_for_autograd ? loops_.on_read_for_autograd() : loops_.on_read(holder.trail_);
+  forecast_->on_read(value, since);
+}
+
 void Device::track(Lock lock, const std::shared_ptr<Holder>& holder, const graph::Value& written) {
   if (std::exchange(holder->last_write_, ++writes_) == 0) written_.push_back(holder);
-  loops_.on_write(holder->trail_, written.is_pending());
+  if (!OneOp::is_open()) loops_.on_write(holder->trail_, written.is_pending());
   if (spans::are_kept() && !recording_since_) recording_since_ = spans::Clock::now();
   if (mode() == Mode::kWholeGraph || Uncut::is_wanted()) return;
   if (mode() == Mode::kEager) {
@@ -166,7 +181,7 @@ void Device::track(Lock lock, const std::shared_ptr<Holder>& holder, const graph
     // Each program that waits would hold as much again.
     if (cut_all(std::move(lock), "too much pending work") != 0 && holds_much)
       wait_for(launcher_.last_pushed());
-  } else if (loops_.is_cut_due() && mode() == Mode::kLazy) {
+  } else if (loops_.is_cut_due() && mode() == Mode::kLazy && !OneOp::is_open()) {
     cut_all(std::move(lock), kLoop);
   }
 }
@@ -191,6 +206,7 @@ int64_t Device::sync() {
   Lock lock(mutex_);
   synced_in_step_ = true;
   ++steps_;
+  reads_in_step_ = 0;
   const int64_t program = cut_all(std::move(lock), "sync()");
   raise_unseen_failure();
   return program;
@@ -200,6 +216,7 @@ void Device::end_step() {
   Lock lock(mutex_);
   if (std::exchange(synced_in_step_, false) || mode() == Mode::kWholeGraph) return;
   ++steps_;
+  reads_in_step_ = 0;
   cut_all(std::move(lock), "an optimizer step with no sync()");
 }
 
@@ -330,7 +347,7 @@ int64_t Device::cut_all(Lock lock, const char* cause, graph::Values roots) {
   upload_bytes_ = 0;
   backward_passes_ = 0;
   loops_.on_cut(cause == std::string_view(kLoop));
-  if (roots.empty() && !last_effect_) forecast_.start_afresh();
+  if (roots.empty() && !last_effect_) forecast_->drop_step();
   return cut(std::move(lock), cause, std::move(roots));
 }
 
@@ -366,7 +383,7 @@ int64_t Device::cut(Lock lock, const char* cause, graph::Values roots) {
     if (partitioning != nullptr) output.tiling = partitioning->outputs[i];
     output.bytes = tile_shape(output.tiling, trace.outputs[i].shape()).bytes();
   }
-  forecast_.on_cut(program, *work, trace.outputs);
+  forecast_->on_cut(program, *work, trace.outputs);
   // Pushing under the mutex keeps programs, and so collectives, in the order they were recorded.
   const TaskQueue::Ticket ticket = launcher_.push_quietly(
       [this, program, work] {
@@ -378,6 +395,8 @@ int64_t Device::cut(Lock lock, const char* cause, graph::Values roots) {
   trace.outputs.clear();
   roots.clear();
   const int64_t step = steps_;
+  const bool tells_read =
+      cause == std::string_view(events::kRead) && ++reads_in_step_ <= kMostReadsTold;
   const auto since = std::exchange(recording_since_, std::nullopt);
   lock.unlock();
   if (since)
@@ -397,7 +416,7 @@ int64_t Device::cut(Lock lock, const char* cause, graph::Values roots) {
       throw;
     }
   }
-  if (choice.is_new || cause == std::string_view(events::kRead) || events::explaining > 0)
+  if (choice.is_new || tells_read || events::explaining > 0)
     events::tell({.kind = events::Kind::kCut,
                   .detail = cause,
                   .program = program->number(),
@@ -460,7 +479,7 @@ void Device::wait_for(TaskQueue::Ticket ticket) {
 
 void Device::halt_head_start() {
   const std::scoped_lock lock(mutex_);
-  forecast_.halt();
+  forecast_->halt();
 }
 
 // Raises the earliest, which explains the others. They still fail any read of what they poisoned.

@@ -7,12 +7,13 @@
 #include <future>
 
 #include "runtime/diagnosis/spans.h"
-#include "runtime/forecast.h"
 #include "runtime/launch_queue.h"
 #include "runtime/loop_finder.h"
 #include "runtime/peers.h"
 
 namespace lockstep::runtime {
+
+class Forecast;
 
 // Holds values on behalf of tensors. `sync` computes whatever is pending in any holder.
 class Holder {
@@ -71,6 +72,7 @@ class Device {
 
   Device(Compiler& compiler, int index, InterruptCheck check_interrupt,
          FailureHandler on_effects_failure, Limits limits = {});
+  ~Device();
 
   const Target& target() const { return target_; }
   Compiler& compiler() const { return compiler_; }
@@ -101,10 +103,9 @@ class Device {
   template <class Look>
   graph::Value take_input(Holder& holder, bool is_for_autograd, Look look) {
     const std::scoped_lock lock(mutex_);
-    is_for_autograd ? loops_.on_read_for_autograd() : loops_.on_read(holder.trail_);
     const uint64_t since = graph::Node::now();
     graph::Value value = look();
-    forecast_.on_read(value, since);
+    note_input(holder, is_for_autograd, value, since);
     return value;
   }
 
@@ -156,6 +157,7 @@ class Device {
   // Waits for queued work, without cutting.
   void wait_until_idle();
   bool is_idle() const { return launcher_.is_idle(); }
+  TaskQueue::Ticket last_queued() const { return launcher_.last_pushed(); }
 
   // Computes `values`. Each must outlive its contents.
   std::vector<HostContents> read(std::span<const graph::Value> values);
@@ -168,6 +170,7 @@ class Device {
  private:
   using Lock = std::unique_lock<std::mutex>;
 
+  void note_input(Holder& holder, bool is_for_autograd, const graph::Value& value, uint64_t since);
   void track(Lock lock, const std::shared_ptr<Holder>& holder, const graph::Value& written);
   int64_t cut_all(Lock lock, const char* cause, graph::Values roots = {});
   int64_t cut(Lock lock, const char* cause, graph::Values roots = {});
@@ -200,6 +203,7 @@ class Device {
   int64_t backward_passes_ = 0;
   bool synced_in_step_ = true;
   int64_t steps_ = 0;
+  int64_t reads_in_step_ = 0;
   // Of the first write since the last cut, while spans are kept.
   std::optional<spans::Clock::time_point> recording_since_;
   std::vector<std::shared_ptr<Failure>> failures_;
@@ -208,7 +212,7 @@ class Device {
   std::atomic<bool> is_hurried_{false};
 
   LaunchQueue launcher_{compiler_};
-  Forecast forecast_{target_, launcher_};
+  const std::unique_ptr<Forecast> forecast_;
 };
 
 }  // namespace lockstep::runtime

@@ -56,7 +56,7 @@ void Forecast::on_cut(const std::shared_ptr<const Program>& program, Launch& lau
     learn(program, launch);
     return;
   }
-  end_step();
+  drop_step();
   last_ = {};
   guess_.reset();
 }
@@ -75,32 +75,37 @@ void Forecast::note_short(const Program& program, const Launch& launch,
 }
 
 void Forecast::learn(const std::shared_ptr<const Program>& program, const Launch& launch) {
+  now_.program = program;
+  now_.scalars = launch.scalars;
+  now_.changes.resize(launch.scalars.size());
+  guess_ = program == last_.program ? std::optional(guess_after(launch)) : std::nullopt;
+  last_ = std::exchange(now_, {});
+  first_reading_ += std::ssize(last_.readings);
+  drop_step();
+}
+
+HeadStart::Guess Forecast::guess_after(const Launch& launch) {
   const size_t count = launch.scalars.size();
-  HeadStart::Guess guess{program, std::vector<bool>(launch.arguments.size()),
+  HeadStart::Guess guess{now_.program, std::vector<bool>(launch.arguments.size()),
                          std::vector<std::optional<uint64_t>>(count)};
   for (size_t i = 0; i < launch.arguments.size(); ++i) {
     Reading* const reading = reading_of(launch.arguments[i]);
     if (reading != nullptr) reading->argument = static_cast<int64_t>(i);
     guess.is_expected[i] = reading != nullptr;
   }
-  const bool repeats = program == last_.program;
-  now_.changes.resize(count);
-  for (size_t i = 0; repeats && i < count; ++i) {
+  for (size_t i = 0; i < count; ++i) {
     now_.changes[i] = launch.scalars[i] - last_.scalars[i];
     if (now_.changes[i] == last_.changes[i]) guess.scalars[i] = launch.scalars[i] + now_.changes[i];
   }
-  guess_ = repeats ? std::optional(std::move(guess)) : std::nullopt;
-  now_.program = program;
-  now_.scalars = launch.scalars;
-  last_ = end_step();
+  return guess;
 }
 
-Forecast::Step Forecast::end_step() {
+void Forecast::drop_step() {
   halt();
   head_start_ = nullptr;
   first_reading_ += std::ssize(now_.readings);
   offered_readings_ = 0;
-  return std::exchange(now_, {});
+  now_ = {};
 }
 
 }  // namespace lockstep::runtime

@@ -21,7 +21,7 @@ class Forecast {
   void on_cut(const std::shared_ptr<const Program>& program, Launch& launch,
               std::span<const graph::Value> outputs);
   // Forgets the step so far, and frees what was computed for it.
-  void start_afresh() { end_step(); }
+  void drop_step();
   // For whoever waits for the queue.
   void halt() {
     if (head_start_) head_start_->halt();
@@ -48,7 +48,6 @@ class Forecast {
     std::vector<uint64_t> changes;
   };
 
-  Step end_step();
   void follow(const graph::Value& value, uint64_t since);
   void note(const std::shared_ptr<graph::Data>& contents, graph::Shape shape);
   // Null unless it has been read in this step.
@@ -56,6 +55,7 @@ class Forecast {
   void note_short(const Program& program, const Launch& launch,
                   std::span<const graph::Value> outputs);
   void learn(const std::shared_ptr<const Program>& program, const Launch& launch);
+  HeadStart::Guess guess_after(const Launch& launch);
 
   const Target& target_;
   LaunchQueue& queue_;

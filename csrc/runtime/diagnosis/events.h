@@ -36,7 +36,7 @@ inline constexpr const char* kRead = "a read on the host";
 void set_listener(std::function<void(const Event&)> listener);
 
 // Unless this is above 0, only what may deserve a warning is told: fallbacks, new programs, and
-// cuts for a read.
+// a step's first cuts for a read.
 extern std::atomic<int> explaining;
 
 void tell(const Event& event);
