@@ -49,7 +49,8 @@ bool is_among(const Values& values, const Value& value) {
 
 }  // namespace
 
-Body::Body(const Values& inputs, const Values& outputs, uint64_t since, Values& captured) {
+Body::Body(const Values& inputs, const Values& outputs, uint64_t since, Values& captured,
+           Checks checks) {
   Copies copies;
   const auto take = [&](const Value& value) {
     copies[&value.result()] = function_.parameters.emplace_back(parameter(value.shape()));
@@ -70,8 +71,9 @@ Body::Body(const Values& inputs, const Values& outputs, uint64_t since, Values& 
     if (node->has_effect())
       throw std::invalid_argument("the body of a loop on the device cannot call a collective");
     const Values operands = copied(node->operands);
-    note(copies, *node, node->op == Op::kCheck ? operands : rebuild(*node, operands));
-    if (node->op != Op::kCheck) continue;
+    const bool is_taken_out = node->op == Op::kCheck && checks == Checks::kAsOutput;
+    note(copies, *node, is_taken_out ? operands : rebuild(*node, operands));
+    if (!is_taken_out) continue;
     const auto check = node->as<op::Check>();
     const Value& x = operands.front();
     const Value is_in_range = (x >= integer_constant(x.dtype(), check.lowest)) &
@@ -80,20 +82,26 @@ Body::Body(const Values& inputs, const Values& outputs, uint64_t since, Values& 
     has_checks_ = true;
   }
   function_.outputs = copied(outputs);
-  function_.outputs.push_back(has_passed);
+  if (checks == Checks::kAsOutput) function_.outputs.push_back(has_passed);
+
+  int32_t id = 0;
+  for (const Value& each : function_.parameters) each.result().id = id++;
+  const auto is_computed = [](const Value& value) { return value.node().op != Op::kParameter; };
+  for (const auto& [birth, node] : nodes_within(function_.outputs, is_computed)) {
+    nodes_.push_back(node);
+    for (Result& result : node->results()) result.id = id++;
+  }
 }
 
 Values Body::operator()(const Values& given) const {
   expect(given.size() == function_.parameters.size(), "a body gets all its inputs");
-  Copies copies;
-  for (size_t i = 0; i < given.size(); ++i) copies[&function_.parameters[i].result()] = given[i];
+  Values copies = given;
   const auto copied = [&](Values values) {
-    for (Value& value : values) value = copies.at(&value.result());
+    for (Value& value : values) value = copies[value.result().id];
     return values;
   };
-  const auto is_inner = [](const Value& value) { return value.node().op != Op::kParameter; };
-  for (const auto& [birth, node] : nodes_within(function_.outputs, is_inner))
-    note(copies, *node, rebuild(*node, copied(node->operands)));
+  for (const Node* node : nodes_)
+    std::ranges::move(rebuild(*node, copied(node->operands)), std::back_inserter(copies));
   return copied(function_.outputs);
 }
 

@@ -1,7 +1,6 @@
 // Lets a Python function on tensors lower an op, with the forms and checks of one in C++.
 
 #include <ATen/Context.h>
-#include <ATen/MemoryOverlap.h>
 #include <pybind11/functional.h>
 #include <torch/csrc/jit/python/pybind_utils.h>
 
@@ -9,6 +8,7 @@
 #include "ops/hooks.h"
 #include "ops/matmul.h"
 #include "ops/precision.h"
+#include "ops/recipes.h"
 #include "python/bindings.h"
 
 namespace lockstep::python {
@@ -50,19 +50,11 @@ void add_rule(const std::string& name, py::function function) {
   const py::handle rule = function.release();
   const auto op = c10::Dispatcher::singleton().findSchema(torch::jit::parseName("aten::" + name));
   if (!op) throw py::key_error("there is no op aten::" + name);
-  ops::register_forms(
-      library, name.c_str(), [rule, op = *op](ops::Arguments arguments, ops::Outputs& outputs) {
-        const auto results = call_rule(rule, op.schema(), arguments);
-        for (size_t i = 0; i < results.size(); ++i) {
-          const at::Tensor result = results[i].value_or(at::Tensor());
-          if (!result.defined()) continue;
-          ops::require(!outputs[i].defined() || outputs[i].dtype() == result.dtype(),
-                       ops::kMixedDTypes);
-          outputs.declare_like(i, result, at::MemoryFormat::Preserve);
-          at::assert_no_internal_overlap(outputs[i]);
-          outputs.put(i, tensor::read(result));
-        }
-      });
+  const c10::FunctionSchema& schema = op->schema();
+  ops::register_forms(library, name.c_str(),
+                      ops::with_recipes(schema, [rule, &schema](ops::Arguments arguments) {
+                        return call_rule(rule, schema, arguments);
+                      }));
 }
 
 // See hooks::library_call.

@@ -33,7 +33,9 @@ def embedding_bag(
     is_valid = (offsets[0] == 0) & (offsets[-1] <= size) & (offsets[1:] >= offsets[:-1]).all()
     message = "embedding_bag: offsets must start at 0 and ascend within the length of the input"
     places = torch.arange(size, device=table.device)
-    bag_of = torch.searchsorted(checked(offsets, is_valid, message)[:count], places, right=True) - 1
+    starts = checked(offsets, is_valid, message)[:count].long()
+    opened = places.new_zeros(size + 1).index_add_(0, starts, torch.ones_like(starts))
+    bag_of = opened[:size].cumsum(0) - 1
     # Padding goes into one more bag, which is dropped.
     bags = torch.where(indices == padding_row, count, bag_of)
     sizes = bags.new_zeros(count + 1).index_add_(0, bags, torch.ones_like(bags))[:count]
