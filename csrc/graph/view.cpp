@@ -1,6 +1,7 @@
 #include "graph/view.h"
 
 #include <algorithm>
+#include <numeric>
 #include <optional>
 
 #include "graph/arithmetic.h"
@@ -35,7 +36,26 @@ struct Box {
   }
 };
 
-std::optional<Box> find_box(const View& view, const Ints& dims, int64_t memory_size) {
+// For a view that has some of the memory's dims whole and one place in the others, as `x[:, i]`
+// has. A reshape would copy memory that lies in another order, once for each `i`.
+std::optional<Box> find_selection(const View& view, const Ints& dims, const Ints& memory_dims) {
+  if (dims.size() >= memory_dims.size()) return std::nullopt;
+  const Ints strides = row_major_strides(memory_dims);
+  Box box{memory_dims};
+  auto next = dims.begin();
+  for (size_t i = 0; i < strides.size(); ++i) {
+    const bool moves = next != dims.end() && view.strides[*next] == strides[i] &&
+                       view.sizes[*next] == memory_dims[i];
+    box.starts.push_back(view.offset / strides[i] % memory_dims[i]);
+    box.sizes.push_back(moves ? view.sizes[*next++] : 1);
+    if (moves && box.starts.back() != 0) return std::nullopt;
+  }
+  return next == dims.end() ? std::optional(box) : std::nullopt;
+}
+
+std::optional<Box> find_box(const View& view, const Ints& dims, const Value& memory) {
+  if (std::optional<Box> selection = find_selection(view, dims, memory.dims())) return selection;
+  const int64_t memory_size = memory.size();
   Ints strides = pick(view.strides, dims);
   Box box{.sizes = pick(view.sizes, dims)};
   if (strides.empty() || strides.back() != 1) {
@@ -69,6 +89,22 @@ Value positions(const View& view, const Ints& dims) {
     position = position + iota(shape, i) * integer_constant(shape.dtype(), view.strides[dims[i]]);
   }
   return position;
+}
+
+// A view that is no box, such as one of overlapping windows, may still be made of whole rows of its
+// memory, if that is cut finely enough.
+Value gather_in_rows(const Value& memory, const View& view, const Ints& dims) {
+  const int64_t inner = dims.back();
+  int64_t row = view.strides[inner] == 1 ? std::gcd(view.sizes[inner], memory.size()) : 1;
+  for (const int64_t dim : IntSpan(dims).first(dims.size() - 1))
+    row = std::gcd(row, view.strides[dim]);
+  if (row == 1 || view.offset % row != 0)
+    return gather(flatten(memory), {positions(view, dims)}, Ints{0});
+  Ints sizes(view.sizes.begin(), view.sizes.end());
+  Ints strides(view.strides.begin(), view.strides.end());
+  for (const int64_t dim : dims) (dim == inner ? sizes : strides)[dim] /= row;
+  return gather(reshape(memory, Ints{memory.size() / row, row}),
+                {positions({view.dtype, sizes, strides, view.offset / row}, dims)}, Ints{0});
 }
 
 // The length of the run of memory that a view should be taken from, or 0 for all of it. One that is
@@ -142,13 +178,12 @@ Value read_view(const Value& memory, const View& view, bool fixes_offsets) {
     }
   }
   const Ints dims = moving_dims(view);
-  const std::optional<Box> box = find_box(view, dims, memory.size());
+  const std::optional<Box> box = find_box(view, dims, memory);
   if (const int64_t length = length_to_cut_out(view, box, memory.size()); length > 0) {
     return read_view(read_box(memory, run_of(view, length, memory.size()), fixes_offsets),
                      view.relative_to(view.begin()), fixes_offsets);
   }
-  Value elements = box ? read_box(memory, *box, fixes_offsets)
-                       : gather(flatten(memory), {positions(view, dims)}, Ints{0});
+  Value elements = box ? read_box(memory, *box, fixes_offsets) : gather_in_rows(memory, view, dims);
   const Ints order = sorting_permutation(dims);
   elements = transpose(reshape(elements, pick(view.sizes, dims)), order);
   if (elements.size() == product(view.sizes)) return reshape(elements, view.sizes);
@@ -157,7 +192,7 @@ Value read_view(const Value& memory, const View& view, bool fixes_offsets) {
 
 Value write_view(const Value& memory, const View& view, const Value& value, bool fixes_offsets) {
   const Ints dims = moving_dims(view);
-  const std::optional<Box> box = find_box(view, dims, memory.size());
+  const std::optional<Box> box = find_box(view, dims, memory);
   if (const int64_t length = length_to_cut_out(view, box, memory.size()); length > 0) {
     const Box run = run_of(view, length, memory.size());
     const Value updated = write_view(read_box(memory, run, fixes_offsets),

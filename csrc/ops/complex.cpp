@@ -5,7 +5,7 @@
 #include <cmath>
 #include <numbers>
 
-#include "ops/lowering.h"
+#include "ops/hooks.h"
 #include "tensor/allocation.h"
 
 namespace lockstep::ops {
@@ -27,10 +27,28 @@ Value transform(Value x, at::IntArrayRef dims, int64_t scaling, bool forward) {
   return complex(real(x) * scale, imag(x) * (forward ? scale : -scale));
 }
 
+template <class Option>
+Value by_platform(const char* op, const Value& x, at::IntArrayRef dims, int64_t scaling,
+                  Option option, graph::Shape result) {
+  if (dims.empty()) return {};
+  return hooks::fourier(op, x, std::array<c10::IValue, 3>{dims, scaling, option}, result);
+}
+
+Value between_complex(const Value& x, at::IntArrayRef dims, int64_t scaling, bool forward) {
+  require(is_complex(x.dtype()), kDType);
+  const Value special = by_platform("aten::_fft_c2c", x, dims, scaling, forward, x.shape());
+  return special ? special : transform(x, dims, scaling, forward);
+}
+
 Value from_real(const Value& x, at::IntArrayRef dims, int64_t scaling, bool one_sided) {
   require(is_complex_part(x.dtype()) && !dims.empty(), kShapesOrDTypes);
-  const Value whole = transform(complex(x, constant_like(x, 0)), dims, scaling, true);
-  return one_sided ? narrow(whole, dims.back(), 0, (x.dim(dims.back()) / 2) + 1) : whole;
+  const Value pairs = complex(x, constant_like(x, 0));
+  Ints sizes = x.dims();
+  if (one_sided) sizes[dims.back()] = (sizes[dims.back()] / 2) + 1;
+  if (Value special =
+          by_platform("aten::_fft_r2c", x, dims, scaling, one_sided, {pairs.dtype(), sizes}))
+    return special;
+  return slice(transform(pairs, dims, scaling, true), Ints(x.rank()), sizes);
 }
 
 // Each frequency that stands for its mirror image too counts twice, and the result is real.
@@ -40,6 +58,11 @@ Value to_real(const Value& half, at::IntArrayRef dims, int64_t scaling, int64_t 
       kShapesOrDTypes);
   const int64_t dim = dims.back();
   const Value x = narrow(half, dim, 0, (length / 2) + 1);
+  Ints sizes = x.dims();
+  sizes[dim] = length;
+  if (Value special =
+          by_platform("aten::_fft_c2r", x, dims, scaling, length, {real_type(x.dtype()), sizes}))
+    return special;
   const Value frequency = iota(x.shape().with(DType::kI64), dim);
   const Value is_own_mirror = (frequency == 0) | (2 * frequency == static_cast<double>(length));
   Ints missing(x.rank());
@@ -88,7 +111,7 @@ Value magnitude(const Value& x) {
 }  // namespace
 
 TORCH_LIBRARY_IMPL(aten, XLA, m) {
-  lower(m, "_fft_c2c", transform);
+  lower(m, "_fft_c2c", between_complex);
   lower(m, "_fft_r2c", from_real);
   lower(m, "_fft_c2r", to_real);
   lower(m, "complex", from_parts);

@@ -59,6 +59,12 @@ inline constexpr Hook<Value(graph::IntSpan dims, const optional<at::Generator>&)
 // The running sums or products along `dim`.
 inline constexpr Hook<Value(graph::Combiner, V x, int64_t dim)> accumulate;
 
+// The first `count` of each row once it is sorted, and their places. Ties keep their order.
+inline constexpr Hook<Values(V rows, int64_t count, bool descending)> top_k;
+
+// One of ATen's three Fourier transforms, by its name and the arguments that follow `x`.
+inline constexpr Hook<Value(const char* op, V x, Arguments options, graph::Shape result)> fourier;
+
 // As graph::convolve, of operands that have not been widened.
 inline constexpr Hook<Value(graph::Unknown, V first, V second, const graph::Window&,
                             graph::IntSpan dims)>

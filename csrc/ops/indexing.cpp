@@ -170,38 +170,46 @@ Value embedding_backward(const Value& grad, const Value& index, int64_t row_coun
   return convert(scatter_add(table, {rows}, Ints{0}, updates), grad.dtype());
 }
 
-// In gather and scatter, each element keeps its coordinates in all dims but one.
-Values coordinates(const Value& x, int64_t dim, const Value& index, const char* op) {
+// In gather and scatter, each element keeps its coordinates in all dims but one. There are none
+// for the last dims that the index is only expanded over, so that whole rows move.
+Values coordinates(const Value& x, int64_t dim, const Tensor& given, const char* op) {
   dim = c10::maybe_wrap_dim(dim, x.rank());
-  require(index.rank() == x.rank(), kShapes);
+  require(std::max<int64_t>(given.dim(), 1) == x.rank(), kShapes);
+  Tensor distinct = given;
+  for (int64_t last = x.rank() - 1; last > dim; --last) {
+    if (given.size(last) != x.dim(last) || (given.size(last) > 1 && given.stride(last) != 0)) break;
+    distinct = distinct.select(last, 0);
+  }
+  const Value index = at_least_vector(tensor::read(distinct));
   Values all;
-  for (int64_t i = 0; i < x.rank(); ++i) {
+  for (int64_t i = 0; i < index.rank(); ++i) {
     all.push_back(i == dim ? checked(index, x.dim(i), op)
                            : iota(index.shape().with(DType::kI64), i));
   }
   return all;
 }
 
-Value gather_elements(Outputs& out, const Value& self, int64_t dim, const Value& index) {
-  if (index.size() == 0) return zeros(tensor::shape_of(out[0]));
+Value gather_elements(Outputs& out, const Value& self, int64_t dim, const Tensor& index) {
+  if (index.numel() == 0) return zeros(tensor::shape_of(out[0]));
   const Value x = at_least_vector(self);
-  return gather(x, coordinates(x, dim, at_least_vector(index), "gather"),
-                graph::range(0, x.rank()));
+  const Values positions = coordinates(x, dim, index, "gather");
+  return gather(x, positions, graph::range(0, std::ssize(positions)));
 }
 
-Scatter elements(const Value& self, int64_t dim, const Value& given_index, const Value& source) {
+Scatter elements(const Value& self, int64_t dim, const Tensor& index, const Value& source) {
   const Value x = at_least_vector(self);
-  if (given_index.size() == 0) {
+  if (index.numel() == 0) {
     const Value none = graph::zeros({DType::kI64, {0}});
     return {x, Values(x.rank(), none), graph::range(0, x.rank()), convert(none, x.dtype())};
   }
-  const Value index = at_least_vector(given_index);
-  return {x, coordinates(x, dim, index, "scatter"), graph::range(0, x.rank()),
-          slice(at_least_vector(source), Ints(x.rank()), index.dims())};
+  const Values positions = coordinates(x, dim, index, "scatter");
+  return {x, positions, graph::range(0, std::ssize(positions)),
+          slice(at_least_vector(source), Ints(x.rank()),
+                index.dim() == 0 ? Ints{1} : index.sizes().vec())};
 }
 
-Value repeated(const Scalar& number, const Value& self, const Value& index) {
-  return broadcast(tensor::checked_scalar(number, self.dtype()), index.dims());
+Value repeated(const Scalar& number, const Value& self, const Tensor& index) {
+  return broadcast(tensor::checked_scalar(number, self.dtype()), index.sizes());
 }
 
 bool is_given(const optional<Tensor>& index) { return index && index->defined(); }
@@ -284,33 +292,34 @@ Value index_put(const Tensor& target, const IndexList& indices, const Value& giv
 TORCH_LIBRARY_IMPL(aten, XLA, m) {
   using namespace at::meta;
   using V = const Value&;
+  using T = const Tensor&;
   using Name = std::string_view;
 
   lower(m, "index_select", index_select);
   lower<structured_index_add>(m, "index_add", index_add);
   lower(m, "embedding_dense_backward", embedding_backward);
   lower<structured_gather>(m, "gather", gather_elements);
-  lower<structured_scatter_src>(m, "scatter.src", [](V x, int64_t dim, V index, V source) {
+  lower<structured_scatter_src>(m, "scatter.src", [](V x, int64_t dim, T index, V source) {
     return elements(x, dim, index, source).overwrite();
   });
   lower<structured_scatter_value>(
-      m, "scatter.value", [](V x, int64_t dim, V index, const Scalar& number) {
+      m, "scatter.value", [](V x, int64_t dim, T index, const Scalar& number) {
         return elements(x, dim, index, repeated(number, x, index)).overwrite();
       });
-  lower<structured_scatter_add>(m, "scatter_add", [](V x, int64_t dim, V index, V source) {
+  lower<structured_scatter_add>(m, "scatter_add", [](V x, int64_t dim, T index, V source) {
     return elements(x, dim, index, source).add();
   });
   lower<structured_scatter_reduce>(m, "scatter.reduce",
-                                   [](V x, int64_t dim, V index, V source, Name name) {
+                                   [](V x, int64_t dim, T index, V source, Name name) {
                                      return elements(x, dim, index, source).reduce(name, true);
                                    });
   lower<structured_scatter_value_reduce>(
-      m, "scatter.value_reduce", [](V x, int64_t dim, V index, const Scalar& number, Name name) {
+      m, "scatter.value_reduce", [](V x, int64_t dim, T index, const Scalar& number, Name name) {
         return elements(x, dim, index, repeated(number, x, index)).reduce(name, true);
       });
   lower<structured_scatter_reduce_two>(
       m, "scatter_reduce.two",
-      [](V x, int64_t dim, V index, V source, Name name, bool include_self) {
+      [](V x, int64_t dim, T index, V source, Name name, bool include_self) {
         return elements(x, dim, index, source).reduce(name, include_self);
       });
   lower<structured_index_copy>(m, "index_copy", index_copy);

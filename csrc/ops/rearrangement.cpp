@@ -7,7 +7,7 @@
 #include <ATen/ops/tril_meta.h>
 #include <ATen/ops/triu_meta.h>
 
-#include "ops/lowering.h"
+#include "ops/hooks.h"
 
 namespace lockstep::ops {
 namespace {
@@ -36,9 +36,16 @@ Values sort(const Value& self, optional<bool> /*stable*/, int64_t dim, bool desc
 
 Values topk(const Value& self, int64_t count, int64_t dim, bool largest) {
   require(self.dtype() != DType::kBool && (self.rank() > 0 || count == 1), kShapesOrDTypes);
+  dim = c10::maybe_wrap_dim(dim, self.rank());
+  if (self.rank() > 0 && count > 0) {
+    Ints order = graph::range(0, self.rank());
+    std::swap(order[dim], order.back());
+    Values results = hooks::top_k(transpose(self, order), count, largest);
+    for (Value& result : results) result = transpose(result, order);
+    if (!results.empty()) return results;
+  }
   Values results = sort(self, true, dim, largest);
-  for (Value& result : results)
-    result = narrow(result, c10::maybe_wrap_dim(dim, self.rank()), 0, count);
+  for (Value& result : results) result = narrow(result, dim, 0, count);
   return results;
 }
 

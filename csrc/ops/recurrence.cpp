@@ -44,7 +44,7 @@ struct Stack {
         !std::ranges::all_of(parameters, is_suited) || (!packing && input.dim() != 3) ||
         states[0].dim() != 3 || parameters.size() != layers * directions() * parameters_each() ||
         states[0].dtype() != states.back().dtype() || !tensor::find_dtype(factors) ||
-        (factors != at::kFloat && runtime::avoids_loops())) {
+        (factors == at::kDouble && runtime::avoids_loops())) {
       return false;
     }
     const int64_t width = states[0].size(2);

@@ -32,8 +32,11 @@ struct Layer {
   Value as_factor(const Value& x) const { return convert(x, tensor::to_dtype(factor_type)); }
   Value rows(const Value& x) const { return reshape(x, Ints{steps * batch, x.dims().back()}); }
   Value product(const Value& left, const Value& right, int64_t left_dim, int64_t right_dim) const {
-    return wide_dot(as_factor(left), as_factor(right), 0, left_dim, right_dim,
-                    Product::kRecurrence);
+    const Value a = as_factor(left);
+    const Value b = as_factor(right);
+    if (const Value special = hooks::narrow_product(a, b, left_dim, right_dim, {}))
+      return to_math(special);
+    return wide_dot(a, b, 0, left_dim, right_dim, Product::kRecurrence);
   }
   Value bias(size_t index) const {
     return parameters.size() == 4

@@ -9,6 +9,7 @@
 #include <ATen/ops/argmax_meta.h>
 #include <ATen/ops/argmin_meta.h>
 #include <ATen/ops/linalg_vector_norm_meta.h>
+#include <ATen/ops/logsumexp_native.h>
 #include <ATen/ops/max_meta.h>
 #include <ATen/ops/mean_meta.h>
 #include <ATen/ops/min_meta.h>
@@ -18,7 +19,9 @@
 
 #include <cmath>
 
+#include "ops/call_checks.h"
 #include "ops/lowering.h"
+#include "runtime/process.h"
 
 namespace lockstep::ops {
 namespace {
@@ -164,6 +167,22 @@ Value norm(Outputs& out, const Value& x, const optional<Scalar>& order, at::IntA
   return vector_norm(out, x, order.value_or(2), dims);
 }
 
+// PyTorch's composition is ten ops to record, and serves every unusual case.
+Tensor logsumexp(const Tensor& self, at::IntArrayRef given_dims, bool keepdim) {
+  const optional<DType> dtype = tensor::find_dtype(self.scalar_type());
+  if (!is_plain(self) || self.dim() == 0 || given_dims.empty() || !dtype || !is_float(*dtype))
+    return at::native::logsumexp(self, given_dims, keepdim);
+  const runtime::DeviceScope scope(self.get_device());
+  const Ints dims = wrap_dims(given_dims, self.dim());
+  const Value x = to_math(tensor::read(self));
+  const Value top = reduce(Combiner::kMax, x, dims);
+  const Value origin = select(abs(top) == highest(x.dtype()), 0, top);
+  const Value result = log(sum(exp(x - unreduce(origin, x, dims)), dims)) + origin;
+  Ints kept = x.dims();
+  for (const int64_t dim : dims) kept[dim] = 1;
+  return tensor::holding(reshape(convert(result, *dtype), keepdim ? kept : result.dims()));
+}
+
 Values both_extremes(const Value& x, optional<int64_t> dim) {
   const Ints dims = dim ? Ints{*dim} : Ints();
   return {extreme<Combiner::kMin>(x, dims), extreme<Combiner::kMax>(x, dims)};
@@ -198,6 +217,7 @@ TORCH_LIBRARY_IMPL(aten, XLA, m) {
   lower(m, "std_mean.correction", with_mean<deviation>);
   lower<structured_prod_dim_int>(m, "prod.dim_int", product_along);
   lower(m, "prod", product_of_all);
+  m.impl("logsumexp", TORCH_FN(logsumexp));
 }
 
 }  // namespace lockstep::ops

@@ -6,6 +6,8 @@ namespace lockstep::transport {
 
 std::vector<int64_t> Call::encode() const {
   encoding::Writer writer;
+  constexpr size_t kMostOtherWords = 32;
+  writer.words.reserve(description.size() + kMostOtherWords);
   writer.put(kind, description, members, timeout, dtype, op, peer, tag, group, send_bytes,
              receive_bytes);
   return std::move(writer.words);

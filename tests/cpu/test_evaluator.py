@@ -148,3 +148,72 @@ def test_gathers_and_scatters_on_values_in_any_order_in_memory():
         return results
 
     assert_as_eager(program)
+
+
+def bits(x):
+    return x.cpu().view({2: torch.int16, 4: torch.int32, 8: torch.int64}[x.itemsize])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+def test_gradients_of_many_windows_add_up_to_eagers_bits(dtype):
+    """Negative zeros too, which adding a window's surroundings would erase."""
+
+    def program(device):
+        chance, results = random.Random(0), []
+        for seed in range(12):
+            x = randn(3, 33, 24, 17).to(device, dtype).requires_grad_()
+            windows = [
+                x[:, chance.randrange(3)] if chance.random() < 0.7 else x[:, :, start : start + 2]
+                for start in chance.choices(range(3), k=chance.randint(2, 6))
+            ]
+            windows.insert(chance.randint(0, 6), x * 2 if seed % 3 == 0 else x[:, 0])
+            slopes = [
+                randn(*each.shape, seed=i).clamp(min=0).neg() for i, each in enumerate(windows)
+            ]
+            results += torch.autograd.grad(windows, x, [each.to(device, dtype) for each in slopes])
+        torch_xla.sync()
+        return [bits(each) for each in results]
+
+    assert_as_eager(program, 0)
+
+
+def test_chains_in_bfloat16_round_after_every_op():
+    def program(device):
+        chance, results = random.Random(0), []
+        for _ in range(30):
+            values = [randn(5, 77, seed=seed).bfloat16().to(device) for seed in range(2)]
+            for _ in range(chance.randint(1, 12)):
+                a, b = chance.choices(values[-4:], k=2)
+                op = chance.choice([torch.add, torch.mul, torch.sub, torch.maximum])
+                values.append(op(a, b) if chance.random() < 0.8 else torch.where(a > 0, a, b))
+            results += values[-1], chance.choice(values).float()
+        del values, a, b
+        torch_xla.sync()
+        return results
+
+    assert_as_eager(program, 0)
+
+
+@pytest.mark.parametrize("name", ["log", "log1p", "expm1"])
+def test_functions_of_formulas_are_within_a_few_roundings(name):
+    every_size = torch.arange(0, 0x7F800001, 20011, dtype=torch.int32).view(torch.float32)
+    special = torch.tensor([0, 1e-45, 1, torch.inf, torch.nan, torch.finfo().max, 88.7, 88.8])
+    x = torch.cat([every_size, special, 1 + 1e-3 * randn(999)])
+    x = torch.cat([x, -x])
+    got, want = getattr(torch, name)(x.to("xla")).cpu(), getattr(torch, name)(x.double()).float()
+    torch.testing.assert_close(got, want, rtol=3.6e-7, atol=0, equal_nan=True)
+    assert torch.equal(got[want == 0].signbit(), want[want == 0].signbit())
+
+
+def _attention_to_repeated_heads():
+    query, cache = randn(2, 16, 1, 64).to("xla"), randn(2, 2, 1024, 64).to("xla")
+
+    def attend():
+        repeated = cache.repeat_interleave(8, 1)
+        return F.scaled_dot_product_attention(query, repeated, repeated)
+
+    return rise_of_the_peak(attend)[1]
+
+
+def test_attention_reads_repeated_heads_where_they_lie():
+    assert ranks.in_process(_attention_to_repeated_heads) < MB

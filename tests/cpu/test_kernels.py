@@ -545,6 +545,29 @@ def test_a_channel_with_infinity_or_nan_spoils_no_other():
     assert_as_eager(lambda device: F.batch_norm(x.to(device), None, None, training=True))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_top_k_is_the_start_of_a_stable_sort(dtype):
+    chance, got, want = random.Random(0), [], []
+    special = torch.tensor([torch.nan, torch.inf, -torch.inf, 0.0, -0.0])
+    for seed in range(16):
+        length, largest = chance.choice([1, 5, 32, 33, 100, 1001]), chance.random() < 0.5
+        x = randn(3, length, 2, seed=seed).round(decimals=chance.choice([0, 4]))
+        x = x.sort(1).values if seed % 4 == 0 else x
+        x[0, chance.choices(range(length), k=5), 0] = special
+        count = min(length, chance.choice([1, 2, 17, 70, length]))
+        got.append(tuple(x.to("xla", dtype).topk(count, 1, largest)))
+        ordered = x.to(dtype).sort(dim=1, descending=largest, stable=True)
+        want.append(tuple(each[:, :count] for each in ordered))
+    torch_xla.sync()
+    assert_close(got, want, 0)
+
+
+def test_pooling_of_volumes_in_bfloat16():
+    """Eager has no such kernel, and its autocast widens the input where a GPU's does not."""
+    cases = [(with_options(F.avg_pool3d, 2), randn(2, 3, 4, 5, 6))]
+    assert_differentiates_in(torch.bfloat16, cases)
+
+
 def recurrent_case(kind, steps, batch, width, scale=1, **options):
     torch.manual_seed(0)
     layer = kind(5, width, **options)
@@ -573,6 +596,18 @@ def test_recurrent_layers(kind):
             recurrent_case(kind, 2, 3, 16, scale=1000),
         ]
     )
+
+
+@pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU])
+def test_a_recurrent_layer_under_autocast_is_not_unrolled(kind):
+    def ops_for(steps):
+        function, *inputs = recurrent_case(kind, steps, 12, 20)
+        on_device = [x.to("xla") for x in inputs]
+        with torch_xla.explain(quiet=True) as report, torch.autocast("xla", torch.bfloat16):
+            assert_close(function(*on_device), function(*inputs), 3e-2)
+        return sum(cut.ops for cut in report.cuts)
+
+    assert ops_for(40) == ops_for(9)
 
 
 @pytest.mark.parametrize("name", ["linear", "LSTM", "GRU"])

@@ -32,6 +32,32 @@ def test_shared_heads_other_widths_and_ranks():
     )
 
 
+def test_heads_that_the_caller_has_repeated():
+    """Libraries repeat each in its place. Other repeats look much like that."""
+
+    def repeated(x, count, dim):
+        copies = x.unsqueeze(dim).expand(*x.shape[:dim], count, *x.shape[dim:])
+        return copies.reshape(len(x), -1, *x.shape[2:])
+
+    def case(batch, rows, columns, key_heads, value_heads, dim):
+        def run(query, key, value):
+            key, value = (repeated(x, 6 // x.size(1), dim) for x in (key, value))
+            return attend(query, key, value, randn(batch, 1, rows, columns).to(query.device))
+
+        shapes = (6, rows), (key_heads, columns), (value_heads, columns)
+        return run, *(randn(batch, *shape, 8, seed=seed) for seed, shape in enumerate(shapes))
+
+    assert_differentiates(
+        [
+            case(2, 70, 67, 2, 2, dim=2),
+            case(1, 1, 9, 3, 3, dim=2),
+            case(3, 5, 1, 1, 1, dim=2),
+            case(2, 5, 7, 2, 3, dim=2),
+            case(2, 5, 7, 2, 2, dim=1),
+        ]
+    )
+
+
 @pytest.mark.parametrize("dims", [(150, 20), (2, 1, 1, 20), (4, 150, 1), (2, 4, 150, 20)])
 def test_a_mask_has_a_gradient(dims):
     assert_differentiates([(attend, *operands(150, 20), randn(*dims, seed=4))])

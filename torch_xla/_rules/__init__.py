@@ -24,6 +24,7 @@ from torch_xla._rules import (  # noqa: F401  (Importing one fills the registry.
     linear_algebra,
     loss_scaling,
     margin_losses,
+    patches,
     quantisation,
     rare_functions,
     registry,

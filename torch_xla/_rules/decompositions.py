@@ -10,23 +10,23 @@ from torch_xla._rules.registry import op_named, rule
 
 _OPS = """
     _prelu_kernel _prelu_kernel_backward binary_cross_entropy_backward
-    channel_shuffle col2im count_nonzero.dim_IntList glu glu_backward huber_loss
-    huber_loss_backward im2col isin.Tensor_Tensor linalg_cross max_unpool2d max_unpool3d
+    channel_shuffle count_nonzero.dim_IntList glu glu_backward huber_loss
+    huber_loss_backward isin.Tensor_Tensor linalg_cross max_unpool2d max_unpool3d
     multi_margin_loss multilabel_margin_loss_forward nan_to_num nansum native_dropout_backward
     nll_loss2d_backward pixel_shuffle pixel_unshuffle renorm smooth_l1_loss smooth_l1_loss_backward
     trace unfold_backward isin.Scalar_Tensor isin.Tensor_Scalar _fused_dropout
 """
 
 
-def _decomposed(name: str, *args: Any, **kwargs: Any) -> Any:
+def decomposed(name: str, *args: Any, **kwargs: Any) -> Any:
     return decomposition_table[op_named(name)](*args, **kwargs)
 
 
 for _name in _OPS.split():
-    rule(_name)(functools.partial(_decomposed, _name))
+    rule(_name)(functools.partial(decomposed, _name))
 
 
 @rule("nll_loss2d_forward")
 def nll_loss2d(*args: Any) -> list[torch.Tensor]:
     """Eager's losses are contiguous however the target lies, and callers `view` them."""
-    return [each.contiguous() for each in _decomposed("nll_loss2d_forward", *args)]
+    return [each.contiguous() for each in decomposed("nll_loss2d_forward", *args)]

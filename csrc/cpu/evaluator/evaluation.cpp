@@ -177,11 +177,11 @@ Strided Evaluation::compute(const Step& step) {
       return dynamic_update_slice(processor_, first(), operands_[1],
                                   std::span(operands_).subspan(2));
     case Op::kGather:
-      return gather(processor_, first(), std::move(operands_[1]), dims,
+      return gather(processor_, first(), std::span(operands_).subspan(1), dims,
                     record.as<op::Gather>().dims);
     case Op::kScatter:
-      return scatter(processor_, first(), std::move(operands_[1]), std::move(operands_[2]),
-                     record.as<op::Scatter>());
+      return scatter(processor_, first(), std::span(operands_).subspan(1, operands_.size() - 2),
+                     std::move(operands_.back()), record.as<op::Scatter>());
     default:
       graph::expect(step.has_formula(), "the evaluator knows every node", {shape});
       return apply(processor_, plan_.formula_of(step), operands_, shape.dtype(), dims, order());

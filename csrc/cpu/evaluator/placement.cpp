@@ -8,7 +8,7 @@
 namespace lockstep::cpu::evaluator {
 namespace {
 
-constexpr int64_t kNowhere = INT64_MIN;
+using kernels::kNowhere;
 
 Words clamped_starts(const Processor& processor, std::span<Strided> starts, IntSpan outer,
                      IntSpan inner) {
@@ -21,21 +21,55 @@ Words clamped_starts(const Processor& processor, std::span<Strided> starts, IntS
   return numbers;
 }
 
-// Where each row of indices points in `x`.
-std::vector<int64_t> offsets_of(const Processor& processor, Strided given, const Strided& x,
-                                IntSpan indexed, bool clamps) {
-  const Strided indices = as_indices(processor, std::move(given));
-  const auto* index = reinterpret_cast<const int64_t*>(indices.data());
-  std::vector<int64_t> offsets(indices.size() / indexed.size());
-  for (int64_t& offset : offsets) {
-    bool is_within = true;
-    for (const int64_t dim : indexed) {
-      const int64_t nearest = std::clamp(*index, int64_t{0}, x.dims[dim] - 1);
-      is_within &= nearest == *index++;
-      offset += nearest * x.strides[dim];
-    }
-    if (!is_within && !clamps) offset = kNowhere;
+// `count` of them, from `start` on. They are in `room` unless they follow each other already.
+const int64_t* in_a_row(const Processor& processor, const Strided& indices, int64_t start,
+                        int64_t step, int64_t count, std::vector<int64_t>& room) {
+  start += indices.offset;
+  if (!indices.is_counter() && (step == 1 || count == 1))
+    return reinterpret_cast<const int64_t*>(indices.base) + start;
+  room.resize(std::max<size_t>(room.size(), count));
+  if (indices.is_counter()) {
+    processor.loops.count(room.data(), start, {0, step}, 1, count);
+  } else {
+    processor.loops.copy(reinterpret_cast<std::byte*>(room.data()), {0, 1},
+                         indices.base + (start * sizeof(int64_t)), {0, step}, 1, count,
+                         sizeof(int64_t));
   }
+  return room.data();
+}
+
+// Where the indices point in `x`, in their row-major order.
+std::vector<int64_t> offsets_of(const Processor& processor, std::span<Strided> indices,
+                                const Strided& x, IntSpan indexed, bool clamps) {
+  for (Strided& each : indices) {
+    if (each.dtype != DType::kI64) each = as_indices(processor, std::move(each));
+  }
+  const IntSpan dims = indices.front().dims;
+  Axes rows = axes_of(indices, dims, row_major_order(dims.size()), 1);
+  const Axis columns = take(rows, rows.size() - 1);
+  std::vector<int64_t> offsets(graph::product(dims));
+  processor.for_each_share(
+      Cursor::places(rows), 2 * std::ssize(offsets), [&](int64_t first, int64_t last) {
+        std::vector<int64_t> room;
+        for (Cursor at(rows, indices.size(), first); first < last; ++first, at.advance()) {
+          const auto row = std::span(offsets).subspan(first * columns.size, columns.size);
+          const auto add = [&](size_t part, std::span<int64_t> to) {
+            const int64_t dim = indexed[part];
+            processor.loops.add_steps(to,
+                                      in_a_row(processor, indices[part], at.offsets()[part],
+                                               columns.strides[part], std::ssize(to), room),
+                                      x.dims[dim] - 1, x.strides[dim], clamps);
+          };
+          // Most are coordinates of the row as a whole.
+          for (size_t part = 0; part < indices.size(); ++part) {
+            if (columns.strides[part] == 0) add(part, row.first(1));
+          }
+          std::ranges::fill(row, row.front());
+          for (size_t part = 0; part < indices.size(); ++part) {
+            if (columns.strides[part] != 0) add(part, row);
+          }
+        }
+      });
   return offsets;
 }
 
@@ -143,11 +177,11 @@ Strided dynamic_update_slice(const Processor& processor, Strided x, const Stride
   return result;
 }
 
-Strided gather(const Processor& processor, Strided x, Strided indices, IntSpan dims,
+Strided gather(const Processor& processor, Strided x, std::span<Strided> indices, IntSpan dims,
                IntSpan indexed) {
   if (x.is_counter()) x = row_major(processor, std::move(x));
-  const Window window(x, indexed, indices.dims.size() - 1);
-  const std::vector<int64_t> offsets = offsets_of(processor, std::move(indices), x, indexed, true);
+  const Window window(x, indexed, indices.front().dims.size() - 1);
+  const std::vector<int64_t> offsets = offsets_of(processor, indices, x, indexed, true);
   Strided result = Strided::allocate(x.dtype, dims, window.order);
   const int64_t bytes = byte_size(x.dtype);
   const int64_t run_bytes = window.run * bytes;
@@ -164,36 +198,45 @@ Strided gather(const Processor& processor, Strided x, Strided indices, IntSpan d
   return result;
 }
 
-Strided scatter(const Processor& processor, Strided x, Strided indices, Strided updates,
+Strided scatter(const Processor& processor, Strided x, std::span<Strided> indices, Strided updates,
                 const graph::op::Scatter& how) {
+  const size_t index_rank = indices.front().dims.size() - 1;
   // One that has no order of its own, as zeros have not, takes that of its updates.
-  if (x.repeats_elements() && how.dims.size() == 1 && indices.dims.size() == 2) {
+  if (x.repeats_elements() && how.dims.size() == 1 && index_rank == 1) {
     const int64_t indexed = how.dims.front();
     Words order = common_order({&updates, 1}, x.dims.size());
     for (int64_t& dim : order) dim = dim == 0 ? indexed : dim - (dim <= indexed ? 1 : 0);
     x = dense(processor, std::move(x), order);
   }
   Strided result = updatable(processor, std::move(x));
-  const Window window(result, how.dims, indices.dims.size() - 1);
-  const std::vector<int64_t> offsets =
-      offsets_of(processor, std::move(indices), result, how.dims, false);
+  const Window window(result, how.dims, index_rank);
+  const std::vector<int64_t> offsets = offsets_of(processor, indices, result, how.dims, false);
   updates = dense(processor, std::move(updates), window.order);
   const int64_t bytes = byte_size(result.dtype);
   const int64_t run_bytes = window.run * bytes;
   const int64_t count = std::ssize(offsets);
   const std::byte* const from = updates.data();
   std::byte* const to = result.data();
-  const auto update_with = [&](auto update) {
-    // Indices may repeat, so threads share out only the places of the window.
-    processor.for_each_share(
-        Cursor::places(window.axes), updates.size(), [&](int64_t first, int64_t last) {
-          window.for_each_run(offsets, first * count, last * count,
-                              [=](int64_t offset, int64_t number) {
-                                update(to + (offset * bytes), from + (number * run_bytes));
-                              });
-        });
+  // Indices may repeat, so threads share out only the places of the window.
+  const auto share_out = [&](const auto& work) {
+    processor.for_each_share(Cursor::places(window.axes), updates.size(), work);
   };
-  if (how.combiner) {
+  const auto update_with = [&](auto update) {
+    share_out([&](int64_t first, int64_t last) {
+      window.for_each_run(offsets, first * count, last * count,
+                          [=](int64_t offset, int64_t number) {
+                            update(to + (offset * bytes), from + (number * run_bytes));
+                          });
+    });
+  };
+  if (how.combiner && window.run == 1) {
+    const kernels::ScatterLoop loop = processor.loops.scatter(*how.combiner, result.dtype);
+    share_out([&](int64_t first, int64_t last) {
+      for (Cursor at(window.axes, 1, first); first < last; ++first, at.advance())
+        loop(to + (at.offsets().front() * bytes), from + (first * count * bytes), offsets.data(),
+             count);
+    });
+  } else if (how.combiner) {
     update_with(
         [combine = processor.loops.combine(*how.combiner, result.dtype), run = window.run](
             std::byte* old, const std::byte* more) { combine(old, old, more, nullptr, run); });

@@ -16,10 +16,11 @@ Strided dynamic_slice(const Processor& processor, Strided x, IntSpan dims,
                       std::span<Strided> starts);
 Strided dynamic_update_slice(const Processor& processor, Strided x, const Strided& update,
                              std::span<Strided> starts);
-Strided gather(const Processor& processor, Strided x, Strided indices, IntSpan dims,
+// These two take an array of indices for each indexed dim, and not the join of them.
+Strided gather(const Processor& processor, Strided x, std::span<Strided> indices, IntSpan dims,
                IntSpan indexed);
 // Updates of one element are applied in the order of their indices.
-Strided scatter(const Processor& processor, Strided x, Strided indices, Strided updates,
+Strided scatter(const Processor& processor, Strided x, std::span<Strided> indices, Strided updates,
                 const graph::op::Scatter& how);
 
 }  // namespace lockstep::cpu::evaluator

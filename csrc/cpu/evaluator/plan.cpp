@@ -4,9 +4,11 @@
 #include <numeric>
 #include <ranges>
 
+#include "cpu/evaluator/assembler.h"
 #include "cpu/evaluator/costs.h"
 #include "cpu/evaluator/recomputation.h"
 #include "cpu/evaluator/repeats.h"
+#include "cpu/evaluator/window_sums.h"
 
 namespace lockstep::cpu::evaluator {
 namespace {
@@ -14,11 +16,13 @@ namespace {
 using graph::Op;
 using graph::Record;
 
-// So that a formula's registers can be numbered in a byte, and fit the cache.
-constexpr int32_t kMostFused = 48;
-
 constexpr int32_t kNone = -1;
 constexpr int32_t kSeveral = -2;
+
+// Its second operand is then a join that is made for it alone, if it indexes several dims.
+bool takes_indices(const Record& record) {
+  return record.op() == Op::kGather || record.op() == Op::kScatter;
+}
 
 // Records are named by their place in the order of births.
 class Planner {
@@ -29,7 +33,7 @@ class Planner {
         plan_(plan),
         nodes_(records_.size()),
         users_(plan.fates.size(), kNone),
-        registers_(plan.fates.size(), kNone) {}
+        assembler_(loops, plan) {}
 
   void run() {
     find_loops();
@@ -75,6 +79,7 @@ class Planner {
   bool may_join(int32_t place, int32_t root) const {
     const Record& record = records_[place];
     const Record& last = records_[root];
+    if (takes_indices(last)) return record.op() == Op::kConcatenate && !record.is_flagged();
     const graph::Shape terms =
         last.op() == Op::kReduce ? shape_of(last.operands().front()) : last.shape();
     if (nodes_[place].loop == nullptr || record.is_flagged() ||
@@ -101,7 +106,9 @@ class Planner {
         (record.op() == Op::kReshape && plan_.fates[record.first_result()].is_wanted_row_major);
     for (const int64_t operand : record.operands()) {
       int32_t& users = users_[operand];
-      users = fuses && (users == kNone || users == node.root) ? node.root : kSeveral;
+      const bool is_indices = takes_indices(record) && operand == record.operands()[1];
+      users =
+          (fuses || is_indices) && (users == kNone || users == node.root) ? node.root : kSeveral;
       plan_.fates[operand].is_wanted_row_major |= wants_row_major;
     }
   }
@@ -112,14 +119,20 @@ class Planner {
               static_cast<int32_t>(plan_.instructions.size())};
     const bool is_reduction =
         record.op() == Op::kReduce && shape_of(record.operands().front()).size() > 0;
-    members_.clear();
-    for (int32_t place = nodes_[root].next; place != kNone; place = nodes_[place].next)
-      members_.push_back(place);
-    if (nodes_[root].loop != nullptr) members_.push_back(root);
+    const int32_t first_member = nodes_[root].next;
     if (record.op() == Op::kReduce && !is_reduction) {
       plan_.inputs.push_back({static_cast<int32_t>(record.operands().back())});
-    } else if (!members_.empty()) {
-      add_formula(step);
+    } else if (takes_indices(record) && first_member != kNone) {
+      const IntSpan operands = record.operands();
+      for (const IntSpan some :
+           {operands.first(1), records_[first_member].operands(), operands.subspan(2)}) {
+        for (const int64_t operand : some) plan_.inputs.push_back({static_cast<int32_t>(operand)});
+      }
+    } else if (first_member != kNone || nodes_[root].loop != nullptr) {
+      for (int32_t place = first_member; place != kNone; place = nodes_[place].next)
+        assembler_.add(records_[place], nodes_[place].loop);
+      if (nodes_[root].loop != nullptr) assembler_.add(record, nodes_[root].loop);
+      assembler_.finish(step);
     } else {
       for (const int64_t operand : is_reduction ? record.operands().first(1) : record.operands())
         plan_.inputs.push_back({static_cast<int32_t>(operand)});
@@ -155,58 +168,13 @@ class Planner {
     steps = std::move(sorted);
   }
 
-  void add_formula(Step& step) {
-    constexpr int32_t kInner = -3;
-    int32_t count = 0;
-    int64_t widest = 0;
-    std::array<uint8_t, kMostFused> free{};
-    for (const int32_t place : members_) registers_[records_[place].first_result()] = kInner;
-    for (const int32_t place : members_) {
-      widest = std::max(widest, byte_size(records_[place].shape().dtype()));
-      for (const int64_t operand : records_[place].operands()) {
-        if (registers_[operand] != kNone) continue;
-        registers_[operand] = count++;
-        plan_.inputs.push_back({static_cast<int32_t>(operand)});
-        widest = std::max(widest, byte_size(shape_of(operand).dtype()));
-      }
-    }
-    // From here `users_` has the last member that uses an inner result.
-    for (const int32_t place : members_) {
-      for (const int64_t operand : records_[place].operands()) users_[operand] = place;
-    }
-    const int32_t leaf_count = count;
-    auto free_end = free.begin();
-    for (const int32_t place : members_) {
-      const Record& record = records_[place];
-      // Never an operand's, whose elements may have another size.
-      const int32_t result = free_end == free.begin() ? count++ : *--free_end;
-      Instruction instruction{nodes_[place].loop, {}, static_cast<uint8_t>(result)};
-      std::ranges::transform(record.operands(), instruction.operands.begin(),
-                             [&](int64_t operand) { return registers_[operand]; });
-      plan_.instructions.push_back(instruction);
-      for (const int64_t operand : record.operands()) {
-        if (registers_[operand] >= leaf_count && users_[operand] == place)
-          *free_end++ = std::exchange(registers_[operand], kNone);
-      }
-      registers_[record.first_result()] = result;
-    }
-    registers_[records_[members_.back()].first_result()] = kNone;
-    for (const Input& leaf : std::span(plan_.inputs).subspan(step.first_input))
-      registers_[leaf.id] = kNone;
-    step.instruction_count = members_.size();
-    step.register_count = count;
-    step.widest_bytes = widest;
-  }
-
   std::span<const Record> records_;
   const kernels::Loops& loops_;
   Plan& plan_;
   std::vector<Node> nodes_;
-  // For each result, the one step whose formula could take it in.
+  // For each result, the one step that could take it in.
   std::vector<int32_t> users_;
-  // For each result, its register in the formula at hand.
-  std::vector<int32_t> registers_;
-  std::vector<int32_t> members_;
+  Assembler assembler_;
 };
 
 // Returns the place of the record at which most memory is held.
@@ -278,7 +246,7 @@ std::optional<Plan> Plan::of(const graph::Key& key, std::span<const uint64_t> bi
   std::vector<Record> by_birth;
   by_birth.reserve(records.size());
   for (const auto& [birth, index] : order) by_birth.push_back(records[index]);
-  by_birth = without_repeated_casts(std::move(by_birth), plan);
+  by_birth = with_sums_in_windows(without_repeated_casts(std::move(by_birth), plan), plan);
   const size_t fullest = add_steps(by_birth, loops, plan);
 
   // A few more passes are a fair price only for a good share of much memory.

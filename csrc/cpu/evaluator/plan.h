@@ -1,5 +1,5 @@
-// The steps in which a key is evaluated. Making them takes about as long as reading the key, so no
-// pass rewrites the graph, except to save much memory.
+// The steps in which a key is evaluated. Making them takes about as long as reading the key, so a
+// pass rewrites the graph only where its values are large.
 #pragma once
 
 #include "cpu/evaluator/formula.h"
@@ -18,7 +18,8 @@ struct Input {
 
 // One record, and the elementwise ones that are fused into it.
 struct Step {
-  // Whether its inputs are the leaves of a formula, and else they are the record's operands.
+  // Whether its inputs are the leaves of a formula. Else they are the record's operands, with the
+  // parts of a join of indices in its place.
   bool has_formula() const { return register_count > 0; }
 
   graph::Record record;

@@ -29,6 +29,12 @@ struct Folds {
   void (*finish_along)(void* lanes, int64_t count);
 };
 
+// The offset of a term that is dropped.
+inline constexpr int64_t kNowhere = INT64_MIN;
+
+// Combines `to[offsets[i]]` with `terms[i]`, for one i after the other.
+using ScatterLoop = void (*)(void* to, const void* terms, const int64_t* offsets, int64_t count);
+
 // In elements.
 struct Steps {
   int64_t row;
@@ -39,11 +45,18 @@ struct Loops {
   // Null if there is no such loop. A select's `operand` is the type that it chooses between.
   Loop (*elementwise)(graph::Primitive primitive, graph::DType operand, graph::DType result);
   Loop (*compare)(graph::Direction direction, graph::DType operand);
+  // Takes f32 to bf16 and back.
+  Loop round_to_bfloat16;
   Folds (*folds)(graph::Combiner combiner, graph::DType terms);
+  ScatterLoop (*scatter)(graph::Combiner combiner, graph::DType terms);
   void (*copy)(std::byte* to, Steps to_steps, const std::byte* from, Steps from_steps, int64_t rows,
                int64_t columns, int64_t element_bytes);
   // Writes `first + row * steps.row + column * steps.column`, row by row.
   void (*count)(int64_t* to, int64_t first, Steps steps, int64_t rows, int64_t columns);
+  // Moves each offset by its index times `stride`. An index that is not within [0, last] is
+  // clamped, or else makes the offset kNowhere for good.
+  void (*add_steps)(std::span<int64_t> offsets, const int64_t* indices, int64_t last,
+                    int64_t stride, bool clamps);
 
   Loop convert(graph::DType from, graph::DType to) const {
     return elementwise(graph::Primitive::kConvert, from, to);

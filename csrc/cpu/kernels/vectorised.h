@@ -116,7 +116,7 @@ inline constexpr const char* kAttention = "lockstep.attention";
 inline constexpr size_t kPlaceOfMask = attention_operand::kDraws + 1;
 //   query, key, value, scale, kept, draws, grad, output, log totals, mask? -> the first three's
 //   gradients, and the scores' if there is a fourth result. That is row-major whatever the others
-//   are.
+//   are. The key's and the value's may have more heads than those, as if each had been repeated.
 inline constexpr const char* kAttentionBackward = "lockstep.attention_backward";
 inline constexpr size_t kPlaceOfMaskInBackward = attention_operand::kLogTotal + 1;
 
@@ -141,6 +141,10 @@ inline constexpr const char* kSoftmax = "lockstep.softmax";
 // With a third operand, a row of `grad` is zeros but for one place. The first operand then has that
 // number for each row, and the third its place as an i64.
 inline constexpr const char* kSoftmaxBackward = "lockstep.softmax_backward";
+
+// input -> the first of each row after a stable sort, and their places as i64. The parameter says
+// whether it descends. NaN is the greatest, and a row has under 2**32 elements.
+inline constexpr const char* kTopK = "lockstep.top_k";
 
 // Whether the kernel's one result may take the place of any operand of its shape.
 inline bool may_overwrite_operand(std::string_view kernel) {

@@ -2,6 +2,7 @@
 
 #include "ops/attention.h"
 
+#include "cpu/ops/patterns.h"
 #include "cpu/ops/registry.h"
 
 namespace lockstep::cpu {
@@ -19,9 +20,12 @@ Values call(const char* kernel, const Heads& heads, const Values& more,
     return parameters.has_heads_inner(place) && rank == 4 ? Ints{0, 2, 1, 3}
                                                           : graph::range(0, rank);
   };
+  const Value k = before_repeating_heads(heads.k);
+  const Value v = k ? before_repeating_heads(heads.v) : Value();
+  const bool are_repeated = v && v.dim(1) == k.dim(1);
   Values operands{heads.q,
-                  heads.k,
-                  heads.v,
+                  are_repeated ? k : heads.k,
+                  are_repeated ? v : heads.v,
                   tensor::scalar(heads.scale, DType::kF32),
                   tensor::scalar(1 - heads.dropout, DType::kF32),
                   heads.dropout != 0 ? heads.draws : constant(DType::kU64, 0)};

@@ -1,5 +1,8 @@
 #include "cpu/ops/patterns.h"
 
+#include <algorithm>
+
+#include "graph/arithmetic.h"
 #include "runtime/process.h"
 
 namespace lockstep::cpu {
@@ -67,6 +70,24 @@ Value before_narrowing(const Value& x) {
 
 Value before_widening(const Value& x) {
   return found_by([&] { return before_conversion(x, DType::kBF16); });
+}
+
+Value before_repeating_heads(const Value& x) {
+  return found_by([&]() -> Value {
+    const Node& merged = (is_made_by(x, Primitive::kConvert) ? x.node().operands[0] : x).node();
+    if (merged.op != Op::kReshape || merged.operands[0].node().op != Op::kBroadcast) return {};
+    const Node& repeated = merged.operands[0].node();
+    const graph::Ints& dims = repeated.shape().dims();
+    constexpr int64_t kCopies = 2;
+    if (dims.size() != 5 ||
+        x.dims() != graph::Ints{dims[0], dims[1] * dims[kCopies], dims[3], dims[4]})
+      return {};
+    const Value& distinct = repeated.operands[0];
+    if (distinct.size() * dims[kCopies] != x.size() ||
+        std::ranges::count(repeated.as<graph::op::Broadcast>().placement, kCopies) > 0)
+      return {};
+    return convert(reshape(distinct, graph::Ints{dims[0], dims[1], dims[3], dims[4]}), x.dtype());
+  });
 }
 
 Values as_scaled(const Value& x) {

@@ -17,6 +17,10 @@ graph::Value before_narrowing(const graph::Value& x);
 // For a bf16 array that was widened, that array.
 graph::Value before_widening(const graph::Value& x);
 
+// For [batch, head, position, feature] in which each head is repeated, as libraries do for the
+// queries that share it, the distinct heads.
+graph::Value before_repeating_heads(const graph::Value& x);
+
 // For an f32 array times one number, such as a clipped gradient, those two. The array is bf16 if it
 // was widened from that.
 graph::Values as_scaled(const graph::Value& x);

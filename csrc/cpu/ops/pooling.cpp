@@ -50,8 +50,9 @@ bool pooling(const c10::OperatorName& op, Arguments arguments, Outputs& out, int
   if (op.name.starts_with("aten::max_pool2d") &&
       max_pool(arguments, out, op.name.ends_with("backward")))
     return true;
-  // Only the kernels of two-dimensional pooling have a channels-last form.
-  call_aten(op, arguments, out, rank == 2 ? Formats() : Formats{.images = Layout::kRowMajor});
+  // Only the kernels of two-dimensional pooling have a channels-last form, or all take 16 bits.
+  call_aten(op, arguments, out,
+            rank == 2 ? Formats() : Formats{.images = Layout::kRowMajor, .is_wide = true});
   return true;
 }
 

@@ -1,4 +1,4 @@
-// Softmax and layer norm along the last dims.
+// Softmax, layer norm and top-k along the last dims.
 
 #include "cpu/ops/patterns.h"
 #include "cpu/ops/registry.h"
@@ -67,6 +67,15 @@ Values layer_norm_backward(const Value& grad, const Value& input, graph::IntSpan
                      std::array{input.shape().with(DType::kF32), parameter, parameter});
 }
 
+Values top_k(const Value& rows, int64_t count, bool descending) {
+  if (!suits_kernels(rows) || rows.dims().back() > UINT32_MAX) return {};
+  Ints dims = rows.dims();
+  dims.back() = count;
+  return custom_call(kernels::kTopK, {to_math(rows)},
+                     std::array{graph::Shape(DType::kF32, dims), graph::Shape(DType::kI64, dims)},
+                     encoding::encode(descending));
+}
+
 }  // namespace
 
 void specialise_rows(KernelPlatform& platform) {
@@ -74,6 +83,8 @@ void specialise_rows(KernelPlatform& platform) {
   platform.specialise(hooks::softmax_backward, softmax_backward);
   platform.specialise(hooks::layer_norm, layer_norm);
   platform.specialise(hooks::layer_norm_backward, layer_norm_backward);
+  if (platform.settings().partitions) return;  // cpu/xla/splitting.cpp cannot split this call.
+  platform.specialise(hooks::top_k, top_k);
 }
 
 }  // namespace lockstep::cpu

@@ -1,5 +1,5 @@
-// The ops that ATen's kernels serve best: running sums and products, and whatever the rules ask
-// for, such as LAPACK's factorisations.
+// The ops that ATen's kernels serve best: running sums and products, Fourier transforms, and
+// whatever the rules ask for, such as LAPACK's factorisations.
 
 #include "cpu/ops/aten_lowering.h"
 #include "ops/call_checks.h"
@@ -16,6 +16,16 @@ Value accumulate(graph::Combiner combiner, const Value& x, int64_t dim) {
   const char* name = combiner == graph::Combiner::kSum ? "aten::cumsum" : "aten::cumprod";
   return custom_call(kAtenCall, {x}, std::array{x.shape()},
                      encode_aten_call({name, "out"}, arguments, layouts, layouts))[0];
+}
+
+// All dims at once, and real numbers as such.
+Value fourier(const char* op, const Value& x, Arguments options, graph::Shape result) {
+  if (x.size() == 0) return {};
+  std::vector<c10::IValue> arguments{stand_in()};
+  arguments.insert(arguments.end(), options.begin(), options.end());
+  const std::array layouts{Layout::kRowMajor};
+  return custom_call(kAtenCall, {x}, std::array{result},
+                     encode_aten_call({op, ""}, arguments, layouts, layouts))[0];
 }
 
 Value library_call(const c10::OperatorName& op, Arguments arguments, at::TensorList outputs) {
@@ -55,6 +65,7 @@ void specialise_with_aten(KernelPlatform& platform) {
   platform.specialise(hooks::library_call, library_call);
   if (platform.settings().partitions) return;  // ATen would get the whole batch on every device.
   platform.specialise(hooks::accumulate, accumulate);
+  platform.specialise(hooks::fourier, fourier);
 }
 
 }  // namespace lockstep::cpu

@@ -51,7 +51,6 @@ struct Problem {
         width(call.operands[kQuery].dims[3]),
         value_width(call.operands[kValue].dims[3]),
         widest(round_up(std::max(width, value_width), 2 * kLanes)),
-        sharing(heads / heads_of(call.operands[kKey], kind.key_heads_are_inner)),
         scale(*call.in(kScale)),
         kept(*call.in(kKept)),
         mask(call, place_of_mask < call.operands.size() ? &call.operands[place_of_mask] : nullptr,
@@ -63,17 +62,21 @@ struct Problem {
     return call.task_count(head_count() * queries * keys * width / kTermsPerElement) > 1;
   }
 
+  // How many heads of the query have one head of an array that is laid out as the key.
+  int64_t sharing_of(const Array& array) const {
+    return heads / heads_of(array, kind.key_heads_are_inner);
+  }
   // A head's rows from `first` on, in an array that is laid out as the query is, or the key.
   HeadRows query_rows(const Array& array, int64_t head, int64_t first) const {
     return rows_in(array, kind.heads_are_inner, head, first);
   }
   HeadRows key_rows(const Array& array, int64_t head, int64_t first = 0) const {
-    return rows_in(array, kind.key_heads_are_inner, head / sharing, first);
+    return rows_in(array, kind.key_heads_are_inner, head / sharing_of(array), first);
   }
 
   const FloatCall& call;
   AttentionParameters kind;
-  int64_t heads, queries, keys, width, value_width, widest, sharing;
+  int64_t heads, queries, keys, width, value_width, widest;
   float scale, kept;
   AttentionMask mask;
 };
@@ -367,11 +370,11 @@ void attend(const Problem& problem) {
   });
 }
 
-// The heads that share a key are one task, since they add to its gradient.
+// The heads that add to one head of the key's gradient are one task.
 template <class Terms>
 void attend_backward(const Problem& problem) {
   const FloatCall& call = problem.call;
-  const int64_t sharing = problem.sharing;
+  const int64_t sharing = problem.sharing_of(call.results[kKey]);
   call.for_each(problem.head_count() / sharing, problem.is_worth_sharing(), [&](int64_t task) {
     for (const Array& gradient : call.results.subspan(kKey, 2)) {
       const Target rows = problem.key_rows(gradient, task * sharing).target();

@@ -192,6 +192,11 @@ Loop elementwise_loop(Primitive primitive, DType operand, DType result) {
   });
 }
 
+void round_to_bfloat16(void* out, const void* a, const void* b, const void* c, int64_t count) {
+  constexpr auto kRound = [](float x) { return std::bit_cast<float>(bfloat16_bits(x)); };
+  apply<float, float, decltype(kRound)>(out, a, b, c, count);
+}
+
 Loop compare_loop(graph::Direction direction, DType operand) {
   return with_type(operand, [&]<class T>(T) -> Loop {
     using enum graph::Direction;

@@ -47,6 +47,7 @@ std::span<const Entry> entries() {
       {kChannelGradientSums, run<channel_gradient_sums>},
       {kSoftmax, run<softmax>},
       {kSoftmaxBackward, run<softmax_backward>},
+      {kTopK, run<top_k>},
       {kLstm, run<lstm>},
       {kLstmBackward, run<lstm_backward>},
       {kGru, run<gru>},

@@ -95,6 +95,7 @@ void channel_moments(const FloatCall& call);
 void channel_gradient_sums(const FloatCall& call);
 void softmax(const FloatCall& call);
 void softmax_backward(const FloatCall& call);
+void top_k(const FloatCall& call);
 void lstm(const FloatCall& call);
 void lstm_backward(const FloatCall& call);
 void gru(const FloatCall& call);

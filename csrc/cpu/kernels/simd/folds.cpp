@@ -1,4 +1,4 @@
-// The loops of reductions. Sums and products of floats are carried in double.
+// The loops of reductions and scatters. A reduction carries sums and products of floats in double.
 
 #include <algorithm>
 #include <array>
@@ -87,7 +87,28 @@ Folds accumulating(DType terms) {
   }
 }
 
+template <class T, class Combine>
+void scatter(void* to, const void* terms, const int64_t* offsets, int64_t count) {
+  for (int64_t i = 0; i < count; ++i) {
+    if (offsets[i] == kNowhere) continue;
+    T& old = static_cast<T*>(to)[offsets[i]];
+    old = narrowed<T>(Combine()(widened(old), widened(static_cast<const T*>(terms)[i])));
+  }
+}
+
 }  // namespace
+
+ScatterLoop scatter_loop(graph::Combiner given, DType terms) {
+  using enum graph::Combiner;
+  const graph::Combiner combiner = as_on_numbers(given, terms);
+  return with_type(terms, [&]<class T>(T) -> ScatterLoop {
+    if constexpr (!Complex<T>) {
+      if (combiner == kMax) return scatter<T, Max>;
+      if (combiner == kMin) return scatter<T, Min>;
+    }
+    return combiner == kSum ? scatter<T, Add> : scatter<T, Multiply>;
+  });
+}
 
 Folds folds(graph::Combiner given, DType terms) {
   using enum graph::Combiner;

@@ -83,10 +83,24 @@ void count(int64_t* to, int64_t first, Steps steps, int64_t rows, int64_t column
   }
 }
 
+void add_steps(std::span<int64_t> offsets, const int64_t* indices, int64_t last, int64_t stride,
+               bool clamps) {
+#pragma omp simd
+  for (size_t i = 0; i < offsets.size(); ++i) {
+    const int64_t index = indices[i];
+    const int64_t above = index < 0 ? 0 : index;
+    const int64_t nearest = above > last ? last : above;
+    const int64_t moved = Add()(offsets[i], nearest * stride);
+    offsets[i] = clamps | ((nearest == index) & (offsets[i] != kNowhere)) ? moved : kNowhere;
+  }
+}
+
 }  // namespace
 
 const Loops& loops() {
-  static constexpr Loops kLoops{elementwise_loop, compare_loop, folds, copy, count};
+  static constexpr Loops kLoops{
+      elementwise_loop, compare_loop, round_to_bfloat16, folds, scatter_loop, copy, count,
+      add_steps};
   return kLoops;
 }
 

@@ -74,12 +74,17 @@ template <class T>
 template <class T>
 using Wide = decltype(widened(T()));
 
+// Those of the nearest bf16, as the upper half.
+[[gnu::always_inline]] inline uint32_t bfloat16_bits(float x) {
+  const auto bits = std::bit_cast<uint32_t>(x);
+  return x != x ? 0x7fc00000 : (bits + 0x7fff + ((bits >> 16) & 1)) & 0xffff0000;
+}
+
 // Rounds to the nearest, and ties to even.
 template <class T>
 [[gnu::always_inline]] inline T narrowed(Wide<T> x) {
   if constexpr (std::is_same_v<T, BFloat16>) {
-    const auto bits = std::bit_cast<uint32_t>(x);
-    return static_cast<T>(x != x ? 0x7fc0 : (bits + 0x7fff + ((bits >> 16) & 1)) >> 16);
+    return static_cast<T>(bfloat16_bits(x) >> 16);
   } else if constexpr (std::is_same_v<T, Half>) {
     const auto bits = std::bit_cast<uint32_t>(x);
     const uint32_t size = bits & 0x7fffffff;

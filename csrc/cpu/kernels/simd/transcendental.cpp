@@ -1,4 +1,5 @@
-// The approximated functions that activations are made of, so that they can join a fused loop.
+// The approximated functions that activations and losses are made of, so that they can join a fused
+// loop.
 
 #include <array>
 #include <numbers>
@@ -25,6 +26,41 @@ Vector exp_of_any(Vector x) {
 }
 
 Vector sigmoid_of_any(Vector x) { return 1 / (1 + exp_of_any(-x)); }
+
+// Near zero the difference would cancel, so a series serves there.
+Vector expm1(Vector x) {
+  Vector series = splat(1.0F / 39916800);
+  for (const float factorial :
+       {3628800.F, 362880.F, 40320.F, 5040.F, 720.F, 120.F, 24.F, 6.F, 2.F, 1.F})
+    series = (series * x) + (1 / factorial);
+  return x * x < 1.0F ? x * series : exp_of_any(x) - 1;
+}
+
+// With x a power of two times 1 + f, by the series of 2 atanh(f / (2 + f)).
+Vector log(Vector x) {
+  constexpr auto kRootOfHalf = std::bit_cast<int32_t>(std::numbers::sqrt2_v<float> / 2);
+  const IntVector is_denormal = x < std::numeric_limits<float>::min();
+  const IntVector bits =
+      (std::bit_cast<IntVector>(is_denormal ? x * 0x1p23F : x) & INT32_MAX) - kRootOfHalf;
+  const auto exponent = __builtin_convertvector((bits >> 23) - (is_denormal & 23), Vector);
+  const Vector f = std::bit_cast<Vector>((bits & 0x7fffff) + kRootOfHalf) - 1;
+  const Vector s = f / (2 + f);
+  Vector series = splat(2.0F / 9);
+  for (const float term : {2.0F / 7, 2.0F / 5, 2.0F / 3}) series = (series * (s * s)) + term;
+  const Vector finite =
+      (exponent * kLn2High) + (f - ((s * (f - (s * s * series))) - (exponent * kLn2Low)));
+  const Vector beyond = x == 0  ? splat(-kInfinity)
+                        : x < 0 ? splat(std::numeric_limits<float>::quiet_NaN())
+                                : x;
+  return (x > 0) & (x < kInfinity) ? finite : beyond;
+}
+
+// The second term restores what the sum has rounded away.
+Vector log1p(Vector x) {
+  const Vector sum = 1 + x;
+  const Vector lost = (sum > 0) & (sum < kInfinity) ? (x - (sum - 1)) / sum : Vector{};
+  return sum == 1 ? x : log(sum) + lost;
+}
 
 // Taylor's series near zero, and elsewhere formula 7.1.26 of Abramowitz and Stegun.
 Vector erf(Vector x) {
@@ -64,6 +100,9 @@ void apply(void* out, const void* a, const void* /*b*/, const void* /*c*/, int64
 Loop transcendental_loop(graph::Primitive primitive) {
   switch (primitive) {
     case graph::Primitive::kExp: return apply<exp_of_any>;
+    case graph::Primitive::kExpm1: return apply<expm1>;
+    case graph::Primitive::kLog: return apply<log>;
+    case graph::Primitive::kLog1p: return apply<log1p>;
     case graph::Primitive::kSigmoid: return apply<sigmoid_of_any>;
     case graph::Primitive::kTanh: return apply<tanh>;
     case graph::Primitive::kErf: return apply<erf>;

@@ -123,6 +123,10 @@ inline float greatest(const float* row, int64_t length) {
   return across(best, greater);
 }
 
+// ln 2 in two parts, of which the first times a small whole number is exact.
+inline constexpr float kLn2High = 0x1.62e4p-1F;
+inline constexpr float kLn2Low = 0x1.7f7d1cp-20F;
+
 // A power of e, as a factor near 1 and a power of two.
 struct Power {
   // Adding this leaves the nearest whole number in the low bits.
@@ -136,9 +140,6 @@ struct Power {
 inline Power split_exp(Vector x) {
   constexpr float kRounder = Power::kRounder;
   constexpr float kLog2E = 0x1.715476p0F;
-  // ln 2 in two parts, of which the first times a small whole number is exact.
-  constexpr float kLn2High = 0x1.62e4p-1F;
-  constexpr float kLn2Low = 0x1.7f7d1cp-20F;
   const Vector shifted = (x * kLog2E) + kRounder;
   const Vector whole = shifted - kRounder;
   const Vector rest = x - (whole * kLn2High) - (whole * kLn2Low);

@@ -1,0 +1,110 @@
+#include "cpu/evaluator/assembler.h"
+
+#include <algorithm>
+
+namespace lockstep::cpu::evaluator {
+namespace {
+
+constexpr int32_t kNone = -1;
+constexpr int32_t kInner = -2;
+
+}  // namespace
+
+Assembler::Assembler(const kernels::Loops& loops, Plan& plan)
+    : loops_(loops),
+      widen_(loops.convert(DType::kBF16, DType::kF32)),
+      narrow_(loops.convert(DType::kF32, DType::kBF16)),
+      plan_(plan),
+      registers_(plan.fates.size(), kNone),
+      last_users_(plan.fates.size()) {}
+
+void Assembler::add(const graph::Record& record, kernels::Loop loop) {
+  Operation operation{loop, record.first_result(), record.operands().size()};
+  std::ranges::copy(record.operands(), operation.ids.begin());
+  operations_.push_back(operation);
+}
+
+void Assembler::finish(Step& step) {
+  widen_each_value_once();
+  round_without_narrowing();
+  add_leaves(step);
+  add_instructions(step);
+  operations_.clear();
+}
+
+void Assembler::widen_each_value_once() {
+  for (auto each = operations_.begin(); each + 1 < operations_.end();) {
+    const auto first = each->loop != widen_
+                           ? each
+                           : std::find_if(operations_.begin(), each, [&](const Operation& earlier) {
+                               return earlier.loop == widen_ && earlier.ids[0] == each->ids[0];
+                             });
+    if (first == each) {
+      ++each;
+      continue;
+    }
+    for (Operation& later : std::span(each, operations_.end()))
+      std::ranges::replace(later.operands(), each->result, first->result);
+    each = operations_.erase(each);
+  }
+}
+
+void Assembler::round_without_narrowing() {
+  for (auto each = operations_.begin(); each != operations_.end();) {
+    const auto uses = [&](Operation& later) {
+      return std::ranges::count(later.operands(), each->result) > 0;
+    };
+    const auto end = operations_.end();
+    const auto user = each->loop == narrow_ ? std::find_if(each, end, uses) : end;
+    if (user == end || user->loop != widen_ || std::any_of(user + 1, end, uses)) {
+      ++each;
+      continue;
+    }
+    user->loop = loops_.round_to_bfloat16;
+    user->ids[0] = each->ids[0];
+    each = operations_.erase(each);
+  }
+}
+
+void Assembler::add_leaves(Step& step) {
+  const auto note_size = [&](int32_t id) {
+    step.widest_bytes =
+        std::max<int64_t>(step.widest_bytes, byte_size(plan_.fates[id].shape.dtype()));
+  };
+  for (Operation& operation : operations_) {
+    registers_[operation.result] = kInner;
+    note_size(operation.result);
+    for (const int32_t operand : operation.operands()) {
+      last_users_[operand] = &operation;
+      if (registers_[operand] != kNone) continue;
+      registers_[operand] = step.register_count++;
+      plan_.inputs.push_back({operand});
+      note_size(operand);
+    }
+  }
+}
+
+void Assembler::add_instructions(Step& step) {
+  const int32_t leaf_count = step.register_count;
+  std::array<uint8_t, kMostFused> free{};
+  auto free_end = free.begin();
+  for (Operation& operation : operations_) {
+    // Never an operand's, whose elements may have another size.
+    const uint8_t result = free_end == free.begin() ? step.register_count++ : *--free_end;
+    Instruction instruction{operation.loop, {}, result};
+    std::ranges::transform(operation.operands(), instruction.operands.begin(),
+                           [&](int32_t operand) { return registers_[operand]; });
+    plan_.instructions.push_back(instruction);
+    for (const int32_t operand : operation.operands()) {
+      if (registers_[operand] >= leaf_count && last_users_[operand] == &operation)
+        *free_end++ = std::exchange(registers_[operand], kNone);
+    }
+    registers_[operation.result] = result;
+  }
+  registers_[operations_.back().result] = kNone;
+  for (const Input& leaf : std::span(plan_.inputs).subspan(step.first_input))
+    registers_[leaf.id] = kNone;
+  step.instruction_count = operations_.size();
+}
+
+}  // namespace lockstep::cpu::evaluator
