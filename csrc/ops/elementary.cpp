@@ -99,13 +99,27 @@ Value zeta(const Value& given_s, const Value& given_q) {
   return convert(select(s == 1, infinity, select(s < 1, NAN, result)), given_q.dtype());
 }
 
+// For x of a half or more. The first terms of its sum are added one by one, and the rest follow
+// from the asymptotic series, whose factors are Bernoulli's numbers.
+Value trigamma(const Value& x) {
+  constexpr int kFirstTerms = 10;
+  const Value step = 1 / (x + kFirstTerms);
+  Value series = constant_like(x, -691.0 / 2730);
+  for (const double factor : {5.0 / 66, -1.0 / 30, 1.0 / 42, -1.0 / 30, 1.0 / 6})
+    series = (series * square(step)) + factor;
+  Value total = step * (1 + (step * (0.5 + (step * series))));
+  for (int term = kFirstTerms - 1; term >= 0; --term) total = total + square(1 / (x + term));
+  return total;
+}
+
 Value polygamma(int64_t order, const Value& x) {
   if (order == 0) return digamma(x);
   const auto n = static_cast<double>(order);
-  // At a pole, eager's first derivative is whatever the rounded sine makes it.
-  if (order == 1)
-    return select(x < 0.5, square(pi / sin(pi * x)) - zeta(constant_like(x, 2), 1 - x),
-                  zeta(constant_like(x, 2), x));
+  if (order == 1) {
+    const Value mirrored = trigamma(select(x < 0.5, 1 - x, x));
+    // At a pole, eager's first derivative is whatever the rounded sine makes it.
+    return select(x < 0.5, square(pi / sin(pi * x)) - mirrored, mirrored);
+  }
   return (order % 2 == 0 ? -1 : 1) * std::tgamma(n + 1) * zeta(constant_like(x, n + 1), x);
 }
 

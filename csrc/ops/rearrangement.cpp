@@ -27,34 +27,35 @@ Value flip(Outputs& out, const Tensor& self, at::IntArrayRef dims) {
   return reverse(tensor::read(self), flipped);
 }
 
-Values sort(const Value& self, optional<bool> /*stable*/, int64_t dim, bool descending) {
+// The first `count` along `dim` after a stable sort, and their places.
+Values first_in_order(const Value& self, int64_t count, int64_t dim, bool descending) {
   require(!is_complex(self.dtype()), kDType);
   const Value x = self.rank() == 0 ? flatten(self) : self;
-  const auto [values, positions] = graph::sort(x, c10::maybe_wrap_dim(dim, x.rank()), descending);
-  return {values, positions};
+  dim = c10::maybe_wrap_dim(dim, x.rank());
+  Ints order = graph::range(0, x.rank());
+  std::swap(order[dim], order.back());
+  if (const Values rows = hooks::top_k(transpose(x, order), count, descending); !rows.empty())
+    return {transpose(rows[0], order), transpose(rows[1], order)};
+  const auto [values, positions] = graph::sort(x, dim, descending);
+  return {narrow(values, dim, 0, count), narrow(positions, dim, 0, count)};
+}
+
+Values sort(const Value& self, optional<bool> /*stable*/, int64_t dim, bool descending) {
+  const int64_t length = self.rank() == 0 ? 1 : self.dim(c10::maybe_wrap_dim(dim, self.rank()));
+  return first_in_order(self, length, dim, descending);
 }
 
 Values topk(const Value& self, int64_t count, int64_t dim, bool largest) {
   require(self.dtype() != DType::kBool && (self.rank() > 0 || count == 1), kShapesOrDTypes);
-  dim = c10::maybe_wrap_dim(dim, self.rank());
-  if (self.rank() > 0 && count > 0) {
-    Ints order = graph::range(0, self.rank());
-    std::swap(order[dim], order.back());
-    Values results = hooks::top_k(transpose(self, order), count, largest);
-    for (Value& result : results) result = transpose(result, order);
-    if (!results.empty()) return results;
-  }
-  Values results = sort(self, true, dim, largest);
-  for (Value& result : results) result = narrow(result, dim, 0, count);
-  return results;
+  return first_in_order(self, count, dim, largest);
 }
 
 template <bool lower_part>
 Value triangle(const Value& x, int64_t diagonal) {
-  const graph::Shape grid = x.shape().with(DType::kI64);
-  const Value above = iota(grid, x.rank() - 1) - iota(grid, x.rank() - 2);
+  const graph::Shape grid(DType::kI64, graph::IntSpan(x.dims()).last(2));
+  const Value above = iota(grid, 1) - iota(grid, 0);
   const Value limit = graph::index_scalar(diagonal);
-  return select(lower_part ? above <= limit : above >= limit, x, 0);
+  return select(broadcast(lower_part ? above <= limit : above >= limit, x.dims()), x, 0);
 }
 
 }  // namespace

@@ -546,7 +546,7 @@ def test_a_channel_with_infinity_or_nan_spoils_no_other():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_top_k_is_the_start_of_a_stable_sort(dtype):
+def test_sorts_are_stable_and_top_k_is_their_start(dtype):
     chance, got, want = random.Random(0), [], []
     special = torch.tensor([torch.nan, torch.inf, -torch.inf, 0.0, -0.0])
     for seed in range(16):
@@ -557,7 +557,8 @@ def test_top_k_is_the_start_of_a_stable_sort(dtype):
         count = min(length, chance.choice([1, 2, 17, 70, length]))
         got.append(tuple(x.to("xla", dtype).topk(count, 1, largest)))
         ordered = x.to(dtype).sort(dim=1, descending=largest, stable=True)
-        want.append(tuple(each[:, :count] for each in ordered))
+        got.append(tuple(x.to("xla", dtype).sort(dim=1, descending=largest, stable=True)))
+        want += tuple(each[:, :count] for each in ordered), tuple(ordered)
     torch_xla.sync()
     assert_close(got, want, 0)
 

@@ -204,8 +204,14 @@ void Evaluation::check(const Record& record) {
   distinct.dims = dims;
   const Words order = common_order({&distinct, 1}, dims.size());
   distinct = dense(processor_, std::move(distinct), order);
-  const auto [least, greatest] = std::ranges::minmax(
-      IntSpan(reinterpret_cast<const int64_t*>(distinct.data()), distinct.size()));
+  // std::ranges::minmax branches on each pair, which random indices make five times as slow.
+  int64_t least = INT64_MAX;
+  int64_t greatest = INT64_MIN;
+  for (const int64_t index :
+       IntSpan(reinterpret_cast<const int64_t*>(distinct.data()), distinct.size())) {
+    least = std::min(least, index);
+    greatest = std::max(greatest, index);
+  }
   if (const std::exception_ptr verdict =
           runtime::verdict_of(record.as<op::Check>(), least, greatest))
     results_.broken_checks.push_back({record.first_result(), verdict});

@@ -1,4 +1,4 @@
-// Softmax, layer norm and top-k along the last dims.
+// Softmax, layer norm and sorts along the last dims.
 
 #include "cpu/ops/patterns.h"
 #include "cpu/ops/registry.h"
@@ -68,7 +68,7 @@ Values layer_norm_backward(const Value& grad, const Value& input, graph::IntSpan
 }
 
 Values top_k(const Value& rows, int64_t count, bool descending) {
-  if (!suits_kernels(rows) || rows.dims().back() > UINT32_MAX) return {};
+  if (!suits_kernels(rows) || count == 0 || rows.dims().back() > UINT32_MAX) return {};
   Ints dims = rows.dims();
   dims.back() = count;
   return custom_call(kernels::kTopK, {to_math(rows)},

@@ -15,6 +15,8 @@ void copy_as(T* to, Steps to_steps, const T* from, Steps from_steps, int64_t row
       for (int64_t i = 0; i < columns; ++i) to[i] = from[i];
     } else if (to_steps.column == 1 && from_steps.column == 0) {
       std::fill_n(to, columns, *from);
+    } else if (to_steps.column == 1 && from_steps.column == -1) {
+      std::reverse_copy(from + 1 - columns, from + 1, to);
     } else {
       for (int64_t i = 0; i < columns; ++i) to[i * to_steps.column] = from[i * from_steps.column];
     }

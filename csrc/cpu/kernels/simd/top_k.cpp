@@ -1,5 +1,6 @@
-// The first few of a row's elements in sorted order, without sorting the others.
+// The first of a row's elements in sorted order. If they are few, the others are not sorted.
 
+#include <numeric>
 #include <vector>
 
 #include "cpu/kernels/simd/entries.h"
@@ -9,6 +10,7 @@ namespace lockstep::cpu::kernels::LOCKSTEP_ISA {
 namespace {
 
 constexpr int64_t kBlock = 32;
+constexpr int64_t kFew = 64;
 
 // Ascends as the numbers do, with both zeros equal and NaN last. Denormals keep their order.
 int32_t rank_of(float x) {
@@ -18,7 +20,40 @@ int32_t rank_of(float x) {
   return bits < 0 ? -size : size;
 }
 
-// A candidate is its rank and then its place, in one number. The least `count` end up first.
+// A candidate is its rank and then its place, in one number.
+int64_t candidate(int32_t rank, int64_t place) { return (int64_t{rank} << 32) + place; }
+
+// Each goes straight to its place, with no branch to be mispredicted.
+void sort_few(std::span<const float> row, int32_t sign, int64_t* candidates) {
+  std::array<int64_t, kFew> given;
+  const auto all = std::span(given).first(row.size());
+  for (int64_t i = 0; i < std::ssize(row); ++i) given[i] = candidate(sign * rank_of(row[i]), i);
+  for (const int64_t each : all) {
+    int64_t earlier = 0;
+    for (const int64_t other : all) earlier += other < each ? 1 : 0;
+    candidates[earlier] = each;
+  }
+}
+
+// By each byte of the ranks in turn. It takes room for twice the row.
+void sort_many(std::span<const float> row, int32_t sign, int64_t* candidates) {
+  const auto digit = [](int64_t each, size_t byte) {
+    return static_cast<uint8_t>((each ^ INT64_MIN) >> (32 + (8 * byte)));
+  };
+  std::array<std::array<uint32_t, 256>, sizeof(int32_t)> starts{};
+  for (int64_t i = 0; i < std::ssize(row); ++i) {
+    candidates[i] = candidate(sign * rank_of(row[i]), i);
+    for (size_t byte = 0; byte < starts.size(); ++byte) ++starts[byte][digit(candidates[i], byte)];
+  }
+  int64_t* other = candidates + row.size();
+  for (size_t byte = 0; byte < starts.size(); ++byte, std::swap(candidates, other)) {
+    std::exclusive_scan(starts[byte].begin(), starts[byte].end(), starts[byte].begin(), 0U);
+    for (const int64_t each : std::span(candidates, row.size()))
+      other[starts[byte][digit(each, byte)]++] = each;
+  }
+}
+
+// The least `count` end up first. It takes room for twice as many, and a block.
 void select(std::span<const float> row, int32_t sign, int64_t count, int64_t* candidates) {
   int64_t* end = candidates;
   int64_t bar = INT64_MAX;
@@ -37,7 +72,7 @@ void select(std::span<const float> row, int32_t sign, int64_t count, int64_t* ca
     }
     if (best >= bar) continue;
     for (int64_t i = 0; i < length; ++i) {
-      *end = (int64_t{ranks[i]} << 32) + first + i;
+      *end = candidate(ranks[i], first + i);
       end += ranks[i] < bar ? 1 : 0;
     }
     if (end - candidates >= 2 * count) keep_the_best();
@@ -52,15 +87,24 @@ void top_k(const FloatCall& call) {
   const int32_t sign = encoding::decode<bool>(call.parameters) ? -1 : 1;
   const int64_t length = call.operands[0].dims.back();
   const int64_t count = call.results[0].dims.back();
-  call.for_each_row(call.results[0].size() / count, length, [&](int64_t row) {
-    thread_local std::vector<int64_t> candidates;
-    candidates.resize((2 * count) + kBlock);
-    const std::span x(call.in(0) + (row * length), length);
-    select(x, sign, count, candidates.data());
-    for (int64_t i = 0; i < count; ++i) {
-      const int64_t place = candidates[i] & UINT32_MAX;
-      call.out(0)[(row * count) + i] = x[place];
-      call.out<int64_t>(1)[(row * count) + i] = place;
+  const int64_t rows = call.results[0].size() / count;
+  const bool selects = length > kFew && 8 * count < length;
+  const int64_t tasks = call.task_count(rows * length);
+  call.for_each(tasks, tasks > 1, [&](int64_t task) {
+    std::vector<int64_t> candidates;
+    for (int64_t row = rows * task / tasks; row < rows * (task + 1) / tasks; ++row) {
+      const std::span x(call.in(0) + (row * length), length);
+      candidates.resize(selects ? (2 * count) + kBlock : 2 * length);
+      if (selects) {
+        select(x, sign, count, candidates.data());
+      } else {
+        (length > kFew ? sort_many : sort_few)(x, sign, candidates.data());
+      }
+      for (int64_t i = 0; i < count; ++i) {
+        const int64_t place = candidates[i] & UINT32_MAX;
+        call.out(0)[(row * count) + i] = x[place];
+        call.out<int64_t>(1)[(row * count) + i] = place;
+      }
     }
   });
 }
