@@ -8,8 +8,8 @@
 #include "graph/body.h"
 #include "graph/key.h"
 #include "ops/call_checks.h"
+#include "runtime/hook.h"
 #include "runtime/one_op.h"
-#include "runtime/process.h"
 #include "tensor/allocation.h"
 #include "tensor/generator.h"
 
@@ -70,7 +70,8 @@ class Call {
   static optional<Call> of(const c10::FunctionSchema& schema, Arguments arguments) {
     Call call;
     const c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
-    call.key_.put(&schema, runtime::current_index(), c10::get_default_dtype_as_scalartype(),
+    call.key_.put(&schema, runtime::current_index(), runtime::records_portably,
+                  c10::get_default_dtype_as_scalartype(),
                   at::autocast::get_autocast_dtype(at::kXLA), keys.included_.raw_repr(),
                   keys.excluded_.raw_repr());
     if (!std::ranges::all_of(arguments, [&](const c10::IValue& each) { return call.add(each); }))

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 import torch_xla
 from models import assert_as_eager, assert_close, compiles, randn
+from torch_xla import stablehlo
 
 pytestmark = pytest.mark.usefixtures("no_fallback")
 CALLS = 4
@@ -74,6 +75,21 @@ def test_calls_that_differ_in_anything_but_contents_are_told_apart():
         return results
 
     assert_as_eager(program)
+
+
+def test_an_export_does_not_repeat_the_platforms_kernels():
+    class Inverse(torch.nn.Module):
+        def forward(self, x):
+            return torch.linalg.inv_ex(x)[0]
+
+    x = randn(5, 5) + 5 * torch.eye(5)
+    program = torch.export.export(Inverse(), (x,))
+    for _ in range(CALLS):
+        with torch.no_grad():
+            assert_close(program.module()(x.to("xla").clone()), x.inverse(), 1e-4)
+    exported = stablehlo.exported_program_to_stablehlo(program)
+    assert "custom_call" not in exported.get_stablehlo_text()
+    assert_close(exported(2 * x), x.inverse() / 2, 1e-4)
 
 
 def test_a_loop_within_a_rule_does_not_cut_the_step():
