@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -203,6 +204,17 @@ def test_functions_of_formulas_are_within_a_few_roundings(name):
     got, want = getattr(torch, name)(x.to("xla")).cpu(), getattr(torch, name)(x.double()).float()
     torch.testing.assert_close(got, want, rtol=3.6e-7, atol=0, equal_nan=True)
     assert torch.equal(got[want == 0].signbit(), want[want == 0].signbit())
+
+
+@pytest.mark.parametrize("bits_of_quotient", [0, 10, 24, 27, 40])
+def test_remainders_are_exact(bits_of_quotient):
+    divisors = randn(5000) * 10 ** (8 * randn(5000, seed=1)).clamp(-30, 20)
+    multiples = divisors * (randn(5000, seed=2).clamp(-1, 1) * 2**bits_of_quotient).round()
+    x = torch.stack([multiples, multiples.nextafter(0 * divisors), multiples + divisors / 3])
+    divisors[-3:] = torch.tensor([torch.inf, 1e-44, 3e38])
+    exact = np.fmod(x.double().numpy(), divisors.double().numpy())
+    got = x.to("xla").fmod(divisors.to("xla"))
+    assert torch.equal(bits(got), bits(torch.from_numpy(exact).float()))
 
 
 def _attention_to_repeated_heads():

@@ -16,6 +16,7 @@ from torch_xla._rules import (  # noqa: F401  (Importing one fills the registry.
     compositions,
     ctc,
     decompositions,
+    distances,
     experts,
     fractional_pooling,
     gpu_ops,

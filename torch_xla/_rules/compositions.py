@@ -173,22 +173,6 @@ def roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int]) -> Tensor | None
     return rolled.view(x.shape)
 
 
-@rule("_cdist_forward")
-def cdist(a: Tensor, b: Tensor, p: float, mode: int | None) -> Tensor | None:
-    if p < 0 or a.dtype != b.dtype or a.shape[-1] != b.shape[-1] or a.element_size() < 4:
-        return None
-    distances: Tensor = torch.linalg.vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), p, -1)
-    return distances.contiguous()
-
-
-@rule("_cdist_backward")
-def cdist_backward(grad: Tensor, a: Tensor, b: Tensor, p: float, distances: Tensor) -> Tensor:
-    gaps, lengths = a.unsqueeze(-2) - b.unsqueeze(-3), distances.unsqueeze(-1)
-    shares = gaps.abs() == lengths if p == math.inf else (gaps.abs() / lengths) ** (p - 1)
-    slopes = torch.where((gaps == 0) | (p == 0), 0, gaps.sign() * shares)
-    return (grad.unsqueeze(-1) * slopes).sum(-2)
-
-
 @rule("embedding_renorm_")
 def embedding_renorm(table: Tensor, indices: Tensor, most: float, p: float) -> Tensor | None:
     if table.dim() != 2:
@@ -220,23 +204,6 @@ def native_dropout(x: Tensor, p: float, train: bool | None) -> Sequence[Tensor] 
         return x, torch.ones_like(x, dtype=torch.bool)
     kept = torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - p)
     return (x * kept * (1 / (1 - p) if p < 1 else 0.0), kept) if x.is_floating_point() else None
-
-
-@rule("_pdist_forward")
-def pdist(x: Tensor, p: float) -> Tensor | None:
-    if x.dim() != 2 or x.element_size() < 4:
-        return None
-    first, second = torch.triu_indices(len(x), len(x), 1, device=x.device)
-    distances: Tensor = torch.linalg.vector_norm(x[first] - x[second], p, -1)
-    return distances
-
-
-@rule("_pdist_backward")
-def pdist_backward(grad: Tensor, x: Tensor, p: float, distances: Tensor) -> Tensor:
-    first, second = torch.triu_indices(len(x), len(x), 1, device=x.device)
-    pairs = (each[:, None] for each in (grad[:, None], x[first], x[second]))
-    slopes = cdist_backward(*pairs, p, distances[:, None, None])[:, 0]
-    return torch.zeros_like(x).index_add_(0, first, slopes).index_add_(0, second, -slopes)
 
 
 def _triangle(indices: Any, *sizes: int, device: torch.device, **options: Any) -> Tensor:

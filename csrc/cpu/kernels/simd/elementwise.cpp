@@ -142,6 +142,20 @@ Loop on_integers(Primitive primitive) {
   }
 }
 
+// While a quotient has at most 28 bits, double holds its product with the divisor exactly, and
+// cannot round it up to the next whole number. std::fmod takes twenty times as long.
+void remainders(void* out, const void* a, const void* b, const void* c, int64_t count) {
+  const auto* const x = static_cast<const float*>(a);
+  const auto* const y = static_cast<const float*>(b);
+  int64_t easy = 0;
+  for (int64_t i = 0; i < count; ++i)
+    easy += (std::abs(x[i]) < 0x1p28F * std::abs(y[i])) & std::isfinite(y[i]) ? 1 : 0;
+  const Loop quick = loop_of<float>(
+      [](double a, double b) { return std::copysign(a - (std::trunc(a / b) * b), a); });
+  const Loop slow = loop_of<float>([](float a, float b) { return std::fmod(a, b); });
+  (easy == count ? quick : slow)(out, a, b, c, count);
+}
+
 template <class T>
 Loop on_floats(Primitive primitive) {
   using W = Wide<T>;
@@ -155,7 +169,9 @@ Loop on_floats(Primitive primitive) {
     case Primitive::kRound: return loop_of<T>([](W a) { return std::nearbyint(a); });
     case Primitive::kSqrt: return loop_of<T>([](W a) { return std::sqrt(a); });
     case Primitive::kRsqrt: return loop_of<T>([](W a) { return 1 / std::sqrt(a); });
-    case Primitive::kRemainder: return loop_of<T>([](W a, W b) { return std::fmod(a, b); });
+    case Primitive::kRemainder:
+      if (std::is_same_v<T, float>) return remainders;
+      return loop_of<T>([](W a, W b) { return std::fmod(a, b); });
     case Primitive::kComplex:
       return loop_of<T, std::complex<W>>([](W a, W b) { return std::complex<W>(a, b); });
     default: return on_ring<T>(primitive);
