@@ -26,10 +26,12 @@ using V = const Value&;
 inline constexpr Hook<Value(Softmax, V x, int64_t dim)> softmax;
 inline constexpr Hook<Value(Softmax, V grad, V output, int64_t dim)> softmax_backward;
 
-// Returns the output, the mean and the inverse deviation. A weight or bias may be empty.
-inline constexpr Hook<Values(V input, graph::IntSpan row, V weight, V bias, double epsilon)>
+// Returns the output, the mean and the inverse deviation. A weight or bias may be empty. Unless it
+// `centres`, the mean is taken as 0, which makes it an RMS norm.
+inline constexpr Hook<Values(V input, graph::IntSpan row, V weight, V bias, double epsilon,
+                             bool centres)>
     layer_norm;
-// Returns the gradients of the input, the weight and the bias.
+// Returns the gradients of the input, the weight and the bias. An RMS norm's mean is empty.
 inline constexpr Hook<Values(V grad, V input, graph::IntSpan row, V mean, V inverse_std, V weight)>
     layer_norm_backward;
 

@@ -1,4 +1,6 @@
-// Batch norm and layer norm. Both standardise over some dims, then scale and shift along others.
+// Batch norm, layer norm and RMS norm. Each standardises over some dims, then scales along others.
+
+#include <cfloat>
 
 #include "ops/channels.h"
 #include "ops/hooks.h"
@@ -98,20 +100,22 @@ Values batch_norm_backward(Outputs& out, const Value& given_grad, const Tensor& 
   return wanted_of({grad, of_weight, sums[0]}, wanted, input, dtype);
 }
 
-// Layer norm's input, as rows that span its last dims.
+// A norm's input, as rows that span its last dims.
 class Rows {
  public:
   Rows(const Value& input, at::IntArrayRef row) : x(to_math(input)), count_(graph::product(row)) {
     const int64_t first = input.rank() - std::ssize(row);
     require(!row.empty() && first >= 0 && at::IntArrayRef(input.dims()).slice(first) == row,
             kShapes);
-    require(count_ > 0, kShapesOrDTypes);
     outer = graph::range(0, first);
     inner_ = graph::range(first, input.rank());
   }
 
   Value average(const Value& terms) const {
     return sum(terms, inner_) / static_cast<double>(count_);
+  }
+  Value with_kept_dims(const Value& statistic) const {
+    return reshape(statistic, graph::joined(statistic.dims(), Ints(inner_.size(), 1)));
   }
   Value spread(const Value& statistic) const {
     return unreduce(restored(statistic, x, graph::pick(x.dims(), outer)), x, inner_);
@@ -138,7 +142,8 @@ Values layer_norm(const Value& input, at::IntArrayRef row, const Value& weight, 
                   double epsilon) {
   const Rows rows(input, row);
   const DType dtype = parameter_dtype(input, row, {weight, bias});
-  Values results = hooks::layer_norm(input, row, weight, bias, epsilon);
+  require(graph::product(row) > 0, kShapesOrDTypes);
+  Values results = hooks::layer_norm(input, row, weight, bias, epsilon, true);
   if (results.empty()) {
     const Value rough = rows.average(rows.x);
     // Takes out its rounding, so that the mean of equal numbers is that number.
@@ -146,8 +151,8 @@ Values layer_norm(const Value& input, at::IntArrayRef row, const Value& weight, 
     const Value inverse_std =
         inverse_std_of(rows.average(square(rows.x - rows.spread(mean))), epsilon);
     const Value y = rows.weighted(rows.standardised(mean, inverse_std), weight);
-    const Ints kept = graph::joined(mean.dims(), Ints(row.size(), 1));
-    results = {bias ? y + rows.each(bias) : y, reshape(mean, kept), reshape(inverse_std, kept)};
+    results = {bias ? y + rows.each(bias) : y, rows.with_kept_dims(mean),
+               rows.with_kept_dims(inverse_std)};
   }
   return {convert(results[0], input.dtype()), convert(results[1], dtype),
           convert(results[2], dtype)};
@@ -158,7 +163,7 @@ Values layer_norm_backward(const Value& given_grad, const Value& input, at::IntA
                            const Value& bias, OutputMask wanted) {
   const Rows rows(input, row);
   const DType dtype = parameter_dtype(input, row, {weight, bias});
-  require(given_grad.shape() == input.shape(), kShapes);
+  require(given_grad.shape() == input.shape() && mean && graph::product(row) > 0, kShapes);
   Values results = hooks::layer_norm_backward(given_grad, input, row, mean, inverse_std, weight);
   if (results.empty()) {
     const Value grad = to_math(given_grad);
@@ -170,6 +175,37 @@ Values layer_norm_backward(const Value& given_grad, const Value& input, at::IntA
   return wanted_of(std::move(results), wanted, input, dtype);
 }
 
+Values rms_norm(const Value& input, at::IntArrayRef row, const Value& weight,
+                optional<double> given_epsilon) {
+  const Rows rows(input, row);
+  parameter_dtype(input, row, {weight});
+  const double epsilon =
+      given_epsilon.value_or(input.dtype() == DType::kF64 ? DBL_EPSILON : FLT_EPSILON);
+  if (const Values found = hooks::layer_norm(input, row, weight, {}, epsilon, false);
+      !found.empty())
+    return {convert(found[0], input.dtype()), found[2]};
+  const Value inverse_root = inverse_std_of(rows.average(square(rows.x)), epsilon);
+  return {convert(rows.weighted(rows.x * rows.spread(inverse_root), weight), input.dtype()),
+          rows.with_kept_dims(inverse_root)};
+}
+
+Values rms_norm_backward(const Value& given_grad, const Value& input, at::IntArrayRef row,
+                         const Value& inverse_root, const Value& weight,
+                         std::array<bool, 2> wanted) {
+  const Rows rows(input, row);
+  const DType dtype = parameter_dtype(input, row, {weight});
+  require(given_grad.shape() == input.shape(), kShapes);
+  Values results = hooks::layer_norm_backward(given_grad, input, row, {}, inverse_root, weight);
+  if (results.empty()) {
+    const Value grad = to_math(given_grad);
+    const Value z = rows.x * rows.spread(inverse_root);
+    const Value g = rows.weighted(grad, weight);
+    results = {(g - z * rows.spread(rows.average(g * z))) * rows.spread(inverse_root),
+               sum(grad * z, rows.outer)};
+  }
+  return wanted_of({results[0], results[1]}, {wanted[0], wanted[1]}, input, dtype);
+}
+
 }  // namespace
 
 TORCH_LIBRARY_IMPL(aten, XLA, m) {
@@ -179,6 +215,8 @@ TORCH_LIBRARY_IMPL(aten, XLA, m) {
   lower(m, "native_batch_norm_backward", batch_norm_backward);
   lower(m, "native_layer_norm", layer_norm);
   lower(m, "native_layer_norm_backward", layer_norm_backward);
+  lower(m, "_fused_rms_norm", rms_norm);
+  lower(m, "_fused_rms_norm_backward", rms_norm_backward);
   lower(m, "_batch_norm_with_update", batch_norm_with_update);
   lower(m, "batch_norm_backward", batch_norm_backward);
 }

@@ -206,6 +206,28 @@ def test_rows():
     assert_differentiates(cases)
 
 
+def rms_norm_cases():
+    chance = random.Random(0)
+    for seed in range(12):
+        rank, epsilon = chance.choice([1, 1, 2]), chance.choice([None, 0.3])
+        row = [chance.choice([1, 3, 8, 37, 130]) for _ in range(rank)]
+        x = randn(*chance.choice([(), (0,), (3,), (2, 5), (140,)]), *row, seed=seed) + 1
+        x = x.mT.contiguous().mT if x.dim() > 1 and seed % 3 == 0 else x
+        weight = [randn(*row, seed=1)] * (seed % 4 != 0)
+        yield (lambda x, *w, row=row, eps=epsilon: F.rms_norm(x, row, *w, eps=eps)), x, *weight
+
+
+def test_rms_norm():
+    assert_differentiates([*rms_norm_cases(), (with_options(F.rms_norm, [0]), randn(3, 0))])
+    assert_differentiates_in(torch.bfloat16, list(rms_norm_cases()))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
+def test_rms_norm_has_eagers_default_epsilon(dtype):
+    x = (randn(3, 20) * (1e-8 if dtype == torch.float64 else 3e-4)).to(dtype)
+    assert_as_eager(lambda device: F.rms_norm(x.to(device), [20]), 2e-3)
+
+
 def test_layer_norm_of_a_row_that_starts_with_an_outlier():
     x = randn(4, 4096) / 100
     x[:, 0] = 1000
@@ -611,13 +633,12 @@ def test_a_recurrent_layer_under_autocast_is_not_unrolled(kind):
     assert ops_for(40) == ops_for(9)
 
 
-@pytest.mark.parametrize("name", ["linear", "LSTM", "GRU"])
+@pytest.mark.parametrize("name", ["linear", "rms_norm", "LSTM", "GRU"])
 def test_second_forward_and_batched_gradients(name):
-    function, *inputs = (
-        list(linear_cases())[4]
-        if name == "linear"
-        else recurrent_case(getattr(torch.nn, name), 2, 2, 3)
-    )
+    function, *inputs = {
+        "linear": list(linear_cases())[4],
+        "rms_norm": (lambda x, w: F.rms_norm(x, [9], w), randn(2, 3, 9), randn(9, seed=1)),
+    }.get(name) or recurrent_case(getattr(torch.nn, name), 2, 2, 3)
 
     def program(device):
         leaves = [x.to(device, copy=True).requires_grad_() for x in inputs]

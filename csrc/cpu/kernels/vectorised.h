@@ -120,9 +120,10 @@ inline constexpr size_t kPlaceOfMask = attention_operand::kDraws + 1;
 inline constexpr const char* kAttentionBackward = "lockstep.attention_backward";
 inline constexpr size_t kPlaceOfMaskInBackward = attention_operand::kLogTotal + 1;
 
-// input, weight, bias, epsilon -> output, mean, inverse deviation
+// Their parameter says whether rows are centred. If not, the mean is 0, as an RMS norm has it.
+//   input, weight, bias, epsilon -> output, mean, inverse deviation
 inline constexpr const char* kLayerNorm = "lockstep.layer_norm";
-// grad, input, mean, inverse deviation, weight -> the gradients of input, weight and bias
+//   grad, input, mean, inverse deviation, weight -> the gradients of input, weight and bias
 inline constexpr const char* kLayerNormBackward = "lockstep.layer_norm_backward";
 
 // The input is [sample, ..., channel], and a statistic is [channel] or [sample, channel]. The input

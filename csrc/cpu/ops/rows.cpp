@@ -1,4 +1,4 @@
-// Softmax, layer norm and sorts along the last dims.
+// Softmax, norms and sorts along the last dims.
 
 #include "cpu/ops/patterns.h"
 #include "cpu/ops/registry.h"
@@ -36,13 +36,13 @@ Value softmax_backward(Softmax kind, const Value& grad, const Value& output, int
   return along_rows(kernels::kSoftmaxBackward, kind, {grad, output}, dim);
 }
 
-// An absent weight or bias as a kernel takes it.
-Value filled(const Value& parameter, graph::IntSpan row, double neutral) {
-  return parameter ? to_math(parameter) : broadcast(constant(DType::kF32, neutral), row);
+// An absent operand as a kernel takes it.
+Value filled(const Value& operand, graph::IntSpan dims, double neutral) {
+  return operand ? to_math(operand) : broadcast(constant(DType::kF32, neutral), dims);
 }
 
 Values layer_norm(const Value& input, graph::IntSpan row, const Value& weight, const Value& bias,
-                  double epsilon) {
+                  double epsilon, bool centres) {
   if (!suits_kernels(input)) return {};
   Ints kept = input.dims();
   std::fill(kept.end() - std::ssize(row), kept.end(), 1);
@@ -50,7 +50,8 @@ Values layer_norm(const Value& input, graph::IntSpan row, const Value& weight, c
   return custom_call(kernels::kLayerNorm,
                      {to_math(input), filled(weight, row, 1), filled(bias, row, 0),
                       tensor::scalar(epsilon, DType::kF32)},
-                     std::array{input.shape().with(DType::kF32), statistic, statistic});
+                     std::array{input.shape().with(DType::kF32), statistic, statistic},
+                     encoding::encode(centres));
 }
 
 Values layer_norm_backward(const Value& grad, const Value& input, graph::IntSpan row,
@@ -59,12 +60,14 @@ Values layer_norm_backward(const Value& grad, const Value& input, graph::IntSpan
   // In a very short row the terms cancel, and the kernel's fused products would leave a residue.
   if (!suits_kernels(input) || parameter.size() < kShortestRow) return {};
   const int64_t rows = input.size() / parameter.size();
-  require(grad.shape() == input.shape() && mean.size() == rows && inverse_std.size() == rows,
+  const Value centre = filled(mean, inverse_std.dims(), 0);
+  require(grad.shape() == input.shape() && centre.size() == rows && inverse_std.size() == rows,
           kShapes);
   return custom_call(kernels::kLayerNormBackward,
-                     {to_math(grad), to_math(input), convert(mean, DType::kF32),
+                     {to_math(grad), to_math(input), convert(centre, DType::kF32),
                       convert(inverse_std, DType::kF32), filled(weight, row, 1)},
-                     std::array{input.shape().with(DType::kF32), parameter, parameter});
+                     std::array{input.shape().with(DType::kF32), parameter, parameter},
+                     encoding::encode(static_cast<bool>(mean)));
 }
 
 Values top_k(const Value& rows, int64_t count, bool descending) {

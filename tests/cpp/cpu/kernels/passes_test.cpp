@@ -67,13 +67,15 @@ TEST_P(Kernels, SoftmaxBackwardOfOneNumberInEachRow) {
   expect_near(slope, expected);
 }
 
-TEST_P(Kernels, LayerNorm) {
-  for (const auto [rows, length] : kTables) {
+TEST_P(Kernels, LayerNormAndRmsNorm) {
+  for (size_t which = 0; which < 2 * kTables.size(); ++which) {
+    const auto [rows, length] = kTables.at(which / 2);
+    const bool centres = which % 2 == 0;
     const Oracle oracle = [&](const Inputs& given) {
       Doubles y = given[0];
       const auto count = static_cast<double>(length);
       for (double* row = y.data(); row != y.data() + y.size(); row += length) {
-        const double mean = std::accumulate(row, row + length, 0.0) / count;
+        const double mean = centres ? std::accumulate(row, row + length, 0.0) / count : 0;
         const double variance =
             (std::inner_product(row, row + length, row, 0.0) / count) - (mean * mean);
         for (int64_t i = 0; i < length; ++i)
@@ -90,13 +92,39 @@ TEST_P(Kernels, LayerNorm) {
     Floats mean({rows});
     Floats inverse_std({rows});
     std::vector slopes{Floats(x.dims), Floats({length}), Floats({length})};
-    call(kLayerNorm, {&x, &weight, &bias, &epsilon}, {&y, &mean, &inverse_std});
+    call(kLayerNorm, {&x, &weight, &bias, &epsilon}, {&y, &mean, &inverse_std},
+         encoding::encode(centres));
     call(kLayerNormBackward, {&grad, &x, &mean, &inverse_std, &weight},
-         {&slopes[0], &slopes[1], &slopes[2]});
+         {&slopes[0], &slopes[1], &slopes[2]}, encoding::encode(centres));
     const Inputs inputs{x.wide(), weight.wide(), bias.wide()};
     expect_near(y, oracle(inputs));
     expect_gradients(oracle, inputs, grad.wide(),
                      {slopes[0].wide(), slopes[1].wide(), slopes[2].wide()});
+  }
+}
+
+TEST_P(Kernels, TopK) {
+  for (const auto [rows, length] : kTables) {
+    for (const int64_t count : {int64_t{1}, (length + 19) / 20, length}) {
+      const bool descends = one_of({0, 1}) == 1;
+      Floats x = noise({rows, length}, 40);
+      for (float& number : x.data) number = std::round(number);
+      Floats firsts({rows, count});
+      Floats as_floats({2 * rows * count});
+      call(kTopK, {&x}, {&firsts, &as_floats}, encoding::encode(descends));
+      Ints places(firsts.data.size());
+      std::memcpy(places.data(), as_floats.data.data(), places.size() * sizeof(int64_t));
+      for (int64_t row = 0; row < rows; ++row) {
+        const float* const given = &x.data[row * length];
+        Ints order = graph::range(0, length);
+        std::ranges::sort(order, {},
+                          [&](int64_t i) { return std::pair(descends ? -given[i] : given[i], i); });
+        for (int64_t i = 0; i < count; ++i) {
+          ASSERT_EQ(places[(row * count) + i], order[i]);
+          ASSERT_EQ(firsts.data[(row * count) + i], given[order[i]]);
+        }
+      }
+    }
   }
 }
 
