@@ -27,11 +27,14 @@ Value transform(Value x, at::IntArrayRef dims, int64_t scaling, bool forward) {
   return complex(real(x) * scale, imag(x) * (forward ? scale : -scale));
 }
 
+// All dims at once, and real numbers as such.
 template <class Option>
 Value by_platform(const char* op, const Value& x, at::IntArrayRef dims, int64_t scaling,
                   Option option, graph::Shape result) {
   if (dims.empty()) return {};
-  return hooks::fourier(op, x, std::array<c10::IValue, 3>{dims, scaling, option}, result);
+  const Values found = hooks::in_fewer_passes(
+      op, x, std::array<c10::IValue, 3>{dims, scaling, option}, {&result, 1});
+  return found.empty() ? Value() : found.front();
 }
 
 Value between_complex(const Value& x, at::IntArrayRef dims, int64_t scaling, bool forward) {

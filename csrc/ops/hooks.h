@@ -64,8 +64,11 @@ inline constexpr Hook<Value(graph::Combiner, V x, int64_t dim)> accumulate;
 // The first `count` of each row once it is sorted, and their places. Ties keep their order.
 inline constexpr Hook<Values(V rows, int64_t count, bool descending)> top_k;
 
-// One of ATen's three Fourier transforms, by its name and the arguments that follow `x`.
-inline constexpr Hook<Value(const char* op, V x, Arguments options, graph::Shape result)> fourier;
+// An op that ATen's kernel takes in fewer passes, by its name and the arguments that follow `x`.
+// The kernel runs later, so it must accept them.
+inline constexpr Hook<Values(const char* op, V x, Arguments options,
+                             std::span<const graph::Shape> results)>
+    in_fewer_passes;
 
 // As graph::convolve, of operands that have not been widened.
 inline constexpr Hook<Value(graph::Unknown, V first, V second, const graph::Window&,

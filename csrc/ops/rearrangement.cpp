@@ -27,7 +27,7 @@ Value flip(Outputs& out, const Tensor& self, at::IntArrayRef dims) {
   return reverse(tensor::read(self), flipped);
 }
 
-// The first `count` along `dim` after a stable sort, and their places.
+// The first `count` along `dim` after a sort, and their places. It is stable if they are all.
 Values first_in_order(const Value& self, int64_t count, int64_t dim, bool descending) {
   require(!is_complex(self.dtype()), kDType);
   const Value x = self.rank() == 0 ? flatten(self) : self;
@@ -36,6 +36,14 @@ Values first_in_order(const Value& self, int64_t count, int64_t dim, bool descen
   std::swap(order[dim], order.back());
   if (const Values rows = hooks::top_k(transpose(x, order), count, descending); !rows.empty())
     return {transpose(rows[0], order), transpose(rows[1], order)};
+  if (count < x.dim(dim)) {
+    Ints dims = x.dims();
+    dims[dim] = count;
+    Values found = hooks::in_fewer_passes(
+        "aten::topk", x, std::array<c10::IValue, 4>{count, dim, descending, true},
+        std::array{graph::Shape(x.dtype(), dims), graph::Shape(DType::kI64, dims)});
+    if (!found.empty()) return found;
+  }
   const auto [values, positions] = graph::sort(x, dim, descending);
   return {narrow(values, dim, 0, count), narrow(positions, dim, 0, count)};
 }

@@ -74,6 +74,10 @@ template <Combiner combiner>
 Values running_extreme(const Value& x, int64_t dim) {
   require(!is_complex(x.dtype()), kDType);
   const graph::Shape shape = x.shape().with(DType::kI64);
+  Values found = hooks::in_fewer_passes(
+      combiner == Combiner::kMax ? "aten::cummax" : "aten::cummin", x,
+      std::array<c10::IValue, 1>{c10::maybe_wrap_dim(dim, x.rank())}, std::array{x.shape(), shape});
+  if (!found.empty()) return found;
   const Value positions =
       x.rank() == 0 ? zeros(shape) : iota(shape, c10::maybe_wrap_dim(dim, x.rank()));
   const Values neutral{neutral_element(combiner, x.dtype()), constant_like(positions, 0)};

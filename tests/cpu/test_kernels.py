@@ -585,6 +585,21 @@ def test_sorts_are_stable_and_top_k_is_their_start(dtype):
     assert_close(got, want, 0)
 
 
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int8, torch.float64, torch.float16])
+def test_running_extremes_and_top_k_of_other_dtypes(dtype):
+    def program(device):
+        chance, results = random.Random(0), []
+        for seed in range(8):
+            shape, dim = [chance.choice([1, 2, 37]) for _ in range(3)], chance.randrange(-3, 3)
+            x = (9 * randn(*shape, seed=seed)).round().to(device, dtype).transpose(0, seed % 3)
+            top = x.topk(chance.randint(0, x.size(dim)), dim, largest=seed % 2 == 0)
+            results += *x.cummax(dim), *x.cummin(dim), top.values, x.gather(dim, top.indices)
+        torch_xla.sync()
+        return results
+
+    assert_as_eager(program, 0)
+
+
 def test_pooling_of_volumes_in_bfloat16():
     """Eager has no such kernel, and its autocast widens the input where a GPU's does not."""
     cases = [(with_options(F.avg_pool3d, 2), randn(2, 3, 4, 5, 6))]
