@@ -30,7 +30,7 @@ def same(ours, theirs):
 
 def _results(op, arguments):
     args, kwargs = tree_map_only(torch.Tensor, torch.clone, arguments)
-    if op.name() == "aten::_fused_rms_norm_backward":  # The CPU has no kernel for it.
+    if op is torch.ops.aten._fused_rms_norm_backward.default:  # The CPU has no kernel for it.
         op = decomposition_table[op]
     return [each for each in tree_leaves(op(*args, **kwargs)) if isinstance(each, torch.Tensor)]
 

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -38,9 +39,9 @@ def _taps(
 def im2col(x: Tensor, kernel: Pair, dilation: Pair, padding: Pair, stride: Pair) -> Tensor:
     taps = _taps(x.shape[-2:], kernel, dilation, padding, stride)
     if not taps or x.dim() not in (3, 4) or x.numel() == 0:
-        return decomposed("im2col", x, kernel, dilation, padding, stride)
+        return cast(Tensor, decomposed("im2col", x, kernel, dilation, padding, stride))
     padded = F.pad(x, (padding[1], padding[1], padding[0], padding[0]))
-    columns = torch.stack([padded[(..., *tap)] for tap in taps], -3)
+    columns = torch.stack([padded[..., down, across] for down, across in taps], -3)
     return columns.reshape(*x.shape[:-3], x.shape[-3] * len(taps), -1).contiguous()
 
 
@@ -50,13 +51,13 @@ def col2im(
 ) -> Tensor:
     taps = _taps(image, kernel, dilation, padding, stride)
     if not taps or columns.dim() not in (2, 3) or columns.numel() == 0:
-        return decomposed("col2im", columns, image, kernel, dilation, padding, stride)
+        return cast(Tensor, decomposed("col2im", columns, image, kernel, dilation, padding, stride))
     terms = widened(columns) if columns.is_floating_point() else columns
     terms = terms.unflatten(-2, (-1, len(taps)))
     sizes = [size + 2 * margin for size, margin in zip(image, padding, strict=True)]
     padded = terms.new_zeros(*terms.shape[:-2], *sizes)
-    for tap, term in zip(taps, terms.unbind(-2), strict=True):
-        cells = padded[(..., *tap)]
+    for (down, across), term in zip(taps, terms.unbind(-2), strict=True):
+        cells = padded[..., down, across]
         cells += term.reshape(cells.shape)
-    inside = padded.narrow(-2, padding[0], image[0]).narrow(-1, padding[1], image[1])
+    inside: Tensor = padded.narrow(-2, padding[0], image[0]).narrow(-1, padding[1], image[1])
     return inside.to(columns.dtype).contiguous()

@@ -148,8 +148,11 @@ void remainders(void* out, const void* a, const void* b, const void* c, int64_t 
   const auto* const x = static_cast<const float*>(a);
   const auto* const y = static_cast<const float*>(b);
   int64_t easy = 0;
-  for (int64_t i = 0; i < count; ++i)
-    easy += (std::abs(x[i]) < 0x1p28F * std::abs(y[i])) & std::isfinite(y[i]) ? 1 : 0;
+  for (int64_t i = 0; i < count; ++i) {
+    const bool is_short = std::abs(x[i]) < 0x1p28F * std::abs(y[i]);
+    const bool is_finite = std::isfinite(y[i]);
+    easy += (is_short & is_finite) ? 1 : 0;
+  }
   const Loop quick = loop_of<float>(
       [](double a, double b) { return std::copysign(a - (std::trunc(a / b) * b), a); });
   const Loop slow = loop_of<float>([](float a, float b) { return std::fmod(a, b); });

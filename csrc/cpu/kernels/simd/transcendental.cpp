@@ -52,13 +52,13 @@ Vector log(Vector x) {
   const Vector beyond = x == 0  ? splat(-kInfinity)
                         : x < 0 ? splat(std::numeric_limits<float>::quiet_NaN())
                                 : x;
-  return (x > 0) & (x < kInfinity) ? finite : beyond;
+  return ((x > 0) & (x < kInfinity)) ? finite : beyond;
 }
 
 // The second term restores what the sum has rounded away.
 Vector log1p(Vector x) {
   const Vector sum = 1 + x;
-  const Vector lost = (sum > 0) & (sum < kInfinity) ? (x - (sum - 1)) / sum : Vector{};
+  const Vector lost = ((sum > 0) & (sum < kInfinity)) ? (x - (sum - 1)) / sum : Vector{};
   return sum == 1 ? x : log(sum) + lost;
 }
 

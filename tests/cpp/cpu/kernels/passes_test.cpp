@@ -1,5 +1,6 @@
 // The kernels that pass over their arrays once or twice.
 
+#include <algorithm>
 #include <cstring>
 
 #include "cpu/kernels/fixture.h"
