@@ -109,7 +109,7 @@ def test_each_kernel_takes_split_operands(samples):
 
     def gradients(device):
         layers = nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.MaxPool2d(2), nn.LayerNorm(8)
-        model = seeded(nn.Sequential(*layers)).to(device)
+        model = seeded(nn.Sequential(*layers, nn.RMSNorm(8))).to(device)
         x, mask = randn(samples, 2, 10, 18).to(device), randn(samples, 1, 4, 4).to(device)
         y = model(sharded(x, grid, "data", None, None, None) if device == "xla" else x)
         if device == "xla":
