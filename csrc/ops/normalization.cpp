@@ -178,7 +178,7 @@ Values layer_norm_backward(const Value& given_grad, const Value& input, at::IntA
 Values rms_norm(const Value& input, at::IntArrayRef row, const Value& weight,
                 optional<double> given_epsilon) {
   const Rows rows(input, row);
-  parameter_dtype(input, row, {weight});
+  parameter_dtype(input, row, {weight});  // For its checks.
   const double epsilon =
       given_epsilon.value_or(input.dtype() == DType::kF64 ? DBL_EPSILON : FLT_EPSILON);
   if (const Values found = hooks::layer_norm(input, row, weight, {}, epsilon, false);
