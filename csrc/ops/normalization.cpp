@@ -126,8 +126,9 @@ class Rows {
   Value weighted(const Value& terms, const Value& weight) const {
     return weight ? terms * each(weight) : terms;
   }
+  // An RMS norm's mean is empty.
   Value standardised(const Value& mean, const Value& inverse_std) const {
-    return (x - spread(mean)) * spread(inverse_std);
+    return (mean ? x - spread(mean) : x) * spread(inverse_std);
   }
 
   Value x;
@@ -158,21 +159,29 @@ Values layer_norm(const Value& input, at::IntArrayRef row, const Value& weight, 
           convert(results[2], dtype)};
 }
 
-Values layer_norm_backward(const Value& given_grad, const Value& input, at::IntArrayRef row,
-                           const Value& mean, const Value& inverse_std, const Value& weight,
-                           const Value& bias, OutputMask wanted) {
+Values rows_backward(const Value& given_grad, const Value& input, at::IntArrayRef row,
+                     const Value& mean, const Value& inverse_std, const Value& weight,
+                     const Value& bias, OutputMask wanted) {
   const Rows rows(input, row);
   const DType dtype = parameter_dtype(input, row, {weight, bias});
-  require(given_grad.shape() == input.shape() && mean && graph::product(row) > 0, kShapes);
+  require(given_grad.shape() == input.shape(), kShapes);
   Values results = hooks::layer_norm_backward(given_grad, input, row, mean, inverse_std, weight);
   if (results.empty()) {
     const Value grad = to_math(given_grad);
     const Value z = rows.standardised(mean, inverse_std);
     const Value g = rows.weighted(grad, weight);
-    const Value of_z = g - rows.spread(rows.average(g)) - z * rows.spread(rows.average(g * z));
+    const Value centred = mean ? g - rows.spread(rows.average(g)) : g;
+    const Value of_z = centred - z * rows.spread(rows.average(g * z));
     results = {of_z * rows.spread(inverse_std), sum(grad * z, rows.outer), sum(grad, rows.outer)};
   }
   return wanted_of(std::move(results), wanted, input, dtype);
+}
+
+Values layer_norm_backward(const Value& grad, const Value& input, at::IntArrayRef row,
+                           const Value& mean, const Value& inverse_std, const Value& weight,
+                           const Value& bias, OutputMask wanted) {
+  require(mean && graph::product(row) > 0, kShapes);
+  return rows_backward(grad, input, row, mean, inverse_std, weight, bias, wanted);
 }
 
 Values rms_norm(const Value& input, at::IntArrayRef row, const Value& weight,
@@ -185,25 +194,16 @@ Values rms_norm(const Value& input, at::IntArrayRef row, const Value& weight,
       !found.empty())
     return {convert(found[0], input.dtype()), found[2]};
   const Value inverse_root = inverse_std_of(rows.average(square(rows.x)), epsilon);
-  return {convert(rows.weighted(rows.x * rows.spread(inverse_root), weight), input.dtype()),
+  return {convert(rows.weighted(rows.standardised({}, inverse_root), weight), input.dtype()),
           rows.with_kept_dims(inverse_root)};
 }
 
-Values rms_norm_backward(const Value& given_grad, const Value& input, at::IntArrayRef row,
+Values rms_norm_backward(const Value& grad, const Value& input, at::IntArrayRef row,
                          const Value& inverse_root, const Value& weight,
                          std::array<bool, 2> wanted) {
-  const Rows rows(input, row);
-  const DType dtype = parameter_dtype(input, row, {weight});
-  require(given_grad.shape() == input.shape(), kShapes);
-  Values results = hooks::layer_norm_backward(given_grad, input, row, {}, inverse_root, weight);
-  if (results.empty()) {
-    const Value grad = to_math(given_grad);
-    const Value z = rows.x * rows.spread(inverse_root);
-    const Value g = rows.weighted(grad, weight);
-    results = {(g - z * rows.spread(rows.average(g * z))) * rows.spread(inverse_root),
-               sum(grad * z, rows.outer)};
-  }
-  return wanted_of({results[0], results[1]}, {wanted[0], wanted[1]}, input, dtype);
+  const Values all =
+      rows_backward(grad, input, row, {}, inverse_root, weight, {}, {wanted[0], wanted[1]});
+  return {all[0], all[1]};
 }
 
 }  // namespace

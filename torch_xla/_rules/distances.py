@@ -5,15 +5,13 @@ import math
 import torch
 from torch import Tensor
 
-from torch_xla._extension import _C
 from torch_xla._rules import library
 from torch_xla._rules.registry import rule
 
 
 def _suits_library(*tensors: Tensor) -> bool:
-    """In SPMD mode each device would get the whole batch."""
     are_usual = all(x.numel() > 0 and x.is_floating_point() for x in tensors)
-    return are_usual and library.exists() and not _C.partitions()
+    return are_usual and library.suits_batches()
 
 
 def _terms_of_gradient(grad: Tensor, gaps: Tensor, p: float, distances: Tensor) -> Tensor:

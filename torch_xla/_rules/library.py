@@ -13,6 +13,11 @@ from torch_xla._rules.registry import checked, op_named
 exists = _C.has_library
 
 
+def suits_batches() -> bool:
+    """In SPMD mode each device would get the whole batch."""
+    return exists() and not _C.partitions()
+
+
 def outputs_of(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
     """Empty tensors, as the op's meta function lays them out. An undefined one has no elements."""
 

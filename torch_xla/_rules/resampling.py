@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torch_xla._extension import _C
 from torch_xla._rules import library
 from torch_xla._rules.registry import RULES, widened
 
@@ -132,8 +131,8 @@ def _sum_repeats(grad: Tensor, sizes: Sequence[int], factors: Sequence[int]) -> 
 
 
 def _suits_library(name: str, x: Tensor) -> bool:
-    """Its kernel runs along the channels. In SPMD mode each device would get the whole batch."""
-    has_kernel = name == "upsample_bilinear2d" and library.exists() and not _C.partitions()
+    """Its kernel runs along the channels."""
+    has_kernel = name == "upsample_bilinear2d" and library.suits_batches()
     return has_kernel and x.size(1) >= 8 and x.numel() > 0
 
 
