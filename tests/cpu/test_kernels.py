@@ -631,6 +631,7 @@ def test_recurrent_layers(kind):
             recurrent_case(kind, 1, 1, 3, bias=False),
             recurrent_case(kind, 3, 2, 21, num_layers=2, bidirectional=True, batch_first=True),
             recurrent_case(kind, 4, 37, 130),
+            recurrent_case(kind, 5, 2, 270),
             recurrent_case(kind, 2, 3, 16, scale=1000),
         ]
     )

@@ -13,10 +13,23 @@ namespace {
 constexpr int64_t kMostDepth = 256;
 constexpr int64_t kStripRows = 16 * kTileRows;
 
-// A block takes half of the L2 cache.
-int64_t most_columns() {
+// A block takes up to half of the L2 cache. Its width only spares passes over the left operand, so
+// with few rows it leaves that room to the block that is being packed.
+Sizes block_of(Sizes sizes) {
   static const int64_t bytes = std::clamp(sysconf(_SC_LEVEL2_CACHE_SIZE), 1L << 19, 1L << 21);
-  return bytes / 2 / (kMostDepth * int64_t{sizeof(float)});
+  constexpr int64_t kNarrowest = 128;
+  const int64_t depth = even_block(sizes.depth, kMostDepth);
+  const int64_t most =
+      std::min(bytes / 2 / (depth * int64_t{sizeof(float)}), std::max(kNarrowest, 3 * sizes.rows));
+  return {sizes.rows, depth, even_block(sizes.columns, most, kPanelWidth)};
+}
+
+void pack(Matrix block, int64_t depth, const Panels& panels) {
+  if (block.column_stride == 1) {
+    for (int64_t k = 0; k < depth; ++k) panels.put_row(k, block.at(k, 0));
+  } else {
+    panels.put_columns(block.data, block.column_stride, depth, [](int64_t k) { return k; });
+  }
 }
 
 // The sums are then taken in the same order as with it.
@@ -95,28 +108,51 @@ void multiply(Matrix left, Matrix right, Sizes sizes, float* out, int64_t out_st
     multiply_in_cache(left, right, sizes, out, out_stride, accumulate);
     return;
   }
-  const int64_t width = even_block(sizes.columns, most_columns(), kPanelWidth);
-  const int64_t most_depth = even_block(sizes.depth, kMostDepth);
+  const auto [rows, most_depth, width] = block_of(sizes);
   for (int64_t column = 0; column < sizes.columns; column += width) {
     for (int64_t first = 0; first < sizes.depth; first += most_depth) {
       const int64_t depth = std::min(most_depth, sizes.depth - first);
       const Panels panels(depth, std::min(width, sizes.columns - column));
-      if (right.column_stride == 1) {
-        for (int64_t k = 0; k < depth; ++k) panels.put_row(k, right.at(first + k, column));
-      } else {
-        panels.put_columns(right.at(first, column), right.column_stride, depth,
-                           [](int64_t k) { return k; });
-      }
+      pack(right.from(first, column), depth, panels);
       const bool is_last = first + depth == sizes.depth;
       const int64_t next_first = is_last ? 0 : first + depth;
       const int64_t next_column = is_last ? column + width : column;
       fetched_meanwhile() = right.from(next_first, next_column)
                                 .lookahead(std::min(most_depth, sizes.depth - next_first),
                                            std::min(width, sizes.columns - next_column));
-      multiply_block(left.from(0, first), panels, {sizes.rows, depth}, out + column, out_stride,
+      multiply_block(left.from(0, first), panels, {rows, depth}, out + column, out_stride,
                      accumulate || first > 0);
     }
   }
+}
+
+RepeatedFactor::RepeatedFactor(Matrix right, Sizes sizes, int64_t uses)
+    : right_(right), sizes_(sizes) {
+  // A packed copy is written to memory and read back, where `multiply` packs into the cache.
+  constexpr int64_t kUsesThatRepay = 4;
+  if (uses < kUsesThatRepay) return;
+  float* room = memory_.take(sizes.depth * round_up(sizes.columns, kPanelWidth));
+  const auto [rows, most_depth, width] = block_of(sizes);
+  for (int64_t column = 0; column < sizes.columns; column += width) {
+    for (int64_t first = 0; first < sizes.depth; first += most_depth) {
+      const int64_t depth = std::min(most_depth, sizes.depth - first);
+      const Panels panels(room, depth, std::min(width, sizes.columns - column));
+      room += depth * round_up(panels.columns(), kPanelWidth);
+      pack(right.from(first, column), depth, panels);
+      // So that no two threads look.
+      panels.are_finite();
+      blocks_.push_back({panels, first, depth, column});
+    }
+  }
+}
+
+void RepeatedFactor::add_product(const float* left, int64_t rows, float* out) const {
+  const Matrix matrix{left, sizes_.depth};
+  if (blocks_.empty())
+    multiply(matrix, right_, {rows, sizes_.depth, sizes_.columns}, out, sizes_.columns, true);
+  for (const auto& [panels, first, depth, column] : blocks_)
+    multiply_block(matrix.from(0, first), panels, {rows, depth}, out + column, sizes_.columns,
+                   true);
 }
 
 void matmul(const FloatCall& call) {

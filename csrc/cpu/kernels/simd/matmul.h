@@ -78,7 +78,29 @@ struct Sizes {
 void multiply(Matrix left, Matrix right, Sizes sizes, float* out, int64_t out_stride,
               bool accumulate = false);
 
-// The same, faster where the left has no more than kThin rows. The right is float or BFloat16.
+// The right operand of many products of up to `sizes.rows`, which threads may share. They get the
+// bits that `multiply` gives.
+class RepeatedFactor {
+ public:
+  RepeatedFactor(Matrix right, Sizes sizes, int64_t uses);
+  RepeatedFactor(const RepeatedFactor&) = delete;
+
+  // Both are dense.
+  void add_product(const float* left, int64_t rows, float* out) const;
+
+ private:
+  struct Block {
+    Panels panels;
+    int64_t first, depth, column;
+  };
+
+  Matrix right_;
+  Sizes sizes_;
+  Scratch memory_;
+  std::vector<Block> blocks_;
+};
+
+// As `multiply`, faster where the left has no more than kThin rows. The right is float or BFloat16.
 template <class Element>
 void multiply_thin(Matrix vectors, MatrixOf<Element> matrix, Sizes sizes, float* out,
                    int64_t row_stride, int64_t column_stride, bool accumulate = false);

@@ -16,12 +16,7 @@ struct Samples {
     return step > 0 ? at(sequence, step - 1) : at(start, 0);
   }
 
-  // Adds the product of rows of `from` blocks and a weight to rows of `to` blocks.
-  void add_product(const float* rows, int64_t from, const float* weight, float* sums,
-                   int64_t to) const {
-    multiply({rows, from * width}, {weight, to * width}, {count, from * width, to * width}, sums,
-             to * width, true);
-  }
+  void add_product(const float* rows, float* sums) const { weight.add_product(rows, count, sums); }
 
   // `visit` gets each part of each row, and a function that gives that part of one of its gates.
   template <class Visit>
@@ -39,18 +34,23 @@ struct Samples {
     }
   }
 
+  const RepeatedFactor& weight;
   int64_t steps, batch, width, first, count;
 };
 
+// The recurrent weight is every call's second operand.
 template <class Run>
 void for_each_share(const FloatCall& call, const Array& hiddens, const Run& run) {
+  const int64_t steps = hiddens.dims[0];
   const int64_t batch = hiddens.dims[1];
   const int64_t width = hiddens.dims[2];
-  // Every task packs the whole weight at every step, so more than one a thread would be waste.
+  // Every task reads the whole weight at every step, so more than one a thread would be waste.
   const int64_t wanted = parts(call.task_count(hiddens.size() * width * 4 / kTermsPerElement), 2);
   const int64_t share = round_up(parts(batch, wanted), kTileRows);
+  const graph::IntSpan dims = call.operands[1].dims;
+  const RepeatedFactor weight({call.in(1), dims[1]}, {share, dims[0], dims[1]}, steps);
   call.for_each(parts(batch, share), share < batch, [&](int64_t task) {
-    run(Samples{hiddens.dims[0], batch, width, task * share,
+    run(Samples{weight, steps, batch, width, task * share,
                 std::min(share, batch - (task * share))});
   });
 }
@@ -66,7 +66,7 @@ void lstm(const FloatCall& call) {
       float* const hidden = samples.at(hiddens, step);
       float* const cell = samples.at(cells, step);
       const float* const old_cell = samples.before(cells, step, first_cell);
-      samples.add_product(samples.before(hiddens, step, first_hidden), 1, weight, gates, 4);
+      samples.add_product(samples.before(hiddens, step, first_hidden), gates);
       samples.for_each_part(4, [&](auto part, auto gate) {
         std::array<Vector, 4> opened;
         for (int64_t i = 0; i < 4; ++i) {
@@ -111,7 +111,7 @@ void lstm_backward(const FloatCall& call) {
         part.put(grad_cell, of_cell * forget);
         part.put(grad_hidden, Vector{});
       });
-      samples.add_product(slopes, 4, weight, grad_hidden, 1);
+      samples.add_product(slopes, grad_hidden);
     }
   });
 }
@@ -130,7 +130,7 @@ void gru(const FloatCall& call) {
       const float* const old_hidden = samples.before(hiddens, step, first_hidden);
       for (int64_t row = 0; row < samples.count; ++row)
         std::copy_n(bias, length, fed_back + (row * length));
-      samples.add_product(old_hidden, 1, weight, fed_back, 3);
+      samples.add_product(old_hidden, fed_back);
       samples.for_each_part(3, [&](auto part, auto gate) {
         const Vector reset = sigmoid(gate(0).get(gates) + gate(0).get(fed_back));
         const Vector update = sigmoid(gate(1).get(gates) + gate(1).get(fed_back));
@@ -173,7 +173,7 @@ void gru_backward(const FloatCall& call) {
         }
         part.put(grad_hidden, of_hidden * update);
       });
-      samples.add_product(fed_back, 3, weight, grad_hidden, 1);
+      samples.add_product(fed_back, grad_hidden);
     }
   });
 }

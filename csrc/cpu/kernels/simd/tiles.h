@@ -112,10 +112,14 @@ void transpose(const float* from, int64_t stride, int64_t rows, int64_t columns,
 // What each float of a product's operands holds. See pairs.h.
 enum class Packing : uint8_t { kFloats, kPairs };
 
-// A block of the right operand. This thread's next one takes over its memory.
+// A block of the right operand.
 class Panels {
  public:
+  // This thread's next one takes over its memory.
   Panels(int64_t depth, int64_t columns, Packing packing = Packing::kFloats);
+  // The room is for whole panels.
+  Panels(float* room, int64_t depth, int64_t columns)
+      : depth_(depth), columns_(columns), packing_(Packing::kFloats), data_(room) {}
 
   Packing packing() const { return packing_; }
   int64_t columns() const { return columns_; }

@@ -426,14 +426,16 @@ struct Recurrence {
 };
 
 TEST_P(Kernels, Recurrence) {
-  for (int round = 0; round < 8; ++round) {
+  for (int round = 0; round < 10; ++round) {
     const bool is_lstm = round % 2 == 0;
-    const int64_t steps = one_of({1, 3});
+    // The weight is then packed once, in several blocks.
+    const bool is_large = round >= 8;
+    const int64_t steps = is_large ? 4 : one_of({1, 3, 5});
     const int64_t batch = one_of({1, 7});
-    const int64_t width = one_of({1, 5, 16, 21});
+    const int64_t width = is_large ? 91 : one_of({1, 5, 16, 21});
     const int64_t length = (is_lstm ? 4 : 3) * width;
     Floats gates = noise({steps, batch, length});
-    Floats weight = noise({length, width}, 0.5);
+    Floats weight = noise({length, width}, is_large ? 0.2 : 0.5);
     Floats transposed({width, length});
     for (int64_t i = 0; i < length * width; ++i)
       transposed.data[(i % width * length) + (i / width)] = weight.data[i];
