@@ -112,10 +112,11 @@ Scatter slices(const Value& self, int64_t dim, const Value& index, const Value& 
 
 Value index_add(const Value& self, int64_t dim, const Value& index, const Value& source,
                 const Scalar& alpha) {
-  const Value terms = to_math(source);
-  return slices(to_math(self), dim, index, terms * tensor::checked_scalar(alpha, terms.dtype()),
-                "index_add")
-      .add();
+  Value terms = to_math(source);
+  // As in `add`, only the default is left out: a float may be 1 for just this step.
+  if (!alpha.isIntegral(false) || !alpha.equal(1))
+    terms = terms * tensor::checked_scalar(alpha, terms.dtype());
+  return slices(to_math(self), dim, index, terms, "index_add").add();
 }
 
 Value index_copy(const Value& self, int64_t dim, const Value& index, const Value& source) {

@@ -94,6 +94,33 @@ def test_convolutions_give_the_same_bits_on_any_threads():
     assert_close(*(in_tier("never", convolutions_on, threads) for threads in (3, 1)), 0)
 
 
+def many_indices_on(device, threads):
+    """More than the evaluator looks up at once, so that it cuts rows. All sums are exact."""
+    torch.set_num_threads(threads)
+    chance, results = torch.Generator().manual_seed(0), []
+
+    def whole(below, *sizes):
+        return torch.randint(below, sizes, generator=chance).to(device)
+
+    for dim, sizes in [(0, (50, 3)), (1, (3, 50)), (1, (2, 50, 3))]:
+        x, places = whole(9, *sizes).float(), whole(50, 200_003)
+        picked = x.index_select(dim, places)
+        distinct = torch.randperm(200_003, generator=chance).to(device)
+        results += picked, x.index_add(dim, places, picked)
+        results.append(picked.index_copy(dim, distinct, picked + 1))
+    x = whole(9, 7, 211, 157).float()
+    for dim, size in enumerate(x.shape):
+        for places in (whole(size, 157, 211, 7).permute(2, 1, 0), whole(size, 211, 1).expand_as(x)):
+            results += x.gather(dim, places), x.scatter_add(dim, places, x)
+    return on_cpu(results)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_gathers_and_scatters_at_many_indices(threads):
+    got = in_tier("never", many_indices_on, "xla", threads)
+    assert_close(got, many_indices_on("cpu", torch.get_num_threads()), 0)
+
+
 def train_with_one_rank_looking(rank):
     model = mlp().to("xla")
     wrapped = nn.parallel.DistributedDataParallel(model)

@@ -38,39 +38,60 @@ const int64_t* in_a_row(const Processor& processor, const Strided& indices, int6
   return room.data();
 }
 
-// Where the indices point in `x`, in their row-major order.
-std::vector<int64_t> offsets_of(const Processor& processor, std::span<Strided> indices,
-                                const Strided& x, IntSpan indexed, bool clamps) {
+// Where some indices point in an array. `first` numbers the first of them among all `total`, in
+// their row-major order.
+struct Offsets {
+  std::span<const int64_t> values;
+  int64_t first, total;
+};
+
+// Visits them in order, so few at a time that they stay in the cache.
+template <class Visit>
+void for_each_offsets(const Processor& processor, std::span<Strided> indices, const Strided& x,
+                      IntSpan indexed, bool clamps, const Visit& visit) {
   for (Strided& each : indices) {
     if (each.dtype != DType::kI64) each = as_indices(processor, std::move(each));
   }
   const IntSpan dims = indices.front().dims;
+  const int64_t total = graph::product(dims);
   Axes rows = axes_of(indices, dims, row_major_order(dims.size()), 1);
   const Axis columns = take(rows, rows.size() - 1);
-  std::vector<int64_t> offsets(graph::product(dims));
-  processor.for_each_share(
-      Cursor::places(rows), 2 * std::ssize(offsets), [&](int64_t first, int64_t last) {
-        std::vector<int64_t> room;
-        for (Cursor at(rows, indices.size(), first); first < last; ++first, at.advance()) {
-          const auto row = std::span(offsets).subspan(first * columns.size, columns.size);
-          const auto add = [&](size_t part, std::span<int64_t> to) {
-            const int64_t dim = indexed[part];
-            processor.loops.add_steps(to,
-                                      in_a_row(processor, indices[part], at.offsets()[part],
-                                               columns.strides[part], std::ssize(to), room),
-                                      x.dims[dim] - 1, x.strides[dim], clamps);
-          };
-          // Most are coordinates of the row as a whole.
-          for (size_t part = 0; part < indices.size(); ++part) {
-            if (columns.strides[part] == 0) add(part, row.first(1));
-          }
-          std::ranges::fill(row, row.front());
-          for (size_t part = 0; part < indices.size(); ++part) {
-            if (columns.strides[part] != 0) add(part, row);
-          }
-        }
-      });
-  return offsets;
+  const auto fill = [&](int64_t first, std::span<int64_t> rest) {
+    std::vector<int64_t> room;
+    int64_t column = first % columns.size;
+    for (Cursor at(rows, indices.size(), first / columns.size); !rest.empty(); at.advance()) {
+      const auto row = rest.first(std::min(columns.size - column, std::ssize(rest)));
+      const auto add = [&](size_t part, std::span<int64_t> to) {
+        const int64_t dim = indexed[part];
+        const int64_t step = columns.strides[part];
+        const int64_t start = at.offsets()[part] + (column * step);
+        processor.loops.add_steps(
+            to, in_a_row(processor, indices[part], start, step, std::ssize(to), room),
+            x.dims[dim] - 1, x.strides[dim], clamps);
+      };
+      // Most are coordinates of the row as a whole.
+      row.front() = 0;
+      for (size_t part = 0; part < indices.size(); ++part) {
+        if (columns.strides[part] == 0) add(part, row.first(1));
+      }
+      std::ranges::fill(row, int64_t{row.front()});
+      for (size_t part = 0; part < indices.size(); ++part) {
+        if (columns.strides[part] != 0) add(part, row);
+      }
+      rest = rest.subspan(row.size());
+      column = 0;
+    }
+  };
+  constexpr int64_t kForEachThread = 1 << 15;
+  std::vector<int64_t> room(std::min(total, kForEachThread * processor.threads_for(total)));
+  for (int64_t done = 0; done < total; done += std::ssize(room)) {
+    const auto some = std::span(room).first(std::min(std::ssize(room), total - done));
+    processor.for_each_share(std::ssize(some), 2 * std::ssize(some),
+                             [&](int64_t first, int64_t last) {
+                               fill(done + first, some.subspan(first, last - first));
+                             });
+    visit(Offsets{some, done, total});
+  }
 }
 
 // What one index selects: runs of adjacent elements, at the places of some axes.
@@ -94,15 +115,18 @@ struct Window {
                  of_indices.end());
   }
 
-  // `visit` takes the offset of a run in `x`, and its number. The index changes fastest.
+  // `visit` takes the offset of a run in `x`, and its number among those of all indices. `first`
+  // and `last` count only those of `offsets`. Either way the index changes fastest.
   template <class Visit>
-  void for_each_run(std::span<const int64_t> offsets, int64_t first, int64_t last,
-                    const Visit& visit) const {
-    const int64_t count = std::ssize(offsets);
-    for (Cursor at(axes, 1, first / count); first < last; at.advance()) {
+  void for_each_run(Offsets offsets, int64_t first, int64_t last, Visit visit) const {
+    const int64_t count = std::ssize(offsets.values);
+    int64_t place = first / count;
+    for (Cursor at(axes, 1, place); place * count < last; ++place, at.advance()) {
       const int64_t start = at.offsets().front();
-      for (int64_t index = first % count; index < count && first < last; ++index, ++first) {
-        if (offsets[index] != kNowhere) visit(start + offsets[index], first);
+      const int64_t number = (place * offsets.total) + offsets.first;
+      const int64_t end = std::min(count, last - (place * count));
+      for (int64_t i = std::max<int64_t>(first - (place * count), 0); i < end; ++i) {
+        if (offsets.values[i] != kNowhere) visit(start + offsets.values[i], number + i);
       }
     }
   }
@@ -124,6 +148,46 @@ void with_mover(int64_t bytes, const Visit& visit) {
     case 4: return visit(of(std::integral_constant<size_t, 4>()));
     case 8: return visit(of(std::integral_constant<size_t, 8>()));
     default: return visit(of(bytes));
+  }
+}
+
+// Combines the `updates` that belong to `offsets` into `x`, or else overwrites with them.
+void scatter_at(const Processor& processor, const Strided& x, const Window& window,
+                const Offsets& offsets, const Strided& updates,
+                std::optional<graph::Combiner> combiner) {
+  const int64_t bytes = byte_size(x.dtype);
+  const int64_t run_bytes = window.run * bytes;
+  const int64_t count = std::ssize(offsets.values);
+  const std::byte* const from = updates.data();
+  std::byte* const to = x.data();
+  // Indices may repeat, so threads share out only the places of the window.
+  const auto share_out = [&](const auto& work) {
+    const int64_t places = Cursor::places(window.axes);
+    processor.for_each_share(places, places * count * window.run, work);
+  };
+  const auto update_with = [&](auto update) {
+    share_out([&](int64_t first, int64_t last) {
+      window.for_each_run(offsets, first * count, last * count,
+                          [=](int64_t offset, int64_t number) {
+                            update(to + (offset * bytes), from + (number * run_bytes));
+                          });
+    });
+  };
+  if (combiner && window.run == 1) {
+    const kernels::ScatterLoop loop = processor.loops.scatter(*combiner, x.dtype);
+    share_out([&](int64_t first, int64_t last) {
+      for (Cursor at(window.axes, 1, first); first < last; ++first, at.advance()) {
+        loop(to + (at.offsets().front() * bytes),
+             from + (((first * offsets.total) + offsets.first) * bytes), offsets.values.data(),
+             count);
+      }
+    });
+  } else if (combiner) {
+    update_with(
+        [combine = processor.loops.combine(*combiner, x.dtype), run = window.run](
+            std::byte* old, const std::byte* more) { combine(old, old, more, nullptr, run); });
+  } else {
+    with_mover(run_bytes, update_with);
   }
 }
 
@@ -181,19 +245,20 @@ Strided gather(const Processor& processor, Strided x, std::span<Strided> indices
                IntSpan indexed) {
   if (x.is_counter()) x = row_major(processor, std::move(x));
   const Window window(x, indexed, indices.front().dims.size() - 1);
-  const std::vector<int64_t> offsets = offsets_of(processor, indices, x, indexed, true);
   Strided result = Strided::allocate(x.dtype, dims, window.order);
   const int64_t bytes = byte_size(x.dtype);
   const int64_t run_bytes = window.run * bytes;
   const std::byte* const from = x.data();
   std::byte* const to = result.data();
-  with_mover(run_bytes, [&](auto move) {
-    processor.for_each_share(
-        result.size() / window.run, result.size(), [&](int64_t first, int64_t last) {
-          window.for_each_run(offsets, first, last, [=](int64_t offset, int64_t number) {
-            move(to + (number * run_bytes), from + (offset * bytes));
-          });
+  for_each_offsets(processor, indices, x, indexed, true, [&](const Offsets& offsets) {
+    const int64_t runs = Cursor::places(window.axes) * std::ssize(offsets.values);
+    with_mover(run_bytes, [&](auto move) {
+      processor.for_each_share(runs, runs * window.run, [&](int64_t first, int64_t last) {
+        window.for_each_run(offsets, first, last, [=](int64_t offset, int64_t number) {
+          move(to + (number * run_bytes), from + (offset * bytes));
         });
+      });
+    });
   });
   return result;
 }
@@ -210,39 +275,10 @@ Strided scatter(const Processor& processor, Strided x, std::span<Strided> indice
   }
   Strided result = updatable(processor, std::move(x));
   const Window window(result, how.dims, index_rank);
-  const std::vector<int64_t> offsets = offsets_of(processor, indices, result, how.dims, false);
   updates = dense(processor, std::move(updates), window.order);
-  const int64_t bytes = byte_size(result.dtype);
-  const int64_t run_bytes = window.run * bytes;
-  const int64_t count = std::ssize(offsets);
-  const std::byte* const from = updates.data();
-  std::byte* const to = result.data();
-  // Indices may repeat, so threads share out only the places of the window.
-  const auto share_out = [&](const auto& work) {
-    processor.for_each_share(Cursor::places(window.axes), updates.size(), work);
-  };
-  const auto update_with = [&](auto update) {
-    share_out([&](int64_t first, int64_t last) {
-      window.for_each_run(offsets, first * count, last * count,
-                          [=](int64_t offset, int64_t number) {
-                            update(to + (offset * bytes), from + (number * run_bytes));
-                          });
-    });
-  };
-  if (how.combiner && window.run == 1) {
-    const kernels::ScatterLoop loop = processor.loops.scatter(*how.combiner, result.dtype);
-    share_out([&](int64_t first, int64_t last) {
-      for (Cursor at(window.axes, 1, first); first < last; ++first, at.advance())
-        loop(to + (at.offsets().front() * bytes), from + (first * count * bytes), offsets.data(),
-             count);
-    });
-  } else if (how.combiner) {
-    update_with(
-        [combine = processor.loops.combine(*how.combiner, result.dtype), run = window.run](
-            std::byte* old, const std::byte* more) { combine(old, old, more, nullptr, run); });
-  } else {
-    with_mover(run_bytes, update_with);
-  }
+  for_each_offsets(processor, indices, result, how.dims, false, [&](const Offsets& offsets) {
+    scatter_at(processor, result, window, offsets, updates, how.combiner);
+  });
   return result;
 }
 
