@@ -35,6 +35,8 @@ void pack(Matrix block, int64_t depth, const Panels& panels) {
 // The sums are then taken in the same order as with it.
 bool needs_no_packing(Matrix left, Matrix right, Sizes sizes) {
   constexpr int64_t kSmall = 1 << 14;
+  // It would write a large result a few lines of each row at a time.
+  if (sizes.columns > kPanelWidth && sizes.rows * sizes.columns > 2 * kSmall) return false;
   const int64_t of_left =
       left.column_stride == 1 ? sizes.rows * sizes.depth : sizes.depth * left.column_stride;
   return right.column_stride == 1 && sizes.columns % kLanes == 0 && sizes.depth <= kMostDepth &&
