@@ -21,6 +21,8 @@ Assembler::Assembler(const kernels::Loops& loops, Plan& plan)
 void Assembler::add(const graph::Record& record, kernels::Loop loop) {
   Operation operation{loop, record.first_result(), record.operands().size()};
   std::ranges::copy(record.operands(), operation.ids.begin());
+  operation.fetches = record.op() == graph::Op::kElementwise &&
+                      loop == loops_.transcendental(record.as<graph::op::Elementwise>().primitive);
   operations_.push_back(operation);
 }
 
@@ -91,7 +93,7 @@ void Assembler::add_instructions(Step& step) {
   for (Operation& operation : operations_) {
     // Never an operand's, whose elements may have another size.
     const uint8_t result = free_end == free.begin() ? step.register_count++ : *--free_end;
-    Instruction instruction{operation.loop, {}, result};
+    Instruction instruction{operation.loop, {}, result, operation.fetches};
     std::ranges::transform(operation.operands(), instruction.operands.begin(),
                            [&](int32_t operand) { return registers_[operand]; });
     plan_.instructions.push_back(instruction);

@@ -25,6 +25,7 @@ class Assembler {
     int32_t result;
     size_t operand_count;
     std::array<int32_t, 3> ids;
+    bool fetches = false;
   };
 
   // These two spare most of the casts that surround each op on bf16.

@@ -1,6 +1,7 @@
 #include "cpu/evaluator/formula.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace lockstep::cpu::evaluator {
 namespace {
@@ -44,17 +45,33 @@ TileComputer::TileComputer(const kernels::Loops& loops, const Formula& formula,
 
 const std::byte* TileComputer::compute(IntSpan offsets, int64_t height, int64_t width,
                                        std::byte* out) {
-  for (size_t i = 0; i < leaves_.size(); ++i)
+  unfetched_out_ = out;
+  unfetched_leaf_ = 0;
+  tile_size_ = height * width;
+  for (size_t i = 0; i < leaves_.size(); ++i) {
     registers_[i].tile = load(i, offsets[i], height, width);
+    if (registers_[i].tile == out) unfetched_out_ = nullptr;
+  }
   const std::byte* last = registers_.front().tile;
   for (const Instruction& each : formula_.instructions) {
     std::byte* const result =
         out != nullptr && &each == &formula_.instructions.back() ? out : memory_of(each.result);
     const auto [a, b, c] = each.operands;
-    each.loop(result, registers_[a].tile, registers_[b].tile, registers_[c].tile, height * width);
+    each.loop(result, registers_[a].tile, each.fetches ? take_ahead() : registers_[b].tile,
+              each.fetches ? take_ahead() : registers_[c].tile, tile_size_);
     last = registers_[each.result].tile = result;
   }
   return last;
+}
+
+const std::byte* TileComputer::take_ahead() {
+  if (unfetched_out_ != nullptr) return std::exchange(unfetched_out_, nullptr);
+  while (unfetched_leaf_ < leaves_.size()) {
+    const size_t i = unfetched_leaf_++;
+    if (registers_[i].tile != memory_of(i))
+      return registers_[i].tile + (tile_size_ * leaves_[i].element_bytes);
+  }
+  return memory_;
 }
 
 const std::byte* TileComputer::load(size_t index, int64_t offset, int64_t height, int64_t width) {

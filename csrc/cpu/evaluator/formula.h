@@ -16,6 +16,8 @@ struct Instruction {
   kernels::Loop loop;
   std::array<uint8_t, 3> operands;
   uint8_t result;
+  // Its loop is one of `Loops::transcendental`.
+  bool fetches = false;
 };
 
 // Its value is the last instruction's, or else that of its one leaf.
@@ -48,6 +50,10 @@ class TileComputer {
   const std::byte* compute(IntSpan offsets, int64_t height, int64_t width,
                            std::byte* out = nullptr);
 
+  // Memory that will soon be waited for, and that nothing has fetched yet: the tile's `out`, and
+  // then each leaf's next tile. The processor alone fetches none of it during long arithmetic.
+  const std::byte* take_ahead();
+
  private:
   struct Leaf {
     const Strided* array;
@@ -71,6 +77,10 @@ class TileComputer {
   std::vector<Register, graph::Recycler<Register>> registers_;
   size_t register_bytes_;
   std::byte* memory_;
+  // For `take_ahead`.
+  const std::byte* unfetched_out_ = nullptr;
+  size_t unfetched_leaf_ = 0;
+  int64_t tile_size_ = 0;
 };
 
 }  // namespace lockstep::cpu::evaluator

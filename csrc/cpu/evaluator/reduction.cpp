@@ -81,10 +81,13 @@ class Reduction {
         const int64_t length = std::min({terms_.size - column, end - term, terms_at_once_});
         for (size_t i = 0; i < offsets.size(); ++i)
           offsets[i] = at.offsets()[i] + row.offsets()[i] + (column * terms_.strides[i]);
-        const std::byte* tile = is_across_ ? computer.compute(offsets, length, count)
-                                           : computer.compute(offsets, count, length);
-        (is_across_ ? folds_.across : folds_.along)(lanes.data(), tile, count, length,
-                                                    term % kFoldLanes);
+        if (is_across_) {
+          folds_.across(lanes.data(), computer.compute(offsets, length, count), count, length,
+                        term % kFoldLanes);
+        } else {
+          const std::byte* const tile = computer.compute(offsets, count, length);
+          folds_.along(lanes.data(), tile, count, length, term % kFoldLanes, computer.take_ahead());
+        }
         term += length;
         column += length;
         if (column < terms_.size) continue;

@@ -22,7 +22,9 @@ struct Folds {
   graph::DType dtype;
   void (*start)(void* lanes, int64_t count);
   // Terms [count][length] go into lanes [count][kFoldLanes], the first of each row into `lane`.
-  void (*along)(void* lanes, const void* terms, int64_t count, int64_t length, int64_t lane);
+  // As many are fetched from `ahead`, since each addition waits for the last.
+  void (*along)(void* lanes, const void* terms, int64_t count, int64_t length, int64_t lane,
+                const void* ahead);
   // Terms [length][count] go into lanes [kFoldLanes][count].
   void (*across)(void* lanes, const void* terms, int64_t count, int64_t length, int64_t lane);
   // Combines each row of `along`'s lanes by halves, and packs the totals at their start.
@@ -45,6 +47,9 @@ struct Loops {
   // Null if there is no such loop. A select's `operand` is the type that it chooses between.
   Loop (*elementwise)(graph::Primitive primitive, graph::DType operand, graph::DType result);
   Loop (*compare)(graph::Direction direction, graph::DType operand);
+  // Those of `elementwise` on f32 that take longer than memory does. As they go, they fetch `count`
+  // floats from each of `b` and `c` into the cache, which may be any addresses.
+  Loop (*transcendental)(graph::Primitive primitive);
   // Takes f32 to bf16 and back.
   Loop round_to_bfloat16;
   Folds (*folds)(graph::Combiner combiner, graph::DType terms);

@@ -33,7 +33,8 @@ struct Fold {
     std::fill_n(static_cast<Lane*>(lanes), count, neutral());
   }
 
-  static void along(void* all, const void* terms, int64_t count, int64_t length, int64_t first) {
+  static void along(void* all, const void* terms, int64_t count, int64_t length, int64_t first,
+                    const void* ahead) {
     const auto* term = static_cast<const Term*>(terms);
     for (auto* lanes = static_cast<Lane*>(all); count > 0; --count, lanes += kFoldLanes) {
       const Term* const end = term + length;
@@ -42,6 +43,8 @@ struct Fold {
       std::array<Lane, kFoldLanes> held;
       std::copy_n(lanes, kFoldLanes, held.begin());
       for (; end - term >= kFoldLanes; term += kFoldLanes) {
+        __builtin_prefetch(
+            static_cast<const Term*>(ahead) + (term - static_cast<const Term*>(terms)), 0, 2);
 #pragma omp simd
         for (int64_t lane = 0; lane < kFoldLanes; ++lane) held[lane] = with(held[lane], term[lane]);
       }

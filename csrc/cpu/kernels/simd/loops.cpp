@@ -100,9 +100,15 @@ void add_steps(std::span<int64_t> offsets, const int64_t* indices, int64_t last,
 }  // namespace
 
 const Loops& loops() {
-  static constexpr Loops kLoops{
-      elementwise_loop, compare_loop, round_to_bfloat16, folds, scatter_loop, copy, count,
-      add_steps};
+  static constexpr Loops kLoops{elementwise_loop,
+                                compare_loop,
+                                transcendental_loop,
+                                round_to_bfloat16,
+                                folds,
+                                scatter_loop,
+                                copy,
+                                count,
+                                add_steps};
   return kLoops;
 }
 

@@ -7,7 +7,6 @@ namespace lockstep::cpu::kernels::LOCKSTEP_ISA {
 
 Loop elementwise_loop(graph::Primitive primitive, graph::DType operand, graph::DType result);
 Loop compare_loop(graph::Direction direction, graph::DType operand);
-// Those of `elementwise_loop` that are approximated, for f32.
 Loop transcendental_loop(graph::Primitive primitive);
 void round_to_bfloat16(void* out, const void* a, const void* b, const void* c, int64_t count);
 Folds folds(graph::Combiner combiner, graph::DType terms);

@@ -32,6 +32,8 @@ void softmax(const FloatCall& call) {
     float top = greatest(x, length);
     if (kind == Softmax::kSafe && top == -kInfinity) top = 0;
     const float sum = sum_along(length, [&](auto part) {
+      // The next row, since memory would be idle during this pass.
+      __builtin_prefetch(x + length + part.offset, 0, 2);
       const Vector weights = exp(part.get(x) - top);
       if (kind != Softmax::kLog) part.put(y, weights);
       return weights;

@@ -62,6 +62,44 @@ Vector log1p(Vector x) {
   return sum == 1 ? x : log(sum) + lost;
 }
 
+#if LOCKSTEP_LANES == 16
+// Lane i holds a quintic in t for erf((i + t) / 4), highest power first. Its constant is erf(i /
+// 4), and the rest is a least-squares fit at Chebyshev's nodes of [0, 1], relative in lane 0.
+constexpr std::array<Vector, 6> kErfPieces{
+    {{1.0356895e-4F, 4.4811717e-5F, -2.5935651e-5F, -6.501711e-5F, -5.9793496e-5F, -3.0170911e-5F,
+      -2.4132576e-6F, 1.1013002e-5F, 1.2170921e-5F, 8.199029e-6F, 4.162511e-6F, 1.7002848e-6F,
+      5.758167e-7F, 1.643932e-7F, 3.9979984e-8F, 8.340907e-9F},
+     {7.695962e-6F, 5.339814e-4F, 7.502449e-4F, 6.006075e-4F, 2.602077e-4F, -4.163261e-5F,
+      -1.8682143e-4F, -1.9221957e-4F, -1.3356833e-4F, -7.20919e-5F, -3.1767853e-5F, -1.1709207e-5F,
+      -3.6604733e-6F, -9.791582e-7F, -2.2547208e-7F, -4.488887e-8F},
+     {-5.8800583e-3F, -4.8500514e-3F, -2.3056858e-3F, 4.1316522e-4F, 2.1673949e-3F, 2.626535e-3F,
+      2.1741223e-3F, 1.4107025e-3F, 7.5292046e-4F, 3.3821684e-4F, 1.2953373e-4F, 4.2639796e-5F,
+      1.2129511e-5F, 2.9931698e-6F, 6.425482e-7F, 1.2025397e-7F},
+     {4.103051e-7F, -0.016558476F, -0.027458245F, -0.030136287F, -0.02594544F, -0.018480133F,
+      -0.01115103F, -5.77268e-3F, -2.5832409e-3F, -1.0041195e-3F, -3.4015474e-4F, -1.0066121e-4F,
+      -2.6067355e-5F, -5.9149806e-6F, -1.1772681e-6F, -2.0569081e-7F},
+     {0.28209478F, 0.26500323F, 0.21969539F, 0.16073269F, 0.10377696F, 0.05913042F, 0.029732665F,
+      0.013193778F, 5.1667364e-3F, 1.7855605e-3F, 5.4455677e-4F, 1.465619e-4F, 3.4810277e-5F,
+      7.2962753e-6F, 1.3495882e-6F, 2.2029593e-7F},
+     {0.0F, 0.2763264F, 0.5204999F, 0.71115565F, 0.8427008F, 0.92290014F, 0.96610516F, 0.9866717F,
+      0.9953223F, 0.9985373F, 0.999593F, 0.9998994F, 0.9999779F, 0.9999957F, 0.9999993F,
+      0.9999999F}}};
+
+Vector erf(Vector x) {
+  const IntVector sign = std::bit_cast<IntVector>(x) & INT32_MIN;
+  const Vector size = std::bit_cast<Vector>(std::bit_cast<IntVector>(x) ^ sign);
+  // The last piece has reached 1 by then. NaN passes.
+  const Vector quarters = 4 * (size > 3.99F ? splat(3.99F) : size);
+  const __m512i piece = _mm512_maskz_cvttps_epi32(0xffff, quarters);
+  const Vector t = quarters - _mm512_maskz_cvtepi32_ps(0xffff, piece);
+  const auto term = [&](size_t i) {
+    return _mm512_maskz_permutexvar_ps(0xffff, piece, kErfPieces[i]);
+  };
+  Vector sum = term(0);
+  for (size_t i = 1; i < kErfPieces.size(); ++i) sum = (sum * t) + term(i);
+  return std::bit_cast<Vector>(std::bit_cast<IntVector>(sum) | sign);
+}
+#else
 // Taylor's series near zero, and elsewhere formula 7.1.26 of Abramowitz and Stegun.
 Vector erf(Vector x) {
   const Vector square = x * x;
@@ -75,23 +113,29 @@ Vector erf(Vector x) {
   const Vector far = square > 36.0F ? splat(1) : 1 - (tail * t * exp(-square));
   return square < 0.5F ? x * series * (2 * std::numbers::inv_sqrtpi_v<float>) : x < 0 ? -far : far;
 }
+#endif
 
 // Not inlined, since two copies might fuse different products and sums.
 template <Vector (*function)(Vector)>
-[[gnu::noinline, gnu::flatten]] void on_vectors(float* out, const float* x, int64_t count) {
-  for (int64_t i = 0; i < count; i += kLanes) store(out + i, function(load(x + i)));
+[[gnu::noinline, gnu::flatten]] void on_vectors(float* out, const float* x, int64_t count,
+                                                const void* b, const void* c) {
+  for (int64_t i = 0; i < count; i += kLanes) {
+    __builtin_prefetch(static_cast<const float*>(b) + i, 0, 2);
+    __builtin_prefetch(static_cast<const float*>(c) + i, 0, 2);
+    store(out + i, function(load(x + i)));
+  }
 }
 
 template <Vector (*function)(Vector)>
-void apply(void* out, const void* a, const void* /*b*/, const void* /*c*/, int64_t count) {
+void apply(void* out, const void* a, const void* b, const void* c, int64_t count) {
   auto* const results = static_cast<float*>(out);
   const auto* const x = static_cast<const float*>(a);
   const int64_t whole = count / kLanes * kLanes;
-  on_vectors<function>(results, x, whole);
+  on_vectors<function>(results, x, whole, b, c);
   if (whole == count) return;
   std::array<float, kLanes> tail{};
   std::copy(x + whole, x + count, tail.begin());
-  on_vectors<function>(tail.data(), tail.data(), count - whole);
+  on_vectors<function>(tail.data(), tail.data(), count - whole, x, x);
   std::copy_n(tail.begin(), count - whole, results + whole);
 }
 

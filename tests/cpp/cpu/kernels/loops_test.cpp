@@ -13,7 +13,7 @@ using graph::Primitive;
 template <class Out, class In>
 std::vector<Out> through(Loop loop, const std::vector<In>& a, const std::vector<In>& b = {}) {
   std::vector<Out> out(a.size());
-  loop(out.data(), a.data(), b.data(), nullptr, std::ssize(a));
+  loop(out.data(), a.data(), b.empty() ? a.data() : b.data(), a.data(), std::ssize(a));
   return out;
 }
 
@@ -34,6 +34,27 @@ TEST_P(Kernels, ApproximatedFunctionsAreCloseAndTheSameAnywhereInARun) {
       }
     }
   }
+}
+
+// gelu adds 1 to it, and so needs more than a small relative error where it nears -1.
+TEST_P(Kernels, ErfIsCloseEverywhereAndEndsAtOne) {
+  const Loop loop = vectorised_loops(GetParam()).transcendental(Primitive::kErf);
+  std::vector<float> x;
+  for (int i = -5 * 4096; i <= 5 * 4096; ++i) {
+    x.push_back(static_cast<float>(i) / 4096);
+    x.push_back(std::nextafter(x.back(), 0.F));
+  }
+  const std::vector<float> y = through<float>(loop, x);
+  for (size_t i = 0; i < x.size(); ++i) {
+    ASSERT_NEAR(y[i], std::erf(double{x[i]}), std::abs(x[i]) < 2 ? 3e-7 : 2e-7) << x[i];
+    ASSERT_LE(std::abs(y[i]), 1) << x[i];
+  }
+  const std::vector<float> ends =
+      through<float>(loop, std::vector{-INFINITY, -1e30F, -4.F, 4.F, INFINITY, -0.F, NAN});
+  EXPECT_EQ(std::vector(ends.begin(), ends.begin() + 6),
+            (std::vector{-1.F, -1.F, -1.F, 1.F, 1.F, 0.F}));
+  EXPECT_TRUE(std::signbit(ends[5]));
+  EXPECT_TRUE(std::isnan(ends[6]));
 }
 
 TEST_P(Kernels, EveryFiniteHalfSurvivesWideningAndTiesGoToEven) {
@@ -93,10 +114,12 @@ TEST_P(Kernels, AFoldDealsTermsToTheSameLanesEitherWay) {
     Doubles expected(kFoldLanes);
     for (size_t i = 0; i < terms.data.size(); ++i)
       expected[(first + i) % kFoldLanes] += terms.data[i];
-    for (const auto fold : {folds.along, folds.across}) {
+    for (const bool is_along : {true, false}) {
       Doubles lanes(kFoldLanes, NAN);
       folds.start(lanes.data(), kFoldLanes);
-      fold(lanes.data(), terms.data.data(), 1, std::ssize(terms.data), first);
+      const float* const data = terms.data.data();
+      is_along ? folds.along(lanes.data(), data, 1, std::ssize(terms.data), first, data)
+               : folds.across(lanes.data(), data, 1, std::ssize(terms.data), first);
       EXPECT_EQ(lanes, expected);
     }
   }
