@@ -89,22 +89,37 @@ def test_convolutions(rank, transposed):
     assert_differentiates(cases)
 
 
-def test_depthwise_convolutions():
-    chance, cases = random.Random(0), []
-    for _ in range(24):
-        rank, channels = chance.choice([1, 2, 2]), chance.choice([2, 7, 16, 43])
+@pytest.mark.parametrize("width", [1, 4, 8])
+def test_convolutions_in_narrow_groups(width):
+    chance, cases = random.Random(width - 1), []
+    for _ in range(24 if width == 1 else 10):
+        rank, groups = chance.choice([1, 2, 2]), chance.choice([2, 7, 16, 43])
+        channels = groups * width
         kernel, stride, dilation = (
             [chance.choice(c) for _ in range(rank)] for c in ([1, 3, 4, 7], [1, 1, 2, 3], [1, 1, 2])
         )
-        options = {"stride": stride, "dilation": dilation, "groups": channels}
+        options = {"stride": stride, "dilation": dilation, "groups": groups}
         options["padding"] = [chance.randrange(4) for _ in range(rank)]
         function = getattr(F, f"conv{chance.choice(['', '', '_transpose'])}{rank}d")
         image = randn(chance.choice([1, 3]), channels, *(chance.randrange(13, 24) for _ in kernel))
-        weight = randn(channels, 1, *kernel, seed=1) / 8
+        weight = randn(channels, width, *kernel, seed=1) / 8
         cases.append((with_options(function, **options), image, weight, randn(channels)))
     of_volumes = with_options(F.conv3d, None, (2, 1, 1), (1, 0, 1), 1, 19)
-    cases.append((of_volumes, randn(2, 19, 5, 4, 6), randn(19, 1, 3, 2, 3, seed=1)))
+    weight = randn(19 * width, width, 3, 2, 3, seed=1)
+    cases.append((of_volumes, randn(2, 19 * width, 5, 4, 6), weight))
     assert_differentiates(cases)
+
+
+@pytest.mark.parametrize("width", [4, 8])
+def test_a_nan_stays_in_its_group(width):
+    def program(device):
+        image = randn(2, 5 * width, 6, 6)
+        image[0, width + 1] = torch.nan
+        leaves = [x.to(device).requires_grad_() for x in (image, randn(5 * width, width, 3, 3))]
+        output = F.conv2d(*leaves, groups=5)
+        return [x.isnan() for x in (output, *torch.autograd.grad(output, leaves, output.detach()))]
+
+    assert_as_eager(program)
 
 
 def test_convolutions_whose_taps_share_their_packing():
@@ -631,7 +646,7 @@ def test_recurrent_layers(kind):
             recurrent_case(kind, 1, 1, 3, bias=False),
             recurrent_case(kind, 3, 2, 21, num_layers=2, bidirectional=True, batch_first=True),
             recurrent_case(kind, 4, 37, 130),
-            recurrent_case(kind, 5, 2, 270),
+            recurrent_case(kind, 9, 13, 270),
             recurrent_case(kind, 2, 3, 16, scale=1000),
         ]
     )

@@ -79,12 +79,12 @@ def test_a_long_program_gives_the_same_bits_on_any_threads():
 
 
 def convolutions_on(threads):
-    """A depthwise one, one in Winograd's way, and one to few channels."""
+    """A depthwise one, one in narrow groups, one in Winograd's way, and one to few channels."""
     torch.set_num_threads(threads)
     results = []
-    for outputs, groups in [(130, 130), (70, 1), (3, 1)]:
-        layer = seeded(nn.Conv2d(130, outputs, 3, padding=(1, 3), groups=groups)).to("xla")
-        image = randn(2, 130, 31, 22).to("xla").requires_grad_()
+    for outputs, groups in [(132, 132), (132, 33), (70, 1), (3, 1)]:
+        layer = seeded(nn.Conv2d(132, outputs, 3, padding=(1, 3), groups=groups)).to("xla")
+        image = randn(2, 132, 31, 22).to("xla").requires_grad_()
         output = layer(image)
         results += [output, *torch.autograd.grad(output.square().sum(), (image, layer.weight))]
     return on_cpu(results)

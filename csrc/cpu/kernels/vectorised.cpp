@@ -20,4 +20,8 @@ bool has_bfloat16_products(std::string_view capability) {
   return capability == "AVX512" && __builtin_cpu_supports("avx512bf16");
 }
 
+bool has_narrow_groups(std::string_view capability, int64_t width) {
+  return width == 4 || (width == 8 && capability == "AVX512");
+}
+
 }  // namespace lockstep::cpu::kernels

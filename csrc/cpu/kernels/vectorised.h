@@ -72,6 +72,11 @@ inline constexpr const char* kConvolutionWeightGradientBFloat16 =
 inline constexpr const char* kDepthwise = "lockstep.depthwise";
 inline constexpr const char* kDepthwiseInputGradient = "lockstep.depthwise_input_gradient";
 inline constexpr const char* kDepthwiseWeightGradient = "lockstep.depthwise_weight_gradient";
+// The same where each group has n inputs and n outputs, and weights are [n, y, x, output]. It
+// needs `has_narrow_groups`.
+inline constexpr const char* kNarrowGroups = "lockstep.narrow_groups";
+inline constexpr const char* kNarrowGroupsInputGradient = "lockstep.narrow_groups_input_gradient";
+inline constexpr const char* kNarrowGroupsWeightGradient = "lockstep.narrow_groups_weight_gradient";
 
 // Images are [batch, y, x, channel], and may be bf16. A place is an i64 that numbers the pixels of
 // an input image, of which there are under 2**31. Of equal numbers the first wins, and of NaNs the
@@ -196,6 +201,9 @@ std::span<const Entry> vectorised_kernels(std::string_view capability);
 
 // Whether those multiply in bfloat16 on this processor, at twice the rate of float32.
 bool has_bfloat16_products(std::string_view capability);
+
+// Whether kNarrowGroups takes groups of that width. ATen is faster at those that fill a vector.
+bool has_narrow_groups(std::string_view capability, int64_t width);
 
 // One build of simd/ each.
 namespace baseline {

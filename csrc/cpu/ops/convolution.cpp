@@ -1,6 +1,8 @@
 // Convolution: by Lockstep's kernel where that applies, and otherwise by ATen's. Both take images
 // channels-last, and the layout pass keeps them so from one call to the next.
 
+#include <ATen/Version.h>
+
 #include "cpu/ops/aten_lowering.h"
 #include "cpu/ops/patterns.h"
 
@@ -8,15 +10,6 @@ namespace lockstep::cpu {
 namespace {
 
 using graph::Unknown;
-
-// Of a weight's dims.
-bool is_depthwise(graph::IntSpan weight, const graph::Window& window) {
-  return window.groups > 1 && weight[0] == window.groups && weight[1] == 1;
-}
-
-bool has_kernel(DType dtype, graph::IntSpan weight, const graph::Window& window) {
-  return math_type(dtype) == DType::kF32 && (window.groups == 1 || is_depthwise(weight, window));
-}
 
 // For each unknown.
 using Kernels = std::array<const char*, 3>;
@@ -27,6 +20,18 @@ constexpr Kernels kDenseInBFloat16{kernels::kConvolutionBFloat16,
                                    kernels::kConvolutionWeightGradientBFloat16};
 constexpr Kernels kDepthwise{kernels::kDepthwise, kernels::kDepthwiseInputGradient,
                              kernels::kDepthwiseWeightGradient};
+constexpr Kernels kNarrowGroups{kernels::kNarrowGroups, kernels::kNarrowGroupsInputGradient,
+                                kernels::kNarrowGroupsWeightGradient};
+
+// Those in float32 for a weight of these dims, or null.
+const Kernels* kernels_for(DType dtype, graph::IntSpan weight, const graph::Window& window) {
+  if (math_type(dtype) != DType::kF32) return nullptr;
+  if (window.groups == 1) return &kDense;
+  const int64_t width = weight[1];
+  if (weight[0] != window.groups * width) return nullptr;
+  if (width == 1) return &kDepthwise;
+  return kernels::has_narrow_groups(at::get_cpu_capability(), width) ? &kNarrowGroups : nullptr;
+}
 
 // The operands are the first, the second and perhaps a bias.
 Value call(const Kernels& kernel, Unknown unknown, Values operands, const graph::Window& window,
@@ -56,10 +61,10 @@ Value call(const Kernels& kernel, Unknown unknown, Values operands, const graph:
 
 Value convolve_by_kernel(Unknown unknown, const Value& first, const Value& second,
                          const graph::Window& window, graph::IntSpan dims) {
-  if (!has_kernel(first.dtype(), unknown == Unknown::kWeight ? dims : second.dims(), window))
-    return {};
-  return call(window.groups == 1 ? kDense : kDepthwise, unknown, {to_math(first), to_math(second)},
-              window, dims);
+  const Kernels* const found =
+      kernels_for(first.dtype(), unknown == Unknown::kWeight ? dims : second.dims(), window);
+  if (found == nullptr) return {};
+  return call(*found, unknown, {to_math(first), to_math(second)}, window, dims);
 }
 
 Value convolve_in_bfloat16(Unknown unknown, const Value& first, const Value& second,
@@ -92,7 +97,7 @@ Layout image_layout(const Tensor& input, const Tensor& weight, const Tensor& out
 //   and that of a dilated one if the image is channels-last.
 bool needs_aten(const Tensor& weight, const graph::Window& window) {
   const DType dtype = tensor::dtype_of(weight);
-  if (!has_kernel(dtype, weight.sizes(), window)) return true;
+  if (kernels_for(dtype, weight.sizes(), window) == nullptr) return true;
   const bool has_few_channels = weight.size(1) < 16;
   return dtype == DType::kBF16 && window.groups == 1 && has_matrix_unit() &&
          !(is_pointwise(weight) && has_few_channels);

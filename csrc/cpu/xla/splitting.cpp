@@ -77,9 +77,11 @@ std::optional<Factors> factors_of_kernel(const Node& node) {
   if (target == kLayerNorm) return of_layer_norm(node, 1, {1, 2, 3});
   if (target == kLayerNormBackward) return of_layer_norm(node, 4, {4, 6, 7});
   if (target == kConvolution || target == kConvolutionInputGradient || target == kDepthwise ||
-      target == kDepthwiseInputGradient)
+      target == kDepthwiseInputGradient || target == kNarrowGroups ||
+      target == kNarrowGroupsInputGradient)
     return of_convolution(node, 1);
-  if (target == kConvolutionWeightGradient || target == kDepthwiseWeightGradient)
+  if (target == kConvolutionWeightGradient || target == kDepthwiseWeightGradient ||
+      target == kNarrowGroupsWeightGradient)
     return of_convolution(node, 2);
   if (target != kSoftmax && target != kSoftmaxBackward) return std::nullopt;
   return factors_by(

@@ -1,20 +1,10 @@
-// Convolution in which each channel has a filter of its own. A vector runs along the channels, and
-// a few pixels that have the same taps are worked on side by side.
+// Convolution in which each channel has a filter of its own.
 
+#include "cpu/kernels/simd/side_by_side.h"
 #include "cpu/kernels/simd/sum.h"
-#include "cpu/kernels/simd/tiles.h"
-#include "cpu/kernels/simd/windows.h"
 
 namespace lockstep::cpu::kernels::LOCKSTEP_ISA {
 namespace {
-
-constexpr size_t kSideBySide = 4;
-
-// A share takes the same part of each region, which is about the same part of the batch. Their
-// number decides the order of the weight's sums, and so must not depend on the threads.
-int64_t share_count(const Geometry& shape) {
-  return std::min<int64_t>(parts(shape.output_pixels(), 64), 64);
-}
 
 // Calls `visit` with a share's number, a pattern, and a span of a fixed number of its pixels.
 template <class Visit>
@@ -24,29 +14,9 @@ void for_each_group(const FloatCall& call, const Geometry& shape, bool forward,
   const int64_t shares = share_count(shape);
   const int64_t terms = shape.output_pixels() * shape.inputs * shape.taps;
   call.for_each(shares, call.task_count(terms / kTermsPerElement) > 1, [&](int64_t share) {
-    for (const Region& region : regions) {
-      const int64_t groups = parts(std::ssize(region.pixels), kSideBySide);
-      for (int64_t group = groups * share / shares; group < groups * (share + 1) / shares;
-           ++group) {
-        const std::span<const Pixel> pixels = std::span(region.pixels).subspan(group * kSideBySide);
-        if (pixels.size() >= kSideBySide) {
-          visit(share, region.pattern, pixels.first<kSideBySide>());
-          continue;
-        }
-        for (const Pixel& pixel : pixels)
-          visit(share, region.pattern, std::span<const Pixel, 1>(&pixel, 1));
-      }
-    }
+    for_each_few(regions, share, shares,
+                 [&](const Pattern& pattern, auto pixels) { visit(share, pattern, pixels); });
   });
-}
-
-// Where each pixel's `end` starts.
-template <class Number, size_t kCount>
-auto places(Number* image, int64_t channels, std::span<const Pixel, kCount> pixels,
-            int64_t Pixel::* end) {
-  std::array<Number*, kCount> found;
-  for (size_t i = 0; i < kCount; ++i) found[i] = image + (pixels[i].*end * channels);
-  return found;
 }
 
 void slide(const FloatCall& call, const Geometry& shape, bool forward) {
@@ -67,22 +37,18 @@ void slide(const FloatCall& call, const Geometry& shape, bool forward) {
   });
 }
 
-graph::IntSpan window_of(const Array& weight) {
-  return weight.dims.subspan(1, weight.dims.size() - 2);
-}
-
 }  // namespace
 
 void depthwise(const FloatCall& call) {
-  slide(call, {call, call.operands[0], window_of(call.operands[1]), call.results[0]}, true);
+  slide(call, {call, call.operands[0], window_between(call.operands[1]), call.results[0]}, true);
 }
 
 void depthwise_input_gradient(const FloatCall& call) {
-  slide(call, {call, call.results[0], window_of(call.operands[1]), call.operands[0]}, false);
+  slide(call, {call, call.results[0], window_between(call.operands[1]), call.operands[0]}, false);
 }
 
 void depthwise_weight_gradient(const FloatCall& call) {
-  const Geometry shape(call, call.operands[1], window_of(call.results[0]), call.operands[0]);
+  const Geometry shape(call, call.operands[1], window_between(call.results[0]), call.operands[0]);
   const int64_t size = call.results[0].size();
   std::vector<float> shares(share_count(shape) * size);
   for_each_group(call, shape, true, [&](int64_t share, const Pattern& pattern, auto pixels) {

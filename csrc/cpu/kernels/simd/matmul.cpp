@@ -131,7 +131,7 @@ void multiply(Matrix left, Matrix right, Sizes sizes, float* out, int64_t out_st
 RepeatedFactor::RepeatedFactor(Matrix right, Sizes sizes, int64_t uses)
     : right_(right), sizes_(sizes) {
   // A packed copy is written to memory and read back, where `multiply` packs into the cache.
-  constexpr int64_t kUsesThatRepay = 4;
+  constexpr int64_t kUsesThatRepay = 8;
   if (uses < kUsesThatRepay) return;
   float* room = memory_.take(sizes.depth * round_up(sizes.columns, kPanelWidth));
   const auto [rows, most_depth, width] = block_of(sizes);

@@ -63,8 +63,8 @@ Vector log1p(Vector x) {
 }
 
 #if LOCKSTEP_LANES == 16
-// Lane i holds a quintic in t for erf((i + t) / 4), highest power first. Its constant is erf(i /
-// 4), and the rest is a least-squares fit at Chebyshev's nodes of [0, 1], relative in lane 0.
+// Lane i holds a quintic in t for erf((i + t) / 4), highest power first. It is exact at 0, and
+// otherwise a least-squares fit at Chebyshev's nodes of [0, 1]. Lane 0 fits the relative error.
 constexpr std::array<Vector, 6> kErfPieces{
     {{1.0356895e-4F, 4.4811717e-5F, -2.5935651e-5F, -6.501711e-5F, -5.9793496e-5F, -3.0170911e-5F,
       -2.4132576e-6F, 1.1013002e-5F, 1.2170921e-5F, 8.199029e-6F, 4.162511e-6F, 1.7002848e-6F,

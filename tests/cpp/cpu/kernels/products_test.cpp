@@ -300,6 +300,33 @@ TEST_P(Convolutions, Depthwise) {
   }
 }
 
+// Likewise, with a weight that is zero between different groups.
+TEST_P(Convolutions, NarrowGroups) {
+  for (int round = 0; round < 9; ++round) {
+    // The last is split among threads.
+    const int64_t side = round == 8 ? 37 : 5;
+    const int64_t width = round % 2 == 1 && has_narrow_groups(GetParam(), 8) ? 8 : 4;
+    const int64_t channels = width * (round == 8 ? 5 : one_of({2, 3, 4}));
+    const int64_t stride = round == 8 ? 1 : one_of({1, 2});
+    const ConvolutionParameters window{{1, 2, 2}, {stride, 1, 1}};
+    Floats image = noise({2, side, side, channels});
+    Floats weight = noise({width, 3, 3, channels});
+    Floats output({2, ((side - 1) / stride) + 1, side, channels});
+    const Oracle oracle = [&](const Inputs& given) {
+      Doubles dense(channels * channels * 9);
+      for (int64_t i = 0; i < width * 9 * channels; ++i) {
+        const int64_t to = i % channels;
+        const int64_t from = (to / width * width) + (i / channels / 9);
+        dense[(((to * channels) + from) * 9) + (i / channels % 9)] = given[1][i];
+      }
+      return convolved({given[0], dense}, image.dims, {channels, channels, 3, 3}, output.dims,
+                       window);
+    };
+    expect_convolves(image, weight, output, window, oracle,
+                     {kNarrowGroups, kNarrowGroupsInputGradient, kNarrowGroupsWeightGradient});
+  }
+}
+
 // One sample with two heads. `given` is the query, the key, the value and a mask of [query, key].
 struct Attention {
   Doubles operator()(const Inputs& given) const {
@@ -430,7 +457,7 @@ TEST_P(Kernels, Recurrence) {
     const bool is_lstm = round % 2 == 0;
     // The weight is then packed once, in several blocks.
     const bool is_large = round >= 8;
-    const int64_t steps = is_large ? 4 : one_of({1, 3, 5});
+    const int64_t steps = is_large ? 8 : one_of({1, 3, 9});
     const int64_t batch = one_of({1, 7});
     const int64_t width = is_large ? 91 : one_of({1, 5, 16, 21});
     const int64_t length = (is_lstm ? 4 : 3) * width;
