@@ -108,8 +108,9 @@ def test_each_kernel_takes_split_operands(samples):
     grid = mesh(data=2, model=2) if samples == 8 else mesh(data=4, model=1)
 
     def gradients(device):
-        layers = nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.MaxPool2d(2), nn.LayerNorm(8)
-        model = seeded(nn.Sequential(*layers, nn.RMSNorm(8))).to(device)
+        convolutions = nn.Conv2d(2, 8, 3), nn.Conv2d(8, 8, 1, groups=2), nn.Conv2d(8, 4, 1)
+        layers = nn.BatchNorm2d(4), nn.MaxPool2d(2), nn.LayerNorm(8), nn.RMSNorm(8)
+        model = seeded(nn.Sequential(*convolutions, *layers)).to(device)
         x, mask = randn(samples, 2, 10, 18).to(device), randn(samples, 1, 4, 4).to(device)
         y = model(sharded(x, grid, "data", None, None, None) if device == "xla" else x)
         if device == "xla":
@@ -118,7 +119,7 @@ def test_each_kernel_takes_split_operands(samples):
         picked = y.gather(3, y.argsort(3)[..., :2])
         found = torch.autograd.grad(picked.sum(), [*model.parameters()])
         torch_xla.sync()
-        return y, found, model[1].running_var
+        return y, found, model[3].running_var
 
     assert_close(gradients("xla"), gradients("cpu"), 1e-3)
 
