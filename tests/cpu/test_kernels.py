@@ -110,18 +110,6 @@ def test_convolutions_in_narrow_groups(width):
     assert_differentiates(cases)
 
 
-@pytest.mark.parametrize("width", [4, 8])
-def test_a_nan_stays_in_its_group(width):
-    def program(device):
-        image = randn(2, 5 * width, 6, 6)
-        image[0, width + 1] = torch.nan
-        leaves = [x.to(device).requires_grad_() for x in (image, randn(5 * width, width, 3, 3))]
-        output = F.conv2d(*leaves, groups=5)
-        return [x.isnan() for x in (output, *torch.autograd.grad(output, leaves, output.detach()))]
-
-    assert_as_eager(program)
-
-
 def test_convolutions_whose_taps_share_their_packing():
     chance, cases = random.Random(0), []
     for _ in range(12):

@@ -94,6 +94,24 @@ def test_convolutions_give_the_same_bits_on_any_threads():
     assert_close(*(in_tier("never", convolutions_on, threads) for threads in (3, 1)), 0)
 
 
+def nans_of_grouped_convolutions(device):
+    """XLA's own code for the CPU would spread them over the weight's gradient."""
+    found = []
+    for width in (4, 8):
+        image = randn(2, 5 * width, 6, 6)
+        image[0, width + 1] = torch.nan
+        leaves = [x.to(device).requires_grad_() for x in (image, randn(5 * width, width, 3, 3))]
+        output = nn.functional.conv2d(*leaves, groups=5)
+        found += output, *torch.autograd.grad(output, leaves, output.detach())
+    return on_cpu([x.isnan() for x in found])
+
+
+@pytest.mark.parametrize("tier", ["never", "always"])
+def test_a_nan_stays_in_its_group(tier):
+    got = in_tier(tier, nans_of_grouped_convolutions, "xla")
+    assert_close(got, nans_of_grouped_convolutions("cpu"), 0)
+
+
 def many_indices_on(device, threads):
     """More than the evaluator looks up at once, so that it cuts rows. All sums are exact."""
     torch.set_num_threads(threads)
