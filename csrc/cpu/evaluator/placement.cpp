@@ -83,9 +83,9 @@ void for_each_offsets(const Processor& processor, std::span<Strided> indices, co
     }
   };
   constexpr int64_t kForEachThread = 1 << 15;
-  std::vector<int64_t> room(std::min(total, kForEachThread * processor.threads_for(total)));
-  for (int64_t done = 0; done < total; done += std::ssize(room)) {
-    const auto some = std::span(room).first(std::min(std::ssize(room), total - done));
+  std::vector<int64_t> offsets(std::min(total, kForEachThread * processor.threads_for(total)));
+  for (int64_t done = 0; done < total; done += std::ssize(offsets)) {
+    const auto some = std::span(offsets).first(std::min(std::ssize(offsets), total - done));
     processor.for_each_share(std::ssize(some), 2 * std::ssize(some),
                              [&](int64_t first, int64_t last) {
                                fill(done + first, some.subspan(first, last - first));

@@ -13,15 +13,15 @@ namespace {
 constexpr int64_t kMostDepth = 256;
 constexpr int64_t kStripRows = 16 * kTileRows;
 
-// A block takes up to half of the L2 cache. Its width only spares passes over the left operand, so
-// with few rows it leaves that room to the block that is being packed.
-Sizes block_of(Sizes sizes) {
+// A block's depth and width. It takes up to half of the L2 cache. Its width only spares passes over
+// the left operand, so with few rows it leaves that room to the block that is being packed.
+std::pair<int64_t, int64_t> block_of(Sizes sizes) {
   static const int64_t bytes = std::clamp(sysconf(_SC_LEVEL2_CACHE_SIZE), 1L << 19, 1L << 21);
   constexpr int64_t kNarrowest = 128;
   const int64_t depth = even_block(sizes.depth, kMostDepth);
   const int64_t most =
       std::min(bytes / 2 / (depth * int64_t{sizeof(float)}), std::max(kNarrowest, 3 * sizes.rows));
-  return {sizes.rows, depth, even_block(sizes.columns, most, kPanelWidth)};
+  return {depth, even_block(sizes.columns, most, kPanelWidth)};
 }
 
 void pack(Matrix block, int64_t depth, const Panels& panels) {
@@ -110,7 +110,7 @@ void multiply(Matrix left, Matrix right, Sizes sizes, float* out, int64_t out_st
     multiply_in_cache(left, right, sizes, out, out_stride, accumulate);
     return;
   }
-  const auto [rows, most_depth, width] = block_of(sizes);
+  const auto [most_depth, width] = block_of(sizes);
   for (int64_t column = 0; column < sizes.columns; column += width) {
     for (int64_t first = 0; first < sizes.depth; first += most_depth) {
       const int64_t depth = std::min(most_depth, sizes.depth - first);
@@ -122,7 +122,7 @@ void multiply(Matrix left, Matrix right, Sizes sizes, float* out, int64_t out_st
       fetched_meanwhile() = right.from(next_first, next_column)
                                 .lookahead(std::min(most_depth, sizes.depth - next_first),
                                            std::min(width, sizes.columns - next_column));
-      multiply_block(left.from(0, first), panels, {rows, depth}, out + column, out_stride,
+      multiply_block(left.from(0, first), panels, {sizes.rows, depth}, out + column, out_stride,
                      accumulate || first > 0);
     }
   }
@@ -134,7 +134,7 @@ RepeatedFactor::RepeatedFactor(Matrix right, Sizes sizes, int64_t uses)
   constexpr int64_t kUsesThatRepay = 8;
   if (uses < kUsesThatRepay) return;
   float* room = memory_.take(sizes.depth * round_up(sizes.columns, kPanelWidth));
-  const auto [rows, most_depth, width] = block_of(sizes);
+  const auto [most_depth, width] = block_of(sizes);
   for (int64_t column = 0; column < sizes.columns; column += width) {
     for (int64_t first = 0; first < sizes.depth; first += most_depth) {
       const int64_t depth = std::min(most_depth, sizes.depth - first);

@@ -277,7 +277,21 @@ TEST_P(Kernels, GroupedMatmulStaysWithinItsArrays) {
   expect_near(by_depth, expected);
 }
 
-// Its oracle is a dense convolution, with a weight that is zero between different channels.
+// A dense convolution by 3×3 taps, with a weight that is zero between different groups.
+Oracle in_groups(const Ints& image, int64_t width, const Ints& output,
+                 const ConvolutionParameters& window) {
+  return [=](const Inputs& given) {
+    const int64_t channels = image.back();
+    Doubles dense(channels * channels * 9);
+    for (int64_t i = 0; i < width * 9 * channels; ++i) {
+      const int64_t to = i % channels;
+      const int64_t from = (to / width * width) + (i / channels / 9);
+      dense[(((to * channels) + from) * 9) + (i / channels % 9)] = given[1][i];
+    }
+    return convolved({given[0], dense}, image, {channels, channels, 3, 3}, output, window);
+  };
+}
+
 TEST_P(Convolutions, Depthwise) {
   for (int round = 0; round < 9; ++round) {
     // The last is split among threads.
@@ -288,19 +302,12 @@ TEST_P(Convolutions, Depthwise) {
     Floats image = noise({2, side, side, channels});
     Floats weight = noise({1, 3, 3, channels});
     Floats output({2, ((side - 1) / stride) + 1, side, channels});
-    const Oracle oracle = [&](const Inputs& given) {
-      Doubles dense(channels * channels * 9);
-      for (int64_t i = 0; i < channels * 9; ++i)
-        dense[(i % channels * (channels + 1) * 9) + (i / channels)] = given[1][i];
-      return convolved({given[0], dense}, image.dims, {channels, channels, 3, 3}, output.dims,
-                       window);
-    };
+    const Oracle oracle = in_groups(image.dims, weight.dims[0], output.dims, window);
     expect_convolves(image, weight, output, window, oracle,
                      {kDepthwise, kDepthwiseInputGradient, kDepthwiseWeightGradient});
   }
 }
 
-// Likewise, with a weight that is zero between different groups.
 TEST_P(Convolutions, NarrowGroups) {
   for (int round = 0; round < 9; ++round) {
     // The last is split among threads.
@@ -312,16 +319,7 @@ TEST_P(Convolutions, NarrowGroups) {
     Floats image = noise({2, side, side, channels});
     Floats weight = noise({width, 3, 3, channels});
     Floats output({2, ((side - 1) / stride) + 1, side, channels});
-    const Oracle oracle = [&](const Inputs& given) {
-      Doubles dense(channels * channels * 9);
-      for (int64_t i = 0; i < width * 9 * channels; ++i) {
-        const int64_t to = i % channels;
-        const int64_t from = (to / width * width) + (i / channels / 9);
-        dense[(((to * channels) + from) * 9) + (i / channels % 9)] = given[1][i];
-      }
-      return convolved({given[0], dense}, image.dims, {channels, channels, 3, 3}, output.dims,
-                       window);
-    };
+    const Oracle oracle = in_groups(image.dims, weight.dims[0], output.dims, window);
     expect_convolves(image, weight, output, window, oracle,
                      {kNarrowGroups, kNarrowGroupsInputGradient, kNarrowGroupsWeightGradient});
   }
