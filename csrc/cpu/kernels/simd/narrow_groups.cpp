@@ -12,9 +12,7 @@ constexpr int64_t kTurnsAtOnce = kLanes == 16 ? 4 : 2;
 
 // Lane i gets lane i ^ turn.
 Vector turned(Vector vector, int64_t turn) {
-  const IntVector from = [&]<int32_t... I>(std::integer_sequence<int32_t, I...>) {
-    return IntVector{I...} ^ static_cast<int32_t>(turn);
-  }(std::make_integer_sequence<int32_t, kLanes>());
+  const IntVector from = kLaneNumbers ^ static_cast<int32_t>(turn);
 #if LOCKSTEP_LANES == 16
   return _mm512_maskz_permutexvar_ps(0xffff, std::bit_cast<__m512i>(from), vector);
 #elif LOCKSTEP_LANES == 8

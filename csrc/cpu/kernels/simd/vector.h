@@ -20,6 +20,10 @@ inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
 using Vector [[gnu::vector_size(kLanes * sizeof(float))]] = float;
 using IntVector [[gnu::vector_size(kLanes * sizeof(float))]] = int32_t;
 
+inline constexpr IntVector kLaneNumbers = []<int32_t... I>(std::integer_sequence<int32_t, I...>) {
+  return IntVector{I...};
+}(std::make_integer_sequence<int32_t, kLanes>());
+
 // Subtracting zero changes no number, so the compiler makes this a plain broadcast.
 inline Vector splat(float number) { return number - Vector{}; }
 
@@ -51,11 +55,7 @@ struct Whole {
 
 // The end of a row, which fills only `count` lanes.
 struct Tail {
-  IntVector is_filled() const {
-    return [&]<int32_t... I>(std::integer_sequence<int32_t, I...>) {
-      return IntVector{I...} < static_cast<int32_t>(count);
-    }(std::make_integer_sequence<int32_t, kLanes>());
-  }
+  IntVector is_filled() const { return kLaneNumbers < static_cast<int32_t>(count); }
 #if LOCKSTEP_LANES == 16
   __mmask16 mask() const { return (1U << count) - 1; }
   Vector get(const float* row) const { return _mm512_maskz_loadu_ps(mask(), row + offset); }
