@@ -779,6 +779,30 @@ def test_attention_over_many_tiles_with_any_layout_and_mask(dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_attention_to_views_of_one_projection(dtype):
+    draw = random.Random(0)
+
+    def case(view):
+        length, heads, width = draw.choice([1, 3, 70, 140]), draw.randint(1, 3), draw.randint(1, 40)
+        is_causal = draw.random() < 0.5
+
+        def attend(x):
+            parts = view(x.view(2, length, 3, heads, width))
+            return F.scaled_dot_product_attention(*parts, is_causal=is_causal)
+
+        return attend, randn(2, length, 3 * heads * width)
+
+    views = [
+        lambda x: x.permute(2, 0, 3, 1, 4),
+        lambda x: x.flatten(2).unflatten(2, (x.size(3), -1)).transpose(1, 2).chunk(3, -1),
+        lambda x: x.permute(2, 0, 3, 1, 4).flip(3),
+        lambda x: x.permute(2, 0, 4, 1, 3),
+        lambda x: x[:1, :, :, :1].expand_as(x).permute(2, 0, 3, 1, 4),
+    ]
+    assert_differentiates_in(dtype, map(case, views * 3))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_attention_with_shared_heads_and_masks_that_hide_whole_blocks(dtype):
     draw = random.Random(0)
 

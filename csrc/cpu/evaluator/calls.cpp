@@ -188,9 +188,15 @@ Arrays call_library(const Processor& processor, const graph::Record& record, Arr
 CalledKernel call_kernel(const Processor& processor, const graph::Record& record, Arrays& operands,
                          bool has_other_work) {
   const auto [target, in_place, given] = record.as<graph::op::CustomCall>();
+  PlainArrays arrays(operands.size());
   for (int64_t i = 0; i < std::ssize(operands); ++i) {
-    if (operands[i].dtype != DType::kToken)
-      operands[i] = (i < in_place ? writable : row_major)(processor, std::move(operands[i]));
+    Strided& x = operands[i];
+    const bool stays = x.dims.size() == 4 && x.strides.back() == 1 && !x.is_counter() &&
+                       kernels::takes_strides(target, i);
+    if (!stays && x.dtype != DType::kToken)
+      x = (i < in_place ? writable : row_major)(processor, std::move(x));
+    arrays[i] = x.array();
+    if (stays) arrays[i].strides = x.strides;
   }
   Arrays reused(operands.begin(), operands.begin() + in_place);
   if (kernels::may_overwrite_operand(target)) {
@@ -203,7 +209,7 @@ CalledKernel call_kernel(const Processor& processor, const graph::Record& record
   Words parameters(given.begin(), given.end());
   if (record.has_effect()) parameters.push_back(has_other_work ? 1 : 0);
   std::future<void> completion =
-      ProcessorCaller(processor).call(target, plain(operands), plain(results), parameters);
+      ProcessorCaller(processor).call(target, arrays, plain(results), parameters);
   return {std::move(results), std::move(completion)};
 }
 

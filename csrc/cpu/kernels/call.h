@@ -8,7 +8,7 @@
 
 namespace lockstep::cpu::kernels {
 
-// Row-major. A token has no bytes.
+// A token has no bytes.
 struct Array {
   int64_t size() const { return graph::product(dims); }
   std::span<std::byte> bytes() const {
@@ -18,6 +18,8 @@ struct Array {
   std::byte* data;
   graph::DType dtype;
   graph::IntSpan dims;
+  // None for one that is row-major, as all are unless their kernel says otherwise.
+  graph::IntSpan strides{};
 };
 
 // For threads that must be woken.

@@ -125,6 +125,13 @@ inline constexpr size_t kPlaceOfMask = attention_operand::kDraws + 1;
 inline constexpr const char* kAttentionBackward = "lockstep.attention_backward";
 inline constexpr size_t kPlaceOfMaskInBackward = attention_operand::kLogTotal + 1;
 
+// Whether an operand of 4 dims may have any strides of which the last is 1. A model often cuts its
+// query, key and value from one product.
+inline bool takes_strides(std::string_view kernel, size_t place) {
+  return (kernel == kAttention && place < kPlaceOfMask) ||
+         (kernel == kAttentionBackward && place < kPlaceOfMaskInBackward);
+}
+
 // Their parameter says whether rows are centred. If not, the mean is 0, as an RMS norm has it.
 //   input, weight, bias, epsilon -> output, mean, inverse deviation
 inline constexpr const char* kLayerNorm = "lockstep.layer_norm";

@@ -34,10 +34,13 @@ struct HeadRows {
 
 HeadRows rows_in(const Array& array, bool heads_are_inner, int64_t head, int64_t first) {
   const int64_t count = heads_of(array, heads_are_inner);
-  const int64_t length = length_of(array, heads_are_inner);
-  const int64_t row = heads_are_inner ? (((head / count * length) + first) * count) + (head % count)
-                                      : (head * length) + first;
-  return {array.data, row * array.dims[3], (heads_are_inner ? count : 1) * array.dims[3]};
+  const auto stride_of = [&](size_t dim) {
+    return array.strides.empty() ? graph::product(array.dims.subspan(dim + 1)) : array.strides[dim];
+  };
+  const int64_t stride = stride_of(heads_are_inner ? 1 : 2);
+  const int64_t start =
+      (head / count * stride_of(0)) + (head % count * stride_of(heads_are_inner ? 2 : 1));
+  return {array.data, start + (first * stride), stride};
 }
 
 // What all the heads of a call share.
@@ -115,8 +118,9 @@ struct Memory {
     const int64_t rows = round_up(problem.keys, Terms::kNumbers);
     // Rows that lie far apart would share sets of the cache, so those are brought together if they
     // will be read often.
-    const bool copies =
-        Terms::kNumbers > 1 || (problem.kind.key_heads_are_inner && problem.queries > 2 * kSide);
+    const bool are_apart =
+        problem.key_rows(problem.call.operands[kKey], head).stride > problem.width;
+    const bool copies = Terms::kNumbers > 1 || (are_apart && problem.queries > 2 * kSide);
     Rooms rooms(scratch, copies ? 2 * rows * problem.widest : 0);
     for (const auto& [arranged, place] : {std::pair(&key, kKey), std::pair(&value, kValue)}) {
       const Array& array = problem.call.operands[place];
