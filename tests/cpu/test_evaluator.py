@@ -178,6 +178,43 @@ def test_gradients_of_many_windows_add_up_to_eagers_bits(dtype):
     assert_as_eager(program, 0)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_long_formulas_give_eagers_bits_on_special_numbers_in_any_layout(dtype):
+    """Only ops that round once are drawn. The sizes lie on both sides of a chain's pieces."""
+    special = torch.tensor([0, -0.0, 1, torch.inf, -torch.inf, torch.nan, 1e-40, 3e38])
+    comparisons = [torch.lt, torch.le, torch.gt, torch.ge, torch.eq, torch.ne]
+
+    def program(device):
+        chance, results = random.Random(0), []
+
+        def fresh(*dims):
+            x = randn(*dims, seed=chance.randrange(99))
+            picks = special[(x.abs() * 1e3).long() % len(special)]
+            return torch.where(x.abs() > 1.5, picks, x).to(device, dtype)
+
+        def test(a, b):
+            found = chance.choice(comparisons)(a, b)
+            return chance.choice([found, found, found & (a > 0), (b < 1) | found, ~found])
+
+        ops = [torch.add, torch.sub, torch.mul, torch.div]
+        ops += lambda a, b: -a, lambda a, b: a.abs(), lambda a, b: a + 0.5, lambda a, b: a.floor()
+        # Which of two zeros is the greater is left open.
+        ops += lambda a, b: a.maximum(b) + 0.25, lambda a, b: a.minimum(b) - 0.25
+        ops += lambda a, b: torch.where(test(a, b), a, b), lambda a, b: a * test(b, a)
+        for _ in range(60):
+            rows, width = chance.choice([(1, 1024), (3, 1100), (37, 72), (40, 130), (300, 5)])
+            values = [fresh(rows, 1), fresh(width), fresh(width, rows).T, fresh(rows, width)]
+            for _ in range(chance.randint(1, 14)):
+                pair = chance.sample([values[-1], chance.choice(values)], 2)
+                values.append(chance.choice(ops)(*pair))
+            results.append(values[-1])
+        del values, pair
+        torch_xla.sync()
+        return [bits(x.cpu().nan_to_num(7, torch.inf, -torch.inf)) for x in results]
+
+    assert_as_eager(program, 0)
+
+
 def test_chains_in_bfloat16_round_after_every_op():
     def program(device):
         chance, results = random.Random(0), []

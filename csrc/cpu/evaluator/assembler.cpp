@@ -31,6 +31,9 @@ void Assembler::finish(Step& step) {
   round_without_narrowing();
   add_leaves(step);
   add_instructions(step);
+  const auto instructions = std::span(plan_.instructions).subspan(step.first_instruction);
+  add_fetches(step, instructions);
+  link(instructions);
   operations_.clear();
 }
 
@@ -70,8 +73,7 @@ void Assembler::round_without_narrowing() {
 
 void Assembler::add_leaves(Step& step) {
   const auto note_size = [&](int32_t id) {
-    step.widest_bytes =
-        std::max<int64_t>(step.widest_bytes, byte_size(plan_.fates[id].shape.dtype()));
+    step.widest_bytes = std::max(step.widest_bytes, bytes_of(id));
   };
   for (Operation& operation : operations_) {
     registers_[operation.result] = kInner;
@@ -91,9 +93,14 @@ void Assembler::add_instructions(Step& step) {
   std::array<uint8_t, kMostFused> free{};
   auto free_end = free.begin();
   for (Operation& operation : operations_) {
-    // Never an operand's, whose elements may have another size.
-    const uint8_t result = free_end == free.begin() ? step.register_count++ : *--free_end;
-    Instruction instruction{operation.loop, {}, result, operation.fetches};
+    // Never an operand's, whose elements may have another size. The last one's is its alone, since
+    // that may be the memory of the formula's result.
+    const bool is_new = free_end == free.begin() || &operation == &operations_.back();
+    const uint8_t result = is_new ? step.register_count++ : *--free_end;
+    Instruction instruction{operation.loop, {}, result};
+    instruction.result_bytes = bytes_of(operation.result);
+    std::ranges::transform(operation.operands(), instruction.operand_bytes.begin(),
+                           [&](int32_t operand) { return bytes_of(operand); });
     std::ranges::transform(operation.operands(), instruction.operands.begin(),
                            [&](int32_t operand) { return registers_[operand]; });
     plan_.instructions.push_back(instruction);
@@ -107,6 +114,43 @@ void Assembler::add_instructions(Step& step) {
   for (const Input& leaf : std::span(plan_.inputs).subspan(step.first_input))
     registers_[leaf.id] = kNone;
   step.instruction_count = operations_.size();
+}
+
+void Assembler::add_fetches(Step& step, std::span<Instruction> instructions) const {
+  for (size_t i = 0; i < instructions.size(); ++i) {
+    for (size_t place = 1; operations_[i].fetches && place <= 2; ++place) {
+      instructions[i].operands[place] = step.register_count + step.fetched_count++;
+      instructions[i].operand_bytes[place] = sizeof(float);
+    }
+  }
+}
+
+void Assembler::link(std::span<Instruction> instructions) {
+  constexpr int64_t kFewestElements = 1024;
+  if (instructions.size() < 2 ||
+      plan_.fates[operations_.back().result].shape.size() < kFewestElements)
+    return;
+  // The other loops are slower on short pieces.
+  const auto gains = [&](const Operation& operation) {
+    return operation.fetches || loops_.links_of(operation.loop) != nullptr;
+  };
+  if (2 * std::ranges::count_if(operations_, gains) <= std::ssize(operations_)) return;
+  bool is_last_held = false;
+  for (size_t i = 0; i < instructions.size(); ++i) {
+    Instruction& instruction = instructions[i];
+    const std::span operands = operations_[i].operands();
+    const kernels::Links* const links = loops_.links_of(instruction.loop);
+    instruction.link = links != nullptr ? links->back() : loops_.link_through_loop;
+    if (std::exchange(is_last_held, links != nullptr) && links != nullptr) {
+      const int32_t held = operations_[i - 1].result;
+      const auto place = std::ranges::find(operands, held);
+      if (place == operands.end()) continue;
+      instruction.link = (*links)[place - operands.begin()];
+      instructions[i - 1].is_stored =
+          last_users_[held] != &operations_[i] || std::ranges::count(operands, held) > 1;
+    }
+  }
+  instructions.back().is_last = true;
 }
 
 }  // namespace lockstep::cpu::evaluator

@@ -28,11 +28,15 @@ class Assembler {
     bool fetches = false;
   };
 
+  uint8_t bytes_of(int32_t id) const { return byte_size(plan_.fates[id].shape.dtype()); }
   // These two spare most of the casts that surround each op on bf16.
   void widen_each_value_once();
   void round_without_narrowing();
   void add_leaves(Step& step);
   void add_instructions(Step& step);
+  void add_fetches(Step& step, std::span<Instruction> instructions) const;
+  // Makes a chain of them, if that repays.
+  void link(std::span<Instruction> instructions);
 
   const kernels::Loops& loops_;
   const kernels::Loop widen_;

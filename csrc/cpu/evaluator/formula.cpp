@@ -29,18 +29,20 @@ bool suits_single_rows(const Axis& rows, const Axis& columns, int64_t width) {
 TileComputer::TileComputer(const kernels::Loops& loops, const Formula& formula,
                            std::span<const Strided> leaves, const Axis& rows, const Axis& columns,
                            int64_t most)
-    : loops_(loops), formula_(formula), registers_(formula.register_count) {
+    : loops_(loops), formula_(formula), registers_(formula.register_count + formula.fetched_count) {
   int64_t widest = formula.widest_bytes;
   leaves_.reserve(leaves.size());
   for (size_t i = 0; i < leaves.size(); ++i) {
     leaves_.push_back(
         {&leaves[i], byte_size(leaves[i].dtype), {rows.strides[i], columns.strides[i]}});
+    registers_[i].mask = rows.strides[i] == 0 && columns.strides[i] == 0 ? 0 : -1;
     widest = std::max(widest, leaves_.back().element_bytes);
   }
   // The odd line keeps the registers from sharing sets of the cache.
   register_bytes_ = ((most * widest / sizeof(Line)) + 1) * sizeof(Line);
   // What follows them is for counting in.
   memory_ = scratch((registers_.size() + sizeof(int64_t)) * register_bytes_);
+  for (size_t i = leaves.size(); i < registers_.size(); ++i) registers_[i].tile = memory_of(i);
 }
 
 const std::byte* TileComputer::compute(IntSpan offsets, int64_t height, int64_t width,
@@ -52,19 +54,24 @@ const std::byte* TileComputer::compute(IntSpan offsets, int64_t height, int64_t 
     registers_[i].tile = load(i, offsets[i], height, width);
     if (registers_[i].tile == out) unfetched_out_ = nullptr;
   }
-  const std::byte* last = registers_.front().tile;
-  for (const Instruction& each : formula_.instructions) {
-    std::byte* const result =
-        out != nullptr && &each == &formula_.instructions.back() ? out : memory_of(each.result);
-    const auto [a, b, c] = each.operands;
-    each.loop(result, registers_[a].tile, each.fetches ? take_ahead() : registers_[b].tile,
-              each.fetches ? take_ahead() : registers_[c].tile, tile_size_);
-    last = registers_[each.result].tile = result;
+  if (formula_.instructions.empty()) return registers_.front().tile;
+  const Instruction& last = formula_.instructions.back();
+  registers_[last.result] = {out != nullptr ? out : memory_of(last.result), -1};
+  if (unfetched_out_ != nullptr) unfetched_out_ += tile_size_ * last.result_bytes;
+  for (kernels::Register& each : std::span(registers_).last(formula_.fetched_count))
+    each = {take_ahead(), -1};
+
+  const int64_t done = formula_.is_chain() ? loops_.run_chain(formula_.instructions.data(),
+                                                              registers_.data(), tile_size_)
+                                           : 0;
+  if (done < tile_size_) {
+    for (const Instruction& each : formula_.instructions)
+      each.run_loop(registers_.data(), done, tile_size_ - done);
   }
-  return last;
+  return registers_[last.result].tile;
 }
 
-const std::byte* TileComputer::take_ahead() {
+std::byte* TileComputer::take_ahead() {
   if (unfetched_out_ != nullptr) return std::exchange(unfetched_out_, nullptr);
   while (unfetched_leaf_ < leaves_.size()) {
     const size_t i = unfetched_leaf_++;
@@ -74,7 +81,7 @@ const std::byte* TileComputer::take_ahead() {
   return memory_;
 }
 
-const std::byte* TileComputer::load(size_t index, int64_t offset, int64_t height, int64_t width) {
+std::byte* TileComputer::load(size_t index, int64_t offset, int64_t height, int64_t width) {
   Leaf& leaf = leaves_[index];
   const Strided& array = *leaf.array;
   offset += array.offset;
@@ -83,6 +90,8 @@ const std::byte* TileComputer::load(size_t index, int64_t offset, int64_t height
     return array.base + (offset * leaf.element_bytes);
 
   std::byte* const tile = memory_of(index);
+  if (registers_[index].mask == 0 && formula_.is_chain())
+    width = std::min(std::exchange(height, 1) * width, kernels::kLongestPiece);
   const bool covers = row == 0 && column == 0 ? height * width <= leaf.height * leaf.width
                                               : width == leaf.width && height <= leaf.height;
   if (covers && offset == leaf.offset) return tile;

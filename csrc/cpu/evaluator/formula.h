@@ -1,6 +1,6 @@
 // Several elementwise nodes as one pass over memory. Each is applied to a tile that is small enough
-// to stay in the cache until the next. Nothing is contracted or reordered, so the bits are those
-// that the nodes would give one by one.
+// to stay in the cache until the next, or in a chain to a piece of the tile. Nothing is contracted
+// or reordered, so the bits are those that the nodes would give one by one.
 #pragma once
 
 #include <algorithm>
@@ -11,19 +11,16 @@
 
 namespace lockstep::cpu::evaluator {
 
-// It names registers, which hold a tile each. The first ones are the leaves'.
-struct Instruction {
-  kernels::Loop loop;
-  std::array<uint8_t, 3> operands;
-  uint8_t result;
-  // Its loop is one of `Loops::transcendental`.
-  bool fetches = false;
-};
+using kernels::Instruction;
 
-// Its value is the last instruction's, or else that of its one leaf.
+// Its value is the last instruction's, or else that of its one leaf. The first registers are the
+// leaves'.
 struct Formula {
+  bool is_chain() const { return !instructions.empty() && instructions.front().link != nullptr; }
   // In elements.
   int64_t tile_size() const {
+    // Most of its registers hold only a piece.
+    if (is_chain()) return 2048;
     constexpr int64_t kCacheBytes = 24 << 10;
     return std::clamp<int64_t>(
         std::bit_floor(static_cast<uint64_t>(kCacheBytes / register_count / widest_bytes)), 256,
@@ -33,6 +30,8 @@ struct Formula {
   std::span<const Instruction> instructions;
   uint8_t register_count = 1;
   uint8_t widest_bytes = 1;
+  // Of more registers, which point at memory for the slow loops to fetch as they go.
+  uint8_t fetched_count = 0;
 };
 
 // Whether tiles of one row are the faster, because those of more would have to be packed.
@@ -50,9 +49,9 @@ class TileComputer {
   const std::byte* compute(IntSpan offsets, int64_t height, int64_t width,
                            std::byte* out = nullptr);
 
-  // Memory that will soon be waited for, and that nothing has fetched yet: the tile's `out`, and
-  // then each leaf's next tile. The processor alone fetches none of it during long arithmetic.
-  const std::byte* take_ahead();
+  // Memory that will soon be waited for, and that nothing has fetched yet: the next tile of `out`,
+  // and then of each leaf. The processor alone fetches none of it during long arithmetic.
+  std::byte* take_ahead();
 
  private:
   struct Leaf {
@@ -65,20 +64,17 @@ class TileComputer {
     int64_t width = 0;
   };
 
-  const std::byte* load(size_t index, int64_t offset, int64_t height, int64_t width);
+  std::byte* load(size_t index, int64_t offset, int64_t height, int64_t width);
   std::byte* memory_of(size_t index) const { return memory_ + (index * register_bytes_); }
 
   const kernels::Loops& loops_;
   const Formula& formula_;
   std::vector<Leaf, graph::Recycler<Leaf>> leaves_;
-  struct Register {
-    const std::byte* tile;
-  };
-  std::vector<Register, graph::Recycler<Register>> registers_;
+  std::vector<kernels::Register, graph::Recycler<kernels::Register>> registers_;
   size_t register_bytes_;
   std::byte* memory_;
   // For `take_ahead`.
-  const std::byte* unfetched_out_ = nullptr;
+  std::byte* unfetched_out_ = nullptr;
   size_t unfetched_leaf_ = 0;
   int64_t tile_size_ = 0;
 };

@@ -29,6 +29,7 @@ struct Step {
   uint8_t instruction_count = 0;
   uint8_t register_count = 0;
   uint8_t widest_bytes = 0;
+  uint8_t fetched_count = 0;
 };
 
 // What the plan knows of a result.
@@ -53,7 +54,7 @@ struct Plan {
   }
   Formula formula_of(const Step& step) const {
     return {std::span(instructions).subspan(step.first_instruction, step.instruction_count),
-            step.register_count, step.widest_bytes};
+            step.register_count, step.widest_bytes, step.fetched_count};
   }
 
   // The steps of the arguments and the scalars, which come first, each kind in the key's order.

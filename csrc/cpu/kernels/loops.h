@@ -2,6 +2,7 @@
 // An element's result never depends on where in a run it lies.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <string_view>
 
@@ -12,6 +13,48 @@ namespace lockstep::cpu::kernels {
 // `out` may be one of the operands, but must not overlap one otherwise. Those beyond the
 // primitive's own are ignored.
 using Loop = void (*)(void* out, const void* a, const void* b, const void* c, int64_t count);
+
+// What an instruction does within a chain. Only the instruction set that made it knows its type.
+using Link = void (*)();
+// By the operand that the last link has just computed. The last of them takes all from memory.
+using Links = std::array<Link, 4>;
+
+// A chain takes elements in pieces, of no more than this many.
+inline constexpr int64_t kLongestPiece = 128;
+
+// Where an instruction finds a tile of elements, or puts one.
+struct Register {
+  std::byte* at(int64_t element, int64_t element_bytes) const {
+    return tile + ((element & mask) * element_bytes);
+  }
+
+  std::byte* tile = nullptr;
+  // With 0, each piece of a chain has the start of the tile, which so stays in the nearest cache.
+  int64_t mask = 0;
+};
+
+// One loop of several.
+struct Instruction {
+  void run_loop(const Register* registers, int64_t first, int64_t count) const {
+    const auto operand = [&](size_t i) {
+      return registers[operands[i]].at(first, operand_bytes[i]);
+    };
+    loop(registers[result].at(first, result_bytes), operand(0), operand(1), operand(2), count);
+  }
+
+  Loop loop;
+  std::array<uint8_t, 3> operands;
+  uint8_t result;
+
+  // The rest is for a chain.
+  Link link = nullptr;
+  // Those of an element.
+  std::array<uint8_t, 3> operand_bytes{};
+  uint8_t result_bytes = 0;
+  // Else only the next link gets the result.
+  bool is_stored = true;
+  bool is_last = false;
+};
 
 // A reduction deals its terms out to this many lanes in turn, so that its order of work is the same
 // whichever way they lie in memory.
@@ -52,6 +95,12 @@ struct Loops {
   Loop (*transcendental)(graph::Primitive primitive);
   // Takes f32 to bf16 and back.
   Loop round_to_bfloat16;
+  // Null for a loop that does not work in the processor's registers. Its link is then the one that
+  // calls it, and neither takes nor passes on a value.
+  const Links* (*links_of)(Loop loop);
+  Link link_through_loop;
+  // Gives the loops' results for the first elements of the tiles, and returns how many those are.
+  int64_t (*run_chain)(const Instruction* instructions, const Register* registers, int64_t count);
   Folds (*folds)(graph::Combiner combiner, graph::DType terms);
   ScatterLoop (*scatter)(graph::Combiner combiner, graph::DType terms);
   void (*copy)(std::byte* to, Steps to_steps, const std::byte* from, Steps from_steps, int64_t rows,

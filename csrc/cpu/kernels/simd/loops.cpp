@@ -100,15 +100,18 @@ void add_steps(std::span<int64_t> offsets, const int64_t* indices, int64_t last,
 }  // namespace
 
 const Loops& loops() {
-  static constexpr Loops kLoops{elementwise_loop,
-                                compare_loop,
-                                transcendental_loop,
-                                round_to_bfloat16,
-                                folds,
-                                scatter_loop,
-                                copy,
-                                count,
-                                add_steps};
+  static const Loops kLoops{elementwise_loop,
+                            compare_loop,
+                            transcendental_loop,
+                            round_to_bfloat16,
+                            links_of,
+                            link_through_loop(),
+                            run_chain,
+                            folds,
+                            scatter_loop,
+                            copy,
+                            count,
+                            add_steps};
   return kLoops;
 }
 

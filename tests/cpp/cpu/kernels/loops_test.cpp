@@ -74,6 +74,50 @@ TEST_P(Kernels, EveryFiniteHalfSurvivesWideningAndTiesGoToEven) {
   }
 }
 
+// x < 0 ? floor(x) : 2 - x, whose subtraction hands its result on in registers.
+TEST_P(Kernels, AChainTakesWholePiecesAndLeavesTheRest) {
+  const Loops& loops = vectorised_loops(GetParam());
+  enum Name : uint8_t { kX, kZero, kTwo, kIsNegative, kFloor, kDifference, kResult };
+  const auto on_floats = [&](Primitive primitive) {
+    return loops.elementwise(primitive, DType::kF32, DType::kF32);
+  };
+  const Loop less = loops.compare(graph::Direction::kLess, DType::kF32);
+  const Loop floor = on_floats(Primitive::kFloor);
+  const Loop subtract = on_floats(Primitive::kSubtract);
+  const Loop select = on_floats(Primitive::kSelect);
+  ASSERT_EQ(loops.links_of(floor), nullptr);
+  const std::vector<Instruction> chain{
+      {less, {kX, kZero}, kIsNegative, loops.links_of(less)->back(), {4, 4}, 1},
+      {floor, {kX}, kFloor, loops.link_through_loop, {4}, 4},
+      {subtract, {kTwo, kX}, kDifference, loops.links_of(subtract)->back(), {4, 4}, 4, false},
+      {select,
+       {kIsNegative, kFloor, kDifference},
+       kResult,
+       loops.links_of(select)->at(2),
+       {1, 4, 4},
+       4,
+       true,
+       true}};
+  for (const int64_t count : {1, 127, 128, 1000}) {
+    std::vector tiles(kResult + 1, std::vector<float>(kLongestPiece));
+    tiles[kX] = noise({count}, 5).data;
+    tiles[kTwo].assign(kLongestPiece, 2);
+    tiles[kResult].assign(count, NAN);
+    std::vector<Register> registers(tiles.size());
+    for (size_t i = 0; i < tiles.size(); ++i)
+      registers[i] = {reinterpret_cast<std::byte*>(tiles[i].data()),
+                      i == kX || i == kResult ? -1 : 0};
+    const int64_t done = loops.run_chain(chain.data(), registers.data(), count);
+    ASSERT_LT(count - done, kLongestPiece);
+    EXPECT_EQ(tiles[kDifference], std::vector<float>(kLongestPiece));
+    for (const Instruction& each : chain) each.run_loop(registers.data(), done, count - done);
+    for (int64_t i = 0; i < count; ++i) {
+      const float x = tiles[kX][i];
+      ASSERT_EQ(tiles[kResult][i], x < 0 ? std::floor(x) : 2 - x);
+    }
+  }
+}
+
 TEST_P(Kernels, NoDivisionOfIntegersTraps) {
   const Loop loop =
       vectorised_loops(GetParam()).elementwise(Primitive::kDivide, DType::kI64, DType::kI64);
