@@ -50,6 +50,71 @@ def test_a_large_step_computes_cheap_values_again_in_place_of_holding_them():
     assert_close([1e3 * x for x in grads], [1e3 * x for x in gated_layers("cpu")()], 1e-4)
 
 
+def normalised_layers(device, is_turned, cut=lambda: None):
+    """An RMS norm as libraries write it. Autograd saves its input, and two multiples of that."""
+    x = randn(32, 1 << 13).to(device)
+    x = x.T if is_turned else x.T.contiguous()
+    weights = [(1 + randn(32, seed=i) / 4).to(device).requires_grad_() for i in range(8)]
+
+    def step():
+        y = x
+        for weight in weights:
+            scaled = y * (y.square().mean(-1, keepdim=True) + 1e-6).rsqrt()
+            cut()
+            y = F.silu(weight * scaled + 0.5)
+        return torch.autograd.grad(y.mean(), weights)
+
+    return step
+
+
+def _inlined_and_held(is_turned):
+    cuts = lambda: None, torch_xla.sync
+    return [rise_of_the_peak(normalised_layers("xla", is_turned, cut)) for cut in cuts]
+
+
+@pytest.mark.parametrize("is_turned", [False, True])
+def test_values_a_few_multiplications_from_another_are_never_held(is_turned):
+    (grads, lean), (held_grads, held) = ranks.in_process(_inlined_and_held, is_turned)
+    assert lean < 8 * 1.5 * MB < 8 * 2 * MB < held
+    assert_close(grads, held_grads, 0)
+    assert_close(grads, normalised_layers("cpu", is_turned)(), 1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_large_values_with_several_readers_behind_views_give_eagers_bits(dtype):
+    shapes = [(384, 512), (8, 48, 512), (8, 48, 4, 128), (512, 384), (1, 384, 1, 512), (-1,)]
+
+    def program(device):
+        chance, results = random.Random(0), []
+
+        def row_for(x):
+            return randn(x.size(-1), seed=chance.randrange(9)).to(device, dtype)
+
+        def with_an_earlier(x):
+            return x - chance.choice([each for each in values if each.shape == x.shape])
+
+        def in_place(x):
+            return (x * 1).add_(row_for(x))
+
+        ops = [lambda x: x * row_for(x), lambda x: x + 0.25, with_an_earlier, in_place]
+        ops += lambda x: x.reshape(chance.choice(shapes)), lambda x: x.transpose(0, -1)
+        ops += (
+            lambda x: x.where(x > 0, x * 2),
+            lambda x: x - x.amax(0),
+            lambda x: x.float().to(dtype),
+        )
+        for seed in range(25):
+            values = [randn(384, 512, seed=seed).to(device, dtype)]
+            for _ in range(12):
+                values.append(chance.choice(ops)(chance.choice(values[-3:])))
+            results += values[-1], values[-2].amin(-1), chance.choice(values)
+        values.clear()
+        torch_xla.sync()
+        return results
+
+    assert_as_eager(program, 0)
+
+
 def _loss_whole_and_cut():
     hidden, labels = randn(1024, 8).to("xla"), torch.arange(1024).to("xla")
     weight = randn(8, 4096).to("xla").requires_grad_()

@@ -27,7 +27,7 @@ void Assembler::add(const graph::Record& record, kernels::Loop loop) {
 }
 
 void Assembler::finish(Step& step) {
-  widen_each_value_once();
+  compute_each_value_once();
   round_without_narrowing();
   add_leaves(step);
   add_instructions(step);
@@ -37,13 +37,11 @@ void Assembler::finish(Step& step) {
   operations_.clear();
 }
 
-void Assembler::widen_each_value_once() {
+void Assembler::compute_each_value_once() {
   for (auto each = operations_.begin(); each + 1 < operations_.end();) {
-    const auto first = each->loop != widen_
-                           ? each
-                           : std::find_if(operations_.begin(), each, [&](const Operation& earlier) {
-                               return earlier.loop == widen_ && earlier.ids[0] == each->ids[0];
-                             });
+    const auto first = std::find_if(operations_.begin(), each, [&](const Operation& earlier) {
+      return earlier.loop == each->loop && earlier.ids == each->ids;
+    });
     if (first == each) {
       ++each;
       continue;

@@ -29,8 +29,9 @@ class Assembler {
   };
 
   uint8_t bytes_of(int32_t id) const { return byte_size(plan_.fates[id].shape.dtype()); }
-  // These two spare most of the casts that surround each op on bf16.
-  void widen_each_value_once();
+  // These two spare most of the casts that surround each op on bf16, and the first the repeats
+  // that inlining makes.
+  void compute_each_value_once();
   void round_without_narrowing();
   void add_leaves(Step& step);
   void add_instructions(Step& step);

@@ -35,7 +35,6 @@ TileComputer::TileComputer(const kernels::Loops& loops, const Formula& formula,
   for (size_t i = 0; i < leaves.size(); ++i) {
     leaves_.push_back(
         {&leaves[i], byte_size(leaves[i].dtype), {rows.strides[i], columns.strides[i]}});
-    registers_[i].mask = rows.strides[i] == 0 && columns.strides[i] == 0 ? 0 : -1;
     widest = std::max(widest, leaves_.back().element_bytes);
   }
   // The odd line keeps the registers from sharing sets of the cache.
@@ -86,11 +85,13 @@ std::byte* TileComputer::load(size_t index, int64_t offset, int64_t height, int6
   const Strided& array = *leaf.array;
   offset += array.offset;
   const auto [row, column] = leaf.steps;
+  const bool is_uniform = column == 0 && (row == 0 || height == 1);
+  registers_[index].mask = is_uniform ? 0 : -1;
   if (!array.is_counter() && (column == 1 || width == 1) && (row == width || height == 1))
     return array.base + (offset * leaf.element_bytes);
 
   std::byte* const tile = memory_of(index);
-  if (registers_[index].mask == 0 && formula_.is_chain())
+  if (is_uniform && formula_.is_chain())
     width = std::min(std::exchange(height, 1) * width, kernels::kLongestPiece);
   const bool covers = row == 0 && column == 0 ? height * width <= leaf.height * leaf.width
                                               : width == leaf.width && height <= leaf.height;

@@ -6,6 +6,7 @@
 
 #include "cpu/evaluator/assembler.h"
 #include "cpu/evaluator/costs.h"
+#include "cpu/evaluator/inlining.h"
 #include "cpu/evaluator/recomputation.h"
 #include "cpu/evaluator/repeats.h"
 #include "cpu/evaluator/window_sums.h"
@@ -225,6 +226,16 @@ std::span<const Step> Plan::leaves() const {
           })};
 }
 
+Record Plan::new_record(Op op, IntSpan words, graph::Shape shape, IntSpan operands,
+                        const Record* replaced) {
+  encoding::Writer writer;
+  writer.put(op, operands, words, 1, std::bit_cast<int64_t>(shape),
+             replaced != nullptr && replaced->is_flagged());
+  if (replaced == nullptr) fates.push_back({shape});
+  return {added_words.emplace_back(std::move(writer.words)).data(),
+          replaced != nullptr ? replaced->first_result() : static_cast<int32_t>(fates.size()) - 1};
+}
+
 std::optional<Plan> Plan::of(const graph::Key& key, std::span<const uint64_t> births,
                              const kernels::Loops& loops) {
   const std::vector<Record> records = graph::records_of(key);
@@ -246,7 +257,8 @@ std::optional<Plan> Plan::of(const graph::Key& key, std::span<const uint64_t> bi
   std::vector<Record> by_birth;
   by_birth.reserve(records.size());
   for (const auto& [birth, index] : order) by_birth.push_back(records[index]);
-  by_birth = with_sums_in_windows(without_repeated_casts(std::move(by_birth), plan), plan);
+  by_birth = with_sums_in_windows(without_repeats(std::move(by_birth), plan), plan);
+  by_birth = with_cheap_values_inlined(std::move(by_birth), loops, plan);
   const size_t fullest = add_steps(by_birth, loops, plan);
 
   // A few more passes are a fair price only for a good share of much memory.

@@ -70,6 +70,10 @@ struct Plan {
     return {added_words.emplace_back(std::move(words)).data(), first_result};
   }
 
+  // One with those attributes' words and one result, which is new unless it is `replaced`'s.
+  graph::Record new_record(graph::Op op, IntSpan words, graph::Shape shape, IntSpan operands,
+                           const graph::Record* replaced = nullptr);
+
   std::vector<Step> steps;
   std::vector<Input> inputs;
   std::vector<Instruction> instructions;

@@ -127,18 +127,13 @@ class Rewriter {
     return add(graph::op::Elementwise{Primitive::kConvert}, shape.with(dtype), {id});
   }
 
-  // key.h has the layout of its words.
   template <class Attributes>
   int32_t add(const Attributes& attributes, Shape shape, const graph::Ints& operands,
               const Record* replaced = nullptr) {
-    encoding::Writer writer;
-    writer.put(Attributes::kOp, operands, encoding::encode(attributes), 1,
-               std::bit_cast<int64_t>(shape), replaced != nullptr && replaced->is_flagged());
-    if (replaced == nullptr) plan_.fates.push_back({shape});
-    const int32_t id = replaced != nullptr ? replaced->first_result()
-                                           : static_cast<int32_t>(plan_.fates.size()) - 1;
-    records_.emplace_back(plan_.added_words.emplace_back(std::move(writer.words)).data(), id);
-    return id;
+    return records_
+        .emplace_back(plan_.new_record(Attributes::kOp, encoding::encode(attributes), shape,
+                                       operands, replaced))
+        .first_result();
   }
 
   std::span<const Record> given_;

@@ -1,0 +1,162 @@
+#include "cpu/evaluator/inlining.h"
+
+#include <algorithm>
+#include <map>
+#include <ranges>
+
+namespace lockstep::cpu::evaluator {
+namespace {
+
+using graph::Op;
+using graph::Record;
+using graph::Shape;
+
+// In nodes: for one copy of a value, and for all of them.
+constexpr int32_t kMostInOne = 6;
+constexpr int32_t kMostInAll = 24;
+// An operand costs nothing to read if its memory is at most this share of the result's.
+constexpr int64_t kSmallShare = 16;
+constexpr int64_t kNone = -1;
+
+// Whether each of `from`'s dims is a run of `to`'s. Any strides can then be reshaped with no copy.
+bool only_splits(IntSpan from, IntSpan to) {
+  auto next = to.begin();
+  return std::ranges::all_of(from, [&](int64_t size) {
+    int64_t run = 1;
+    while (run < size) run *= *next++;
+    return run == size;
+  });
+}
+
+class Inliner {
+ public:
+  Inliner(std::span<const Record> records, const kernels::Loops& loops, Plan& plan)
+      : given_(records), loops_(loops), plan_(plan), values_(plan.fates.size()) {}
+
+  std::vector<Record> run() && {
+    for (const Record& record : std::views::reverse(given_)) count_as_reader(record);
+    for (const Record& record : given_) {
+      appraise(record);
+      if (values_[record.first_result()].is_inlined()) continue;
+      const bool changes = std::ranges::any_of(
+          record.operands(), [&](int64_t id) { return values_[id].is_inlined(); });
+      const auto own = [&](int64_t id) {
+        return values_[id].is_inlined() ? copy(id, shape_of(id).dims()) : id;
+      };
+      records_.push_back(changes ? plan_.with_operands(record, own, record.first_result())
+                                 : record);
+    }
+    return std::move(records_);
+  }
+
+ private:
+  struct Value {
+    bool is_inlined() const { return nodes > 0; }
+
+    const Record* record = nullptr;
+    int32_t readers = 0;
+    // It is a result, or something other than a formula reads it.
+    bool needs_memory = false;
+    // The memory that it keeps alive, which for a view is its operand's.
+    int64_t held_bytes = 0;
+    // Those of a copy, and the one large value that they read.
+    int32_t nodes = 0;
+    int64_t source = kNone;
+  };
+
+  Shape shape_of(int64_t id) const { return plan_.fates[id].shape; }
+
+  bool is_split(const Record& record) const {
+    return record.op() == Op::kReshape &&
+           only_splits(shape_of(record.operands().front()).dims(), record.shape().dims());
+  }
+
+  // All that read the record's results have been counted.
+  void count_as_reader(const Record& record) {
+    Value& own = values_[record.first_result()];
+    own.needs_memory |= record.is_flagged();
+    for (const int64_t id : record.operands()) {
+      if (shape_of(id).bytes() < kLargeBytes) continue;
+      const bool passes_on = is_split(record);
+      values_[id].readers += passes_on ? own.readers : 1;
+      values_[id].needs_memory |=
+          passes_on ? own.needs_memory
+                    : record.op() != Op::kReduce && loop_of(record, plan_, loops_) == nullptr;
+    }
+  }
+
+  bool is_cheap(const Record& record) const {
+    const kernels::Loop loop = loop_of(record, plan_, loops_);
+    return loop != nullptr && loops_.links_of(loop) != nullptr &&
+           loop != loops_.elementwise(graph::Primitive::kDivide, DType::kF32, DType::kF32);
+  }
+
+  void appraise(const Record& record) {
+    for (int32_t i = 0; i < record.result_count(); ++i)
+      values_[record.first_result() + i].held_bytes = record.shape(i).bytes();
+    Value& own = values_[record.first_result()];
+    own.record = &record;
+    if (is_view(record.op()) && !record.operands().empty()) {
+      const Value& viewed = values_[record.operands().front()];
+      std::tie(own.held_bytes, own.nodes, own.source) =
+          std::tie(viewed.held_bytes, viewed.nodes, viewed.source);
+      return;
+    }
+    if (own.needs_memory || own.readers == 0 || !is_cheap(record)) return;
+    int32_t nodes = 1;
+    for (const int64_t id : record.operands()) {
+      const Value& operand = values_[id];
+      nodes += operand.nodes;
+      const int64_t source = operand.is_inlined() ? operand.source : id;
+      if (source == kNone || kSmallShare * values_[source].held_bytes <= own.held_bytes) continue;
+      // Readers must not read more than before, nor keep more alive.
+      if (values_[source].held_bytes > own.held_bytes) return;
+      if (own.source != kNone && own.source != source) return;
+      own.source = source;
+    }
+    if (nodes <= kMostInOne && nodes * own.readers <= kMostInAll) own.nodes = nodes;
+  }
+
+  // The value with those dims, which split its own.
+  int64_t copy(int64_t id, IntSpan dims) {
+    if (!values_[id].is_inlined()) return reshaped(id, dims);
+    const Record& record = *values_[id].record;
+    if (record.op() == Op::kReshape) return copy(record.operands().front(), dims);
+    graph::Ints operands;
+    for (const int64_t operand : record.operands()) operands.push_back(copy(operand, dims));
+    return add(record.op(), record.words(), {record.shape().dtype(), dims}, operands);
+  }
+
+  // Equal views are one, so that a formula computes equal copies once.
+  int64_t reshaped(int64_t id, IntSpan dims) {
+    const Shape shape = shape_of(id);
+    if (shape.rank() == 0 || std::ranges::equal(shape.dims(), dims)) return id;
+    const auto [place, is_new] = views_.try_emplace({id, graph::Ints(dims.begin(), dims.end())});
+    if (is_new) place->second = add(Op::kReshape, {}, {shape.dtype(), dims}, {id});
+    return place->second;
+  }
+
+  int64_t add(Op op, IntSpan words, Shape shape, const graph::Ints& operands) {
+    return records_.emplace_back(plan_.new_record(op, words, shape, operands)).first_result();
+  }
+
+  std::span<const Record> given_;
+  const kernels::Loops& loops_;
+  Plan& plan_;
+  std::vector<Value> values_;
+  std::map<std::pair<int64_t, graph::Ints>, int64_t> views_;
+  std::vector<Record> records_;
+};
+
+}  // namespace
+
+std::vector<Record> with_cheap_values_inlined(std::vector<Record> records,
+                                              const kernels::Loops& loops, Plan& plan) {
+  const auto is_large_pass = [](const Record& record) {
+    return record.op() == Op::kElementwise && record.shape().bytes() >= kLargeBytes;
+  };
+  if (std::ranges::none_of(records, is_large_pass)) return records;
+  return Inliner(records, loops, plan).run();
+}
+
+}  // namespace lockstep::cpu::evaluator
