@@ -1,6 +1,8 @@
 """What the evaluator does to save memory and passes over it, none of which may change a bit."""
 
+import os
 import random
+import resource
 
 import numpy as np
 import pytest
@@ -331,3 +333,30 @@ def _attention_to_repeated_heads():
 
 def test_attention_reads_repeated_heads_where_they_lie():
     assert ranks.in_process(_attention_to_repeated_heads) < MB
+
+
+def _sleeps_and_new_threads_while_acting():
+    """As an agent does: a small network on one observation, whose answer is needed at once."""
+    torch.set_num_threads(4)
+    weights = [(randn(256, 16).to(each), randn(300, 256).to(each)) for each in ("xla", "cpu")]
+
+    def act(observation, first, second):
+        return F.linear(F.linear(observation, first).tanh(), second).softmax(-1).argmax().item()
+
+    def counts():
+        return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw, len(
+            os.listdir("/proc/self/task")
+        )
+
+    seen = randn(200, 16)
+    before = counts()
+    actions = [act(each.to("xla"), *weights[0]) for each in seen]
+    after = counts()
+    assert actions == [act(each, *weights[1]) for each in seen]
+    return after[0] - before[0], after[1] - before[1]
+
+
+def test_a_small_network_runs_on_the_thread_that_reads_it_and_on_no_other():
+    sleeps, new_threads = ranks.in_process(_sleeps_and_new_threads_while_acting)
+    assert sleeps < 100
+    assert new_threads == 0

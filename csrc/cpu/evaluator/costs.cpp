@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "cpu/evaluator/processor.h"
+#include "cpu/evaluator/stretches.h"
 #include "cpu/kernels/vectorised.h"
 
 namespace lockstep::cpu::evaluator {
@@ -53,9 +53,19 @@ const Input* origin_of(const Plan& plan, const Step& step, int32_t result) {
   return found == inputs.end() ? nullptr : &*found;
 }
 
+// Lockstep's own work can be kept there, but not the library's or the transport's.
+bool stays_on_one_thread(const Processor& processor, const Step& step, int64_t largest) {
+  const Op kind = step.record.op();
+  const bool is_small = 2 * largest < kernels::kGrainOfSleepers;
+  if (needs_library_threads(processor, step.record))
+    return is_small && kind != Op::kDot && kind != Op::kCustomCall;
+  return is_small ||
+         !(step.record.has_effect() || (kind == Op::kElementwise && !step.has_formula()));
+}
+
 }  // namespace
 
-runtime::Evaluator::Estimate estimate(const Plan& plan) {
+runtime::Evaluator::Estimate estimate(const Plan& plan, const Processor& processor) {
   double work = 0;
   double saving = -kCompiledProgram;
   bool is_plain = true;
@@ -83,9 +93,8 @@ runtime::Evaluator::Estimate estimate(const Plan& plan) {
       saving += static_cast<double>(largest * (step.instruction_count - 1) * step.widest_bytes) *
                 kSavedByFusing;
     }
-    const bool is_first_effect = is_kernel && record.has_effect() && ++effects == 1;
-    is_plain &= (!is_kernel || is_first_effect) && record.op() != Op::kDot &&
-                2 * largest < kernels::kGrainOfSleepers;
+    effects += is_kernel && record.has_effect() ? 1 : 0;
+    is_plain &= stays_on_one_thread(processor, step, largest);
   }
   const auto nodes = static_cast<double>(plan.steps.size() + plan.instructions.size());
   const double run = work + (static_cast<double>(plan.steps.size()) * kStep);
@@ -95,7 +104,7 @@ runtime::Evaluator::Estimate estimate(const Plan& plan) {
   for (const graph::Key& words : plan.added_words) held_bytes += bytes_of(words);
   return {.run_seconds = run,
           .compile_seconds = gains ? kCompileOfAProgram + (nodes * kCompileOfANode) : INFINITY,
-          .is_brief = is_plain && run < kCompiledProgram,
+          .is_brief = is_plain && effects <= 1 && run < kCompiledProgram,
           .held_bytes = held_bytes};
 }
 

@@ -2,11 +2,12 @@
 #pragma once
 
 #include "cpu/evaluator/plan.h"
+#include "cpu/evaluator/processor.h"
 #include "runtime/executable.h"
 
 namespace lockstep::cpu::evaluator {
 
-runtime::Evaluator::Estimate estimate(const Plan& plan);
+runtime::Evaluator::Estimate estimate(const Plan& plan, const Processor& processor);
 
 // The most that a run holds beyond its arguments.
 struct Peak {

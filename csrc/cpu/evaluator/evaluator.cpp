@@ -18,7 +18,7 @@ class PlannedEvaluator final : public runtime::Evaluator {
       : processor_(processor),
         plan_(std::move(plan)),
         stretches_(stretches_of(plan_, processor)),
-        estimate_(evaluator::estimate(plan_)) {}
+        estimate_(evaluator::estimate(plan_, processor)) {}
 
   Results start(const runtime::Target& target, std::span<runtime::Memory* const> arguments,
                 std::span<const uint64_t> scalars, int /*launch_id*/) const override {
@@ -30,6 +30,8 @@ class PlannedEvaluator final : public runtime::Evaluator {
           ? evaluation.bind(leaf.record, **argument++)
           : evaluation.bind(leaf.record, Strided::borrow(leaf.record.shape(), scalar++));
     }
+    std::optional<Processor::Alone> alone;
+    if (estimate_.is_brief) alone.emplace();
     return evaluation.finish();
   }
 

@@ -8,8 +8,13 @@ namespace {
 
 // The one that this thread leads.
 thread_local Crew* own_crew = nullptr;
+thread_local bool is_alone = false;
 
 }  // namespace
+
+Processor::Alone::Alone() { is_alone = true; }
+
+Processor::Alone::~Alone() { is_alone = false; }
 
 const kernels::Kernel& Processor::kernel(std::string_view target) const {
   const auto found = kernels.find(target);
@@ -24,6 +29,7 @@ int64_t Processor::threads_for(int64_t elements) const {
 int64_t Processor::grain() { return kernels::kGrainOfSleepers / (own_crew != nullptr ? 4 : 1); }
 
 int64_t Processor::thread_count() const {
+  if (is_alone) return 1;
   return own_crew != nullptr ? own_crew->size() : library->thread_count();
 }
 

@@ -41,6 +41,16 @@ class Library {
 };
 
 struct Processor {
+  // While one exists, this thread shares out none of its passes. A brief program may run on the
+  // user's thread, whose forked children would hang if it had gathered the library's threads.
+  class Alone {
+   public:
+    Alone();
+    Alone(const Alone&) = delete;
+    Alone& operator=(const Alone&) = delete;
+    ~Alone();
+  };
+
   // Throws if there is none.
   const kernels::Kernel& kernel(std::string_view target) const;
 

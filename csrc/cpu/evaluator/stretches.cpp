@@ -5,17 +5,6 @@
 namespace lockstep::cpu::evaluator {
 namespace {
 
-bool needs_library_threads(const Processor& processor, const graph::Record& record) {
-  switch (record.op()) {
-    case graph::Op::kCustomCall:
-      return processor.library_kernels.contains(record.as<graph::op::CustomCall>().target);
-    case graph::Op::kDot: return record.shape().dtype() != DType::kF32;
-    case graph::Op::kSort:
-    case graph::Op::kFft: return true;
-    default: return false;
-  }
-}
-
 bool has_much_work(const Plan& plan, std::span<const Step> steps) {
   constexpr int64_t kFewestElements = 4 * kernels::kGrainOfSleepers;
   int64_t elements = 0;
@@ -28,6 +17,17 @@ bool has_much_work(const Plan& plan, std::span<const Step> steps) {
 }
 
 }  // namespace
+
+bool needs_library_threads(const Processor& processor, const graph::Record& record) {
+  switch (record.op()) {
+    case graph::Op::kCustomCall:
+      return processor.library_kernels.contains(record.as<graph::op::CustomCall>().target);
+    case graph::Op::kDot: return record.shape().dtype() != DType::kF32;
+    case graph::Op::kSort:
+    case graph::Op::kFft: return true;
+    default: return false;
+  }
+}
 
 std::vector<Stretch> stretches_of(const Plan& plan, const Processor& processor) {
   const auto is_for_library = [&](const Step& step) {

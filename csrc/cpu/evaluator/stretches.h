@@ -13,6 +13,8 @@ struct Stretch {
   bool is_worth_a_crew;
 };
 
+bool needs_library_threads(const Processor& processor, const graph::Record& record);
+
 // All the steps, in order.
 std::vector<Stretch> stretches_of(const Plan& plan, const Processor& processor);
 
