@@ -33,7 +33,7 @@ Value by_platform(const char* op, const Value& x, at::IntArrayRef dims, int64_t 
                   Option option, graph::Shape result) {
   if (dims.empty()) return {};
   const Values found = hooks::in_fewer_passes(
-      op, x, std::array<c10::IValue, 3>{dims, scaling, option}, {&result, 1});
+      {op, ""}, x, std::array<c10::IValue, 3>{dims, scaling, option}, {&result, 1});
   return found.empty() ? Value() : found.front();
 }
 

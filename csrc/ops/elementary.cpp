@@ -43,6 +43,7 @@
 
 #include <numbers>
 
+#include "ops/hooks.h"
 #include "ops/pointwise.h"
 
 namespace lockstep::ops {
@@ -62,7 +63,9 @@ Value hypot(const Value& a, const Value& b) {
 }
 
 // Exact at the powers of the base, since callers often take the floor.
-Value log_in_base(const Value& x, double base) {
+Value log_in_base(const Value& x, double base, const char* op) {
+  const Values found = hooks::in_fewer_passes({op, "out"}, x, {}, std::array{x.shape()});
+  if (!found.empty()) return found.front();
   const Value estimate = log(x) / std::log(base);
   const Value nearest = round(estimate);
   return select(pow(constant_like(x, base), nearest) == x, nearest, estimate);
@@ -177,8 +180,10 @@ TORCH_LIBRARY_IMPL(aten, XLA, m) {
       m, "atan2", kFloats, [](V y, V x) { return graph::elementwise(Primitive::kAtan2, {y, x}); });
   pointwise<structured_hypot>(m, "hypot", kFloats, hypot);
   pointwise<structured_exp2>(m, "exp2", kFloats, [](V x) { return pow(constant_like(x, 2), x); });
-  pointwise<structured_log2>(m, "log2", kFloats, [](V x) { return log_in_base(x, 2); });
-  pointwise<structured_log10>(m, "log10", kFloats, [](V x) { return log_in_base(x, 10); });
+  pointwise<structured_log2>(m, "log2", kFloats,
+                             [](V x) { return log_in_base(x, 2, "aten::log2"); });
+  pointwise<structured_log10>(m, "log10", kFloats,
+                              [](V x) { return log_in_base(x, 10, "aten::log10"); });
   pointwise<structured_sinc>(m, "sinc", kFloats, [](V x) { return sin_over(pi * x); });
   pointwise<structured_special_spherical_bessel_j0>(
       m, "special_spherical_bessel_j0", kFloats,

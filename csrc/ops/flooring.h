@@ -11,7 +11,8 @@ inline graph::Value floors_differently(const graph::Value& truncated_remainder,
 }
 
 inline graph::Value floored_quotient(const graph::Value& a, const graph::Value& b) {
-  return (a / b) - convert(floors_differently(a % b, b), a.dtype());
+  const graph::Value truncated = a / b;
+  return truncated - convert(floors_differently(a - (truncated * b), b), a.dtype());
 }
 
 }  // namespace lockstep::ops

@@ -58,15 +58,12 @@ inline constexpr Hook<Value(V left, V right, int64_t left_dim, int64_t right_dim
 // in [0, 1).
 inline constexpr Hook<Value(graph::IntSpan dims, const optional<at::Generator>&)> uniform;
 
-// The running sums or products along `dim`.
-inline constexpr Hook<Value(graph::Combiner, V x, int64_t dim)> accumulate;
-
 // The first `count` of each row once it is sorted, and their places. Ties keep their order.
 inline constexpr Hook<Values(V rows, int64_t count, bool descending)> top_k;
 
 // An op that ATen's kernel takes in fewer passes, by its name and the arguments that follow `x`.
-// The kernel runs later, so it must accept them.
-inline constexpr Hook<Values(const char* op, V x, Arguments options,
+// The kernel runs later, so it must accept them. An `out=` form spares a copy.
+inline constexpr Hook<Values(const c10::OperatorName&, V x, Arguments options,
                              std::span<const graph::Shape> results)>
     in_fewer_passes;
 

@@ -40,7 +40,7 @@ Values first_in_order(const Value& self, int64_t count, int64_t dim, bool descen
     Ints dims = x.dims();
     dims[dim] = count;
     Values found = hooks::in_fewer_passes(
-        "aten::topk", x, std::array<c10::IValue, 4>{count, dim, descending, true},
+        {"aten::topk", "values"}, x, std::array<c10::IValue, 4>{count, dim, descending, true},
         std::array{graph::Shape(x.dtype(), dims), graph::Shape(DType::kI64, dims)});
     if (!found.empty()) return found;
   }
@@ -60,10 +60,18 @@ Values topk(const Value& self, int64_t count, int64_t dim, bool largest) {
 
 template <bool lower_part>
 Value triangle(const Value& x, int64_t diagonal) {
-  const graph::Shape grid(DType::kI64, graph::IntSpan(x.dims()).last(2));
-  const Value above = iota(grid, 1) - iota(grid, 0);
-  const Value limit = graph::index_scalar(diagonal);
-  return select(broadcast(lower_part ? above <= limit : above >= limit, x.dims()), x, 0);
+  const int64_t rows = x.dim(x.rank() - 2);
+  const int64_t columns = x.dims().back();
+  // Comparing the places takes longer than choosing the elements, unless they are narrow.
+  const DType type = rows + columns <= INT32_MAX ? DType::kI32 : DType::kI64;
+  const auto numbered = [&](int64_t dim, int64_t first) {
+    const Ints grid{rows, columns};
+    const Value numbers = graph::iota({type, {grid[dim]}}, 0) + tensor::scalar(first, type);
+    return broadcast_in_dims(numbers, grid, Ints{dim});
+  };
+  const Value limit = numbered(0, std::clamp(diagonal, -rows, columns));
+  const Value column = numbered(1, 0);
+  return select(broadcast(lower_part ? column <= limit : column >= limit, x.dims()), x, 0);
 }
 
 }  // namespace

@@ -50,8 +50,10 @@ template <Combiner combiner>
 Values accumulate(Outputs& out, const Value& input, int64_t dim) {
   require(out.dtype() != DType::kBool, kDType);
   const Value x = to_math(convert(input, out.dtype()));
-  if (const Value whole = hooks::accumulate(combiner, x, c10::maybe_wrap_dim(dim, x.rank())))
-    return {whole};
+  Values found = hooks::in_fewer_passes(
+      {combiner == Combiner::kSum ? "aten::cumsum" : "aten::cumprod", "out"}, x,
+      std::array<c10::IValue, 2>{c10::maybe_wrap_dim(dim, x.rank()), {}}, std::array{x.shape()});
+  if (!found.empty()) return found;
   return scan({x}, {neutral_element(combiner, x.dtype())}, dim,
               [](const Values& a, const Values& b) {
                 return Values{combiner == Combiner::kSum ? a[0] + b[0] : a[0] * b[0]};
@@ -75,7 +77,7 @@ Values running_extreme(const Value& x, int64_t dim) {
   require(!is_complex(x.dtype()), kDType);
   const graph::Shape shape = x.shape().with(DType::kI64);
   Values found = hooks::in_fewer_passes(
-      combiner == Combiner::kMax ? "aten::cummax" : "aten::cummin", x,
+      {combiner == Combiner::kMax ? "aten::cummax" : "aten::cummin", "out"}, x,
       std::array<c10::IValue, 1>{c10::maybe_wrap_dim(dim, x.rank())}, std::array{x.shape(), shape});
   if (!found.empty()) return found;
   const Value positions =

@@ -137,17 +137,16 @@ struct Window {
   Words order;
 };
 
-// Calls `visit` with a function that copies that many bytes, inline if they are one element's.
+// Calls `visit` with the bytes of an element and of a run, as constants if that is one element.
 template <class Visit>
-void with_mover(int64_t bytes, const Visit& visit) {
-  const auto of = [](auto size) {
-    return [size](std::byte* to, const std::byte* from) { std::memcpy(to, from, size); };
-  };
-  switch (bytes) {
-    case 2: return visit(of(std::integral_constant<size_t, 2>()));
-    case 4: return visit(of(std::integral_constant<size_t, 4>()));
-    case 8: return visit(of(std::integral_constant<size_t, 8>()));
-    default: return visit(of(bytes));
+void with_sizes(int64_t bytes, int64_t run, const Visit& visit) {
+  const auto as_both = [&](auto size) { visit(size, size); };
+  switch (run == 1 ? bytes : 0) {
+    case 1: return as_both(std::integral_constant<int64_t, 1>());
+    case 2: return as_both(std::integral_constant<int64_t, 2>());
+    case 4: return as_both(std::integral_constant<int64_t, 4>());
+    case 8: return as_both(std::integral_constant<int64_t, 8>());
+    default: return visit(bytes, run * bytes);
   }
 }
 
@@ -156,7 +155,6 @@ void scatter_at(const Processor& processor, const Strided& x, const Window& wind
                 const Offsets& offsets, const Strided& updates,
                 std::optional<graph::Combiner> combiner) {
   const int64_t bytes = byte_size(x.dtype);
-  const int64_t run_bytes = window.run * bytes;
   const int64_t count = std::ssize(offsets.values);
   const std::byte* const from = updates.data();
   std::byte* const to = x.data();
@@ -165,11 +163,11 @@ void scatter_at(const Processor& processor, const Strided& x, const Window& wind
     const int64_t places = Cursor::places(window.axes);
     processor.for_each_share(places, places * count * window.run, work);
   };
-  const auto update_with = [&](auto update) {
+  const auto update_with = [&](auto element_bytes, auto run_bytes, auto update) {
     share_out([&](int64_t first, int64_t last) {
       window.for_each_run(offsets, first * count, last * count,
                           [=](int64_t offset, int64_t number) {
-                            update(to + (offset * bytes), from + (number * run_bytes));
+                            update(to + (offset * element_bytes), from + (number * run_bytes));
                           });
     });
   };
@@ -184,10 +182,15 @@ void scatter_at(const Processor& processor, const Strided& x, const Window& wind
     });
   } else if (combiner) {
     update_with(
+        bytes, window.run * bytes,
         [combine = processor.loops.combine(*combiner, x.dtype), run = window.run](
             std::byte* old, const std::byte* more) { combine(old, old, more, nullptr, run); });
   } else {
-    with_mover(run_bytes, update_with);
+    with_sizes(bytes, window.run, [&](auto element_bytes, auto run_bytes) {
+      update_with(element_bytes, run_bytes, [=](std::byte* old, const std::byte* update) {
+        std::memcpy(old, update, run_bytes);
+      });
+    });
   }
 }
 
@@ -247,15 +250,14 @@ Strided gather(const Processor& processor, Strided x, std::span<Strided> indices
   const Window window(x, indexed, indices.front().dims.size() - 1);
   Strided result = Strided::allocate(x.dtype, dims, window.order);
   const int64_t bytes = byte_size(x.dtype);
-  const int64_t run_bytes = window.run * bytes;
   const std::byte* const from = x.data();
   std::byte* const to = result.data();
   for_each_offsets(processor, indices, x, indexed, true, [&](const Offsets& offsets) {
     const int64_t runs = Cursor::places(window.axes) * std::ssize(offsets.values);
-    with_mover(run_bytes, [&](auto move) {
+    with_sizes(bytes, window.run, [&](auto element_bytes, auto run_bytes) {
       processor.for_each_share(runs, runs * window.run, [&](int64_t first, int64_t last) {
         window.for_each_run(offsets, first, last, [=](int64_t offset, int64_t number) {
-          move(to + (number * run_bytes), from + (offset * bytes));
+          std::memcpy(to + (number * run_bytes), from + (offset * element_bytes), run_bytes);
         });
       });
     });

@@ -1,5 +1,5 @@
-// The ops that ATen's kernels serve best: running totals and extremes, Fourier transforms, and
-// whatever the rules ask for, such as LAPACK's factorisations.
+// The ops that ATen's kernels serve best: running totals and extremes, Fourier transforms, log2
+// and log10, and whatever the rules ask for, such as LAPACK's factorisations.
 
 #include "cpu/ops/aten_lowering.h"
 #include "ops/call_checks.h"
@@ -10,24 +10,14 @@ namespace {
 // ATen has few kernels for the wider ones.
 bool is_unsigned(DType dtype) { return is_integer(dtype) && !is_signed(dtype); }
 
-// In one pass, where the portable code takes log n.
-Value accumulate(graph::Combiner combiner, const Value& x, int64_t dim) {
-  if (x.size() <= 1 || is_unsigned(x.dtype())) return {};
-  const std::array<c10::IValue, 3> arguments{stand_in(), dim, c10::IValue()};
-  const std::array layouts{Layout::kRowMajor};
-  const char* name = combiner == graph::Combiner::kSum ? "aten::cumsum" : "aten::cumprod";
-  return custom_call(kAtenCall, {x}, std::array{x.shape()},
-                     encode_aten_call({name, "out"}, arguments, layouts, layouts))[0];
-}
-
-Values in_fewer_passes(const char* op, const Value& x, Arguments options,
+Values in_fewer_passes(const c10::OperatorName& op, const Value& x, Arguments options,
                        std::span<const graph::Shape> results) {
   if (x.size() <= 1 || results.front().size() == 0 || is_unsigned(x.dtype())) return {};
   std::vector<c10::IValue> arguments{stand_in()};
   arguments.insert(arguments.end(), options.begin(), options.end());
   const std::vector layouts(results.size(), Layout::kRowMajor);
   return custom_call(kAtenCall, {x}, results,
-                     encode_aten_call({op, ""}, arguments, std::array{Layout::kRowMajor}, layouts));
+                     encode_aten_call(op, arguments, std::array{Layout::kRowMajor}, layouts));
 }
 
 Value library_call(const c10::OperatorName& op, Arguments arguments, at::TensorList outputs) {
@@ -66,7 +56,6 @@ void specialise_with_aten(KernelPlatform& platform) {
   platform.add_library_kernel(kAtenAttempt, aten_attempt);
   platform.specialise(hooks::library_call, library_call);
   if (platform.settings().partitions) return;  // ATen would get the whole batch on every device.
-  platform.specialise(hooks::accumulate, accumulate);
   platform.specialise(hooks::in_fewer_passes, in_fewer_passes);
 }
 
