@@ -79,6 +79,37 @@ def test_zero_clips_follows_a_schedule_and_resumes():
     assert_close(ranks.run(train_in_shares, 2, group=False), [expected] * 2, 1e-4)
 
 
+def update_odd_weights(rank):
+    """With no rank, as one process does on the mean of three ranks' gradients."""
+    device = "cpu" if rank is None else "xla"
+    shapes = [(), (1,), (7, 3), (0, 2), (301, 300), (6, 2, 2), (5,), (4,)] * 9
+    weights = [randn(*shape, seed=i).to(device).requires_grad_() for i, shape in enumerate(shapes)]
+    weights[6] = weights[6].detach().double().requires_grad_()
+    weights[7].requires_grad_(False)
+    options = {"lr": 0.5, "momentum": 0.9}
+    if rank is None:
+        optimizer = torch.optim.SGD(weights, **options)
+    else:
+        optimizer = ZeroRedundancyOptimizer(
+            weights, torch.optim.SGD, grad_clipping=False, **options
+        )
+    for step in range(3):
+        optimizer.zero_grad()
+        for i, weight in enumerate(weights):
+            if weight.requires_grad and (step, i) != (1, 2):
+                slope = randn(*weight.shape, seed=step) * (2 if rank is None else rank + 1)
+                weight.grad = slope.to(weight)
+        weights[5].data.add_(1)
+        optimizer.step()
+    return [each.detach().cpu() for each in weights]
+
+
+@pytest.mark.timeout(100)
+def test_zero_takes_weights_of_any_shape_and_follows_those_that_are_set():
+    found = ranks.run(update_odd_weights, 3, group=False)
+    assert_close(found, [update_odd_weights(None)] * 3, 1e-5)
+
+
 class Reader(nn.Module):
     def __init__(self):
         super().__init__()

@@ -1,7 +1,7 @@
 """ZeRO-1 without DDP: it averages the gradients, and each rank updates a share of the rows."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -11,6 +11,27 @@ from torch_xla._device import ranks
 from torch_xla._training import collectives
 
 Groups = list[list[int]] | None
+# A weight, and this rank's shard of it.
+Pair = tuple[Tensor, Tensor]
+
+# A call costs more than copying a weight of this many elements into a message and out of it.
+_MOST_JOINED = 1 << 16
+_MOST_IN_MESSAGE = 64
+
+
+def _messages(pairs: Iterable[Pair]) -> Iterator[list[Pair]]:
+    """Those that have gradients: each large weight alone, and the small ones of a dtype together.
+
+    A missing gradient splits its message, so that ranks which differ there get an error.
+    """
+    batches: dict[object, list[Pair]] = {}
+    for place, (weight, shard) in enumerate(pairs):
+        is_joined = weight.requires_grad and weight.numel() <= _MOST_JOINED
+        key = (weight.dtype, place // _MOST_IN_MESSAGE) if is_joined else place
+        batches.setdefault(key, []).append((weight, shard))
+    for batch in batches.values():
+        active = [pair for pair in batch if pair[0].grad is not None]
+        yield from [batch] if len(active) == len(batch) else ([pair] for pair in active)
 
 
 class ZeroRedundancyOptimizer(Optimizer):
@@ -71,20 +92,21 @@ class ZeroRedundancyOptimizer(Optimizer):
             self.base_optimizer.add_param_group(self._sharded(self.param_groups[-1]))
 
     def _sharded(self, group: dict[str, Any]) -> dict[str, Any]:
-        shards = [
-            self._own_rows(each).to(self.optimizer_dtype, copy=True) for each in group["params"]
-        ]
+        rows = (self._own_rows(each.detach()) for each in group["params"])
+        shards = (each.to(self.optimizer_dtype, copy=True) for each in rows)
         return group | {"params": [torch.nn.Parameter(each) for each in shards]}
 
     def _padded(self, tensor: Tensor) -> Tensor:
-        rows = torch.atleast_1d(tensor.detach())
-        missing = -len(rows) % self.local_world_size
+        rows = tensor if tensor.dim() else tensor[None]
+        missing = -rows.size(0) % self.local_world_size
         return torch.cat([rows, rows.new_zeros(missing, *rows.shape[1:])]) if missing else rows
 
     def _own_rows(self, tensor: Tensor) -> Tensor:
-        return self._padded(tensor).tensor_split(self.local_world_size)[self.local_rank]
+        rows = self._padded(tensor)
+        count = rows.size(0) // self.local_world_size
+        return rows.narrow(0, self.local_rank * count, count)
 
-    def _pairs(self) -> Iterator[tuple[Tensor, Tensor]]:
+    def _pairs(self) -> Iterator[Pair]:
         for group, base in zip(self.param_groups, self.base_optimizer.param_groups, strict=True):
             yield from zip(group["params"], base["params"], strict=True)
 
@@ -93,20 +115,49 @@ class ZeroRedundancyOptimizer(Optimizer):
         for group, base in zip(self.param_groups, self.base_optimizer.param_groups, strict=True):
             base.update(group | {"params": base["params"]})
 
-    def _average(self, gradient: Tensor) -> Tensor:
-        count = self.local_world_size
-        sent = gradient.to(self.optimizer_dtype) if self.higher_cc_precision else gradient
-        own: Tensor = collectives.reduce_scatter(
-            "sum", self._padded(sent), 1 / count, 0, count, self.sharding_groups
-        )
-        return own.to(self.optimizer_dtype)
+    def _follow_weight(self, weight: Tensor, shard: Tensor) -> None:
+        """The shard may be more precise, but gives way if the program has set the weight."""
+        rows = self._own_rows(weight)
+        if rows.dtype != shard.dtype:
+            rows = torch.where(shard.to(rows.dtype) == rows, shard, rows)
+        shard.copy_(rows)
 
-    def _clip(self, gradients: list[Tensor]) -> None:
-        squares = torch.stack([each.float().square().sum() for each in gradients]).sum()
+    def _sum_gradients(self, message: list[Pair]) -> Tensor:
+        """For this rank's shards, end to end."""
+        count = self.local_world_size
+        sent = torch.cat(
+            [
+                self._padded(cast(Tensor, weight.grad)).reshape(count, shard.numel())
+                for weight, shard in message
+            ],
+            1,
+        )
+        if self.higher_cc_precision:
+            sent = sent.to(self.optimizer_dtype)
+        own: Tensor = collectives.reduce_scatter("sum", sent, 1, 0, count, self.sharding_groups)
+        return own[0].to(self.optimizer_dtype)
+
+    def _factor(self, sums: list[Tensor]) -> Tensor | float:
+        """What averages and clips those, in one pass."""
+        share = 1 / self.local_world_size
+        if not self.grad_clipping or not sums:
+            return share
+        squares = torch.stack([(each.float() * share).square().sum() for each in sums]).sum()
         for groups in (self.sharding_groups, *filter(None, [self.grad_norm_groups])):
             squares = collectives.all_reduce("sum", squares, groups=groups)
         self.grad_norm = squares.sqrt()
-        torch._foreach_mul_(gradients, (self.max_norm / (self.grad_norm + 1e-6)).clamp(max=1))
+        return share * (self.max_norm / (self.grad_norm + 1e-6)).clamp(max=1)
+
+    def _gather_weights(self, message: list[Pair]) -> None:
+        sent = torch.cat([shard.flatten() for _, shard in message]).to(message[0][0].dtype)
+        whole = collectives.all_gather(sent[None], groups=self.sharding_groups)
+        parts = whole.split([shard.numel() for _, shard in message], 1)
+        for (weight, shard), padded in zip(message, parts, strict=True):
+            rows = (
+                padded if padded.numel() == weight.numel() else padded.flatten()[: weight.numel()]
+            )
+            weight.copy_(rows.reshape(weight.shape))
+            shard.grad = None
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
@@ -115,21 +166,17 @@ class ZeroRedundancyOptimizer(Optimizer):
         with torch.enable_grad():
             loss = closure() if closure else None
         self._follow_options()
-        active = []
-        for weight, shard in self._pairs():
-            if weight.grad is not None:
-                # The shard may be more precise, but gives way if the program has set the weight.
-                rows = self._own_rows(weight)
-                shard.copy_(torch.where(shard.to(rows.dtype) == rows, shard, rows))
-                shard.grad = self._average(weight.grad)
-                active.append((weight, shard, shard.grad))
-        if self.grad_clipping and active:
-            self._clip([gradient for _, _, gradient in active])
+        messages = list(_messages(self._pairs()))
+        sums = [self._sum_gradients(message) for message in messages]
+        factor = self._factor(sums)
+        for message, joined in zip(messages, sums, strict=True):
+            parts = joined.split([shard.numel() for _, shard in message])
+            for (weight, shard), part in zip(message, parts, strict=True):
+                self._follow_weight(weight, shard)
+                shard.grad = part.view(shard.shape) * factor
         self._step_shards(**kwargs)
-        for weight, shard, _ in active:
-            whole = collectives.all_gather(shard.to(weight.dtype), groups=self.sharding_groups)
-            weight.copy_(whole[: len(torch.atleast_1d(weight))].view(weight.shape))
-            shard.grad = None
+        for message in messages:
+            self._gather_weights(message)
         return loss
 
     def _step_shards(self, **kwargs: Any) -> None:
