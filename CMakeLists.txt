@@ -72,7 +72,7 @@ endfunction()
 # library template that it meets, so those come last, and in order of what they demand.
 function(add_kernels name)
   add_layer(${name} cpu/kernels USES graph)
-  foreach(build "baseline;4" "avx2;8;-mavx2;-mfma"
+  foreach(build "baseline;4" "avx2;8;-mavx2;-mfma;-mf16c"
                 "avx512;16;-march=skylake-avx512;-mprefer-vector-width=512")
     list(POP_FRONT build isa lanes)
     add_layer(${name}_${isa} cpu/kernels/simd)

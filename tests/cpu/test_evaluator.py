@@ -245,10 +245,10 @@ def test_gradients_of_many_windows_add_up_to_eagers_bits(dtype):
     assert_as_eager(program, 0)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_long_formulas_give_eagers_bits_on_special_numbers_in_any_layout(dtype):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_long_formulas_give_eagers_bits_in_any_layout(dtype):
     """Only ops that round once are drawn. The sizes lie on both sides of a chain's pieces."""
-    special = torch.tensor([0, -0.0, 1, torch.inf, -torch.inf, torch.nan, 1e-40, 3e38])
+    special = torch.tensor([0, -0.0, 1, torch.inf, -torch.inf, torch.nan, 1e-40, 2e-7, 3e38])
     comparisons = [torch.lt, torch.le, torch.gt, torch.ge, torch.eq, torch.ne]
 
     def program(device):

@@ -91,6 +91,7 @@ def test_a_workload_without_kernels(tmp_path, workload):
 )
 def test_other_builds_of_the_kernels(variables):
     graphs = "cpu/test_tiers.py::test_random_graphs_give_eagers_results"
-    tests = TESTS / "cpu/test_kernels.py", TESTS / graphs
+    chains = "cpu/test_evaluator.py::test_long_formulas_give_eagers_bits_in_any_layout"
+    tests = TESTS / "cpu/test_kernels.py", TESTS / graphs, TESTS / chains
     with scripts.Script(*PYTEST, *tests, **variables) as run:
         assert run.finish(900) == 0

@@ -21,6 +21,8 @@ constexpr double kCompileOfAProgram = 2e-2;
 // What compiled code saves for each byte that a fused node passes on, and loses in a reduction.
 constexpr double kSavedByFusing = 1e-11;
 constexpr double kLostForATerm = 1e-10;
+// The share of that saving which a chain has made already.
+constexpr double kSavedByChaining = 0.6;
 // A compiled program's least time, for each node and in all.
 constexpr double kCompiledNode = 5e-7;
 constexpr double kCompiledProgram = 1e-4;
@@ -90,8 +92,11 @@ runtime::Evaluator::Estimate estimate(const Plan& plan, const Processor& process
     if (record.op() == Op::kReduce) {
       saving -= static_cast<double>(largest) * kLostForATerm;
     } else if (step.has_formula()) {
-      saving += static_cast<double>(largest * (step.instruction_count - 1) * step.widest_bytes) *
-                kSavedByFusing;
+      const auto held =
+          std::ranges::count(plan.formula_of(step).instructions, false, &Instruction::is_stored);
+      const double passed_on =
+          step.instruction_count - 1 - (static_cast<double>(held) * kSavedByChaining);
+      saving += static_cast<double>(largest * step.widest_bytes) * passed_on * kSavedByFusing;
     }
     effects += is_kernel && record.has_effect() ? 1 : 0;
     is_plain &= stays_on_one_thread(processor, step, largest);

@@ -23,7 +23,7 @@ static_assert(kPiece <= kLongestPiece);
 template <class T>
 using Packed [[gnu::vector_size(kLanes * sizeof(T))]] = T;
 
-// A lane holds a bf16 as a float, and a byte as an integer.
+// A lane holds a 16-bit float as a float, and a byte as an integer.
 template <class T>
 [[gnu::always_inline]] inline Vector get(const T* from) {
   if constexpr (std::is_same_v<T, float>) {
@@ -53,6 +53,31 @@ template <class T>
     }
   }
 }
+
+#if LOCKSTEP_LANES > 4
+using Halves = Packed<uint16_t>;
+
+#if LOCKSTEP_LANES == 16
+Vector from_halves(Halves x) { return _mm512_maskz_cvtph_ps(0xffff, __m256i(x)); }
+Halves to_halves(Vector x) {
+  return Halves(_mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT));
+}
+#else
+Vector from_halves(Halves x) { return _mm256_cvtph_ps(__m128i(x)); }
+Halves to_halves(Vector x) { return Halves(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+#endif
+
+Vector get(const Half* from) {
+  Halves halves;
+  std::memcpy(&halves, from, sizeof(halves));
+  return from_halves(halves);
+}
+
+void put(Half* to, Vector vector) {
+  const Halves halves = to_halves(vector);
+  std::memcpy(to, &halves, sizeof(halves));
+}
+#endif
 
 template <class T>
 T* elements(const Register& place, int64_t first) {
@@ -169,6 +194,14 @@ auto all_links() {
       {elementwise_loop(kConvert, DType::kF32, DType::kBF16),
        links<BFloat16, float>([](Vector x) { return rounded(x); })},
       {round_to_bfloat16, links<float, float>([](Vector x) { return rounded(x); })},
+#if LOCKSTEP_LANES > 4
+      {elementwise_loop(kConvert, DType::kF16, DType::kF32),
+       links<float, Half>([](Vector x) { return x; })},
+      // As in the loop, a NaN keeps only its sign.
+      {elementwise_loop(kConvert, DType::kF32, DType::kF16), links<Half, float>([](Vector x) {
+         return from_halves(to_halves(x != x ? Vector((bits(x) & INT32_MIN) | 0x7fc00000) : x));
+       })},
+#endif
   });
 }
 
