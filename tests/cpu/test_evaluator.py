@@ -1,8 +1,8 @@
 """What the evaluator does to save memory and passes over it, none of which may change a bit."""
 
-import os
 import random
 import resource
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -344,9 +344,8 @@ def _sleeps_and_new_threads_while_acting():
         return F.linear(F.linear(observation, first).tanh(), second).softmax(-1).argmax().item()
 
     def counts():
-        return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw, len(
-            os.listdir("/proc/self/task")
-        )
+        threads = list(Path("/proc/self/task").iterdir())
+        return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw, len(threads)
 
     seen = randn(200, 16)
     before = counts()

@@ -160,3 +160,18 @@ def test_a_single_integer_factor_need_not_fit_16_bits(op):
     assert_as_eager(
         lambda device: [op(x.to(device), count.to(device)), op(count.to(device), x.to(device))]
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_logarithms_are_exact_at_powers_of_their_base(dtype):
+    for log, base, exponents in (torch.log2, 2, range(-100, 100)), (torch.log10, 10, range(11)):
+        powers = torch.tensor([float(base) ** each for each in exponents], dtype=dtype)
+        assert log(powers.to("xla")).tolist() == list(exponents)
+
+
+def test_triangles_by_diagonals_far_outside_the_matrix():
+    x = torch.arange(1.0, 71).view(2, 5, 7)
+    for diagonal in -(2**40), -(2**31), -6, -5, -4, 0, 6, 7, 2**31 - 1, 2**32 + 1:
+        below = torch.arange(7) - torch.arange(5)[:, None] - diagonal
+        assert torch.equal(x.to("xla").tril(diagonal).cpu(), x * (below <= 0))
+        assert torch.equal(x.to("xla").triu(diagonal).cpu(), x * (below >= 0))

@@ -128,7 +128,7 @@ void Assembler::link(std::span<Instruction> instructions) {
   if (instructions.size() < 2 ||
       plan_.fates[operations_.back().result].shape.size() < kFewestElements)
     return;
-  // The other loops are slower on short pieces.
+  // Most of them must gain, since the other loops are slower on short pieces.
   const auto gains = [&](const Operation& operation) {
     return operation.fetches || loops_.links_of(operation.loop) != nullptr;
   };

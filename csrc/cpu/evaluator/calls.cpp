@@ -195,8 +195,7 @@ CalledKernel call_kernel(const Processor& processor, const graph::Record& record
                        kernels::takes_strides(target, i);
     if (!stays && x.dtype != DType::kToken)
       x = (i < in_place ? writable : row_major)(processor, std::move(x));
-    arrays[i] = x.array();
-    if (stays) arrays[i].strides = x.strides;
+    arrays[i] = stays ? kernels::Array{x.data(), x.dtype, x.dims, x.strides} : x.array();
   }
   Arrays reused(operands.begin(), operands.begin() + in_place);
   if (kernels::may_overwrite_operand(target)) {

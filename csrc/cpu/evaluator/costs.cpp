@@ -55,7 +55,8 @@ const Input* origin_of(const Plan& plan, const Step& step, int32_t result) {
   return found == inputs.end() ? nullptr : &*found;
 }
 
-// Lockstep's own work can be kept there, but not the library's or the transport's.
+// Lockstep's own passes can be kept to one, whatever their size. The library shares out large ones,
+// and a long message is handed to another thread.
 bool stays_on_one_thread(const Processor& processor, const Step& step, int64_t largest) {
   const Op kind = step.record.op();
   const bool is_small = 2 * largest < kernels::kGrainOfSleepers;

@@ -4,6 +4,8 @@
 // Loops alone store every result, and a store takes longer than most arithmetic. They also fetch
 // nothing from memory while they compute.
 
+#include <tuple>
+
 #include "cpu/kernels/simd/loops.h"
 #include "cpu/kernels/simd/numbers.h"
 #include "cpu/kernels/simd/vector.h"
