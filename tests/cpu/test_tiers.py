@@ -162,7 +162,10 @@ def test_replicas_stay_equal_when_one_reads_its_gradients():
 
 
 def heavy_step(x):
-    return (x.tanh() * 0.75 + x * 0.25 + 0.01).roll(1, 0)
+    """Its formula is so long that compiled code would beat the evaluator's chain."""
+    for _ in range(3):
+        x = x.tanh() * 0.75 + x * 0.25 + 0.01
+    return x.roll(1, 0)
 
 
 def run_until_compiled(is_deterministic, most_steps):
