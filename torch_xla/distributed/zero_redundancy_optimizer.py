@@ -97,7 +97,7 @@ class ZeroRedundancyOptimizer(Optimizer):
         return group | {"params": [torch.nn.Parameter(each) for each in shards]}
 
     def _padded(self, tensor: Tensor) -> Tensor:
-        rows = tensor if tensor.dim() else tensor[None]
+        rows = torch.atleast_1d(tensor)
         missing = -rows.size(0) % self.local_world_size
         return torch.cat([rows, rows.new_zeros(missing, *rows.shape[1:])]) if missing else rows
 
