@@ -120,6 +120,19 @@ Box run_of(const View& view, int64_t length, int64_t memory_size) {
   return {{memory_size}, {view.offset}, {length}};
 }
 
+// For a view that has all of one `memory[i]` in a shape of its own, as attention's heads have of a
+// stack of queries, keys and values.
+std::optional<Box> find_slab(const View& view, const Value& memory) {
+  if (memory.rank() < 2) return std::nullopt;
+  const int64_t size = memory.size() / memory.dim(0);
+  if (product(view.sizes) != size || view.offset % size != 0 || !view.is_dense())
+    return std::nullopt;
+  Box box{memory.dims(), Ints(memory.rank()), memory.dims()};
+  box.starts.front() = view.offset / size;
+  box.sizes.front() = 1;
+  return box;
+}
+
 Value read_box(const Value& memory, const Box& box, bool fixes_offsets) {
   return dynamic_slice(as_grid(memory, box), box.start_scalars(fixes_offsets), box.sizes);
 }
@@ -176,6 +189,10 @@ Value read_view(const Value& memory, const View& view, bool fixes_offsets) {
       const Ints order = view.memory_order();
       return transpose(reshape(memory, pick(view.sizes, order)), inverse_permutation(order));
     }
+  }
+  if (const std::optional<Box> slab = find_slab(view, memory)) {
+    return read_view(read_box(memory, *slab, fixes_offsets), view.relative_to(view.begin()),
+                     fixes_offsets);
   }
   const Ints dims = moving_dims(view);
   const std::optional<Box> box = find_box(view, dims, memory);
