@@ -75,6 +75,18 @@ Value integer_constant(DType dtype, int64_t number) {
 
 Value zeros(Shape shape) { return broadcast(constant(shape.dtype(), 0), shape.dims()); }
 
+bool is_zeros(const Value& x) {
+  const Node& node = x.node();
+  switch (node.op) {
+    case Op::kScalar: return node.as<op::Scalar>().bits == 0;
+    case Op::kConstant: return node.as<op::Constant>().word == 0;
+    case Op::kBroadcast:
+    case Op::kReshape:
+    case Op::kTranspose: return is_zeros(node.operands.front());
+    default: return false;
+  }
+}
+
 Value iota(Shape shape, int64_t dim) { return Node::make(op::Iota{dim}, shape, {}); }
 
 Value reshape(const Value& x, IntSpan dims) {

@@ -23,6 +23,8 @@ Value index_scalar(int64_t number);
 Value constant(DType dtype, double number);
 Value integer_constant(DType dtype, int64_t number);
 Value zeros(Shape shape);
+// Whether it is pending, and a view of the number 0.
+bool is_zeros(const Value& x);
 Value iota(Shape shape, int64_t dim);
 
 Value reshape(const Value& x, IntSpan dims);

@@ -32,12 +32,17 @@
 #include <ATen/ops/trunc_meta.h>
 
 #include "ops/flooring.h"
+#include "ops/hooks.h"
 #include "ops/pointwise.h"
 
 namespace lockstep::ops {
 namespace {
 
-Value add(const Value& a, const Value& b, const Alpha& alpha) { return a + alpha.times(b); }
+Value add(const Value& a, const Value& b, const Alpha& alpha) {
+  const Value term = alpha.times(b);
+  if (Value sum = hooks::add(a, term)) return sum;
+  return a + term;
+}
 
 Value sub(const Value& a, const Value& b, const Alpha& alpha) { return a - alpha.times(b); }
 

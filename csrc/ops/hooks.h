@@ -23,6 +23,8 @@ namespace hooks {
 using runtime::Hook;
 using V = const Value&;
 
+inline constexpr Hook<Value(V, V)> add;
+
 inline constexpr Hook<Value(Softmax, V x, int64_t dim)> softmax;
 inline constexpr Hook<Value(Softmax, V grad, V output, int64_t dim)> softmax_backward;
 

@@ -123,14 +123,7 @@ graph::Value Device::copy_from(Device& source, const graph::Value& value) {
 }
 
 graph::Value Device::upload_if_zeros(const graph::Value& value) {
-  const bool is_zeros = inspect([&] {
-    const graph::Node* node = &value.node();
-    while (node->op == graph::Op::kBroadcast || node->op == graph::Op::kTranspose)
-      node = &node->operands.front().node();
-    if (node->op == graph::Op::kScalar) return node->as<graph::op::Scalar>().bits == 0;
-    return node->op == graph::Op::kConstant && node->as<graph::op::Constant>().word == 0;
-  });
-  if (!is_zeros) return value;
+  if (!inspect([&] { return is_zeros(value); })) return value;
   // This is no batch that the step will drop, so it does not count towards the limit on uploads.
   return adopt(value.shape(), nullptr, target_.zeros(value.shape()));
 }

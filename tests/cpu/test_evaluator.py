@@ -245,6 +245,93 @@ def test_gradients_of_many_windows_add_up_to_eagers_bits(dtype):
     assert_as_eager(program, 0)
 
 
+def cut_and_joined(x, chance, operand):
+    """Cuts `x` along a dim, as rotary embeddings and gates do, and joins what it makes of that."""
+    dim = chance.randrange(x.dim())
+    size = x.size(dim)
+    cuts = sorted(chance.choices(range(size + 1), k=chance.randint(1, 3)))
+    cuts = chance.choice([cuts, [size // 2], [size // 3, size - size // 3]])
+    ops = [lambda y: y, lambda y: -y, lambda y: y * operand(y), lambda y: y.float().to(y.dtype)]
+    ends = list(zip([0, *cuts], [*cuts, size], strict=True))
+    parts = [x.narrow(dim, start, end - start) for start, end in chance.sample(ends, len(ends))]
+    y = torch.cat([chance.choice(ops)(part) for part in parts], dim)
+    for op in chance.choices([*ops, lambda y: y + x * operand(x)], k=chance.randint(0, 3)):
+        y = op(y)
+    return y
+
+
+def unstacked_and_stacked(x, chance, operand):
+    """As attention does with the queries, keys and values of one product."""
+    x = x.unflatten(-1, (2, -1))
+    order = chance.sample(range(x.dim()), x.dim())
+    dim = order.index(x.dim() - 2)
+    x = x.permute(order)
+    parts = x.unbind(dim) if chance.random() < 0.5 else [x.select(dim, i) for i in range(2)]
+    y = torch.stack([parts[1] * operand(parts[1]), parts[0]], dim)
+    return y.permute([order.index(each) for each in range(y.dim())]).flatten(-2)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_large_joins_and_the_gradients_of_their_parts_give_eagers_bits(dtype):
+    def program(device):
+        chance, results = random.Random(0), []
+
+        def operand(x):
+            dims = [chance.choice([size, size, 1]) for size in x.shape]
+            return randn(*dims, seed=chance.randrange(9)).to(device, dtype)
+
+        for seed in range(30):
+            dims = chance.choice([(3, 70, 6, 64), (1, 250, 4, 74), (4, 17, 1100)])
+            leaf = randn(*dims, seed=seed).to(device, dtype).requires_grad_()
+            x = leaf.transpose(0, 1) if seed % 2 else leaf
+            for _ in range(2):
+                x = chance.choice([cut_and_joined] * 2 + [unstacked_and_stacked])(
+                    x, chance, operand
+                )
+            slope = randn(*x.shape).clamp(min=0).neg().to(device, dtype)
+            results += x.detach(), *torch.autograd.grad(x, leaf, slope)
+        del x
+        torch_xla.sync()
+        return [bits(each) for each in results]
+
+    assert_as_eager(program, 0)
+
+
+def _rotary_embedding_and_its_gradient():
+    x = randn(4, 512, 8, 64).to("xla").requires_grad_()
+    slope, (cos, sin) = randn(4, 512, 8, 64).to("xla"), randn(2, 512, 64).to("xla")
+
+    def rotated():
+        heads = x.transpose(1, 2)
+        turned = heads * cos + torch.cat([-heads[..., 32:], heads[..., :32]], -1) * sin
+        return turned.transpose(1, 2)
+
+    return [
+        rise_of_the_peak(work)[1]
+        for work in (lambda: rotated().detach(), lambda: torch.autograd.grad(rotated(), x, slope))
+    ]
+
+
+def test_a_rotary_embedding_and_its_gradient_hold_only_their_results():
+    assert max(ranks.in_process(_rotary_embedding_and_its_gradient)) < 1.1 * 4 * MB
+
+
+def _heads_of_one_of_a_stack():
+    product = randn(64, 16, 3, 256).to("xla")
+
+    def largest():
+        stack = product.permute(2, 0, 1, 3).contiguous()
+        return stack[1].view(64, 16, 4, 64).amax((0, 3))
+
+    return rise_of_the_peak(largest)
+
+
+def test_a_view_of_one_of_a_stack_copies_none_of_the_others():
+    largest, rise = ranks.in_process(_heads_of_one_of_a_stack)
+    assert rise < MB
+    assert_close(largest, randn(64, 16, 3, 256)[:, :, 1].view(64, 16, 4, 64).amax((0, 3)), 0)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_long_formulas_give_eagers_bits_in_any_layout(dtype):
     """Only ops that round once are drawn. The sizes lie on both sides of a chain's pieces."""

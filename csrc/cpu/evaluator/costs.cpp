@@ -62,8 +62,7 @@ bool stays_on_one_thread(const Processor& processor, const Step& step, int64_t l
   const bool is_small = 2 * largest < kernels::kGrainOfSleepers;
   if (needs_library_threads(processor, step.record))
     return is_small && kind != Op::kDot && kind != Op::kCustomCall;
-  return is_small ||
-         !(step.record.has_effect() || (kind == Op::kElementwise && !step.has_formula()));
+  return is_small || !(step.record.has_effect() || step.is_rare_function());
 }
 
 }  // namespace
@@ -106,7 +105,7 @@ runtime::Evaluator::Estimate estimate(const Plan& plan, const Processor& process
   const double run = work + (static_cast<double>(plan.steps.size()) * kStep);
   const bool gains = saving > (nodes * kCompiledNode) + (run * kLostByCompiled);
   int64_t held_bytes = bytes_of(plan.steps) + bytes_of(plan.inputs) + bytes_of(plan.instructions) +
-                       bytes_of(plan.fates);
+                       bytes_of(plan.fates) + bytes_of(plan.parts);
   for (const graph::Key& words : plan.added_words) held_bytes += bytes_of(words);
   return {.run_seconds = run,
           .compile_seconds = gains ? kCompileOfAProgram + (nodes * kCompileOfANode) : INFINITY,

@@ -5,7 +5,7 @@
 namespace lockstep::cpu::evaluator {
 namespace {
 
-constexpr int64_t kSmallTile = 64;
+constexpr int64_t kSmallTile = 512;
 // A tile that transposes takes whole cache lines.
 constexpr int64_t kTransposedRows = 16;
 constexpr int64_t kCopiedTileSize = 2048;
@@ -25,24 +25,23 @@ struct Tiling {
   Tiling(std::span<const Strided> arrays, IntSpan order, int64_t most, bool packs_rows)
       : grid(axes_of(arrays, arrays.back().dims, order, 2)), columns(take(grid, grid.size() - 1)) {
     const std::optional<size_t> transposed = find_transposed(grid, columns);
-    size_t axis = transposed.value_or(grid.size() - 1);
-    if (!transposed && grid[axis].size * columns.size < kSmallTile)
-      axis = std::ranges::max_element(grid, {}, &Axis::size) - grid.begin();
-    rows = take(grid, axis);
+    row_axis = transposed.value_or(grid.size() - 1);
+    if (!transposed && grid[row_axis].size * columns.size < kSmallTile)
+      row_axis = std::ranges::max_element(grid, {}, &Axis::size) - grid.begin();
+    rows = grid[row_axis];
     width = std::min(columns.size, transposed ? most / kTransposedRows : most);
     height = packs_rows && !transposed && suits_single_rows(rows, columns, width)
                  ? 1
                  : std::min(rows.size, most / width);
-    grid.push_back(rows.in_pieces(height));
+    grid[row_axis] = rows.in_pieces(height);
     grid.push_back(columns.in_pieces(width));
   }
 
   template <class Visit>
   void for_each(int64_t first, int64_t last, const Visit& visit) const {
     for (Cursor at(grid, rows.strides.size(), first); first < last; ++first, at.advance()) {
-      const IntSpan place = at.index().last(2);
-      visit(at.offsets(), rows.piece_length(place[0], height),
-            columns.piece_length(place[1], width));
+      visit(at.offsets(), rows.piece_length(at.index()[row_axis], height),
+            columns.piece_length(at.index().back(), width));
     }
   }
 
@@ -51,30 +50,50 @@ struct Tiling {
   Axes grid;
   Axis columns;
   Axis rows;
+  // Where the pieces of `rows` are in the grid. Those of `columns` come last.
+  size_t row_axis;
   int64_t height;
   int64_t width;
 };
 
 // The last array gets the formula of the others.
-void compute(const Processor& processor, const Formula& formula, std::span<const Strided> arrays,
-             IntSpan order) {
-  const Strided& result = arrays.back();
-  const size_t leaf_count = arrays.size() - 1;
-  const Tiling tiling(arrays, order, formula.tile_size(), true);
-  const kernels::Steps steps = tiling.steps(leaf_count);
-  const int64_t bytes = byte_size(result.dtype);
-  std::byte* const data = result.data();
-  const int64_t work = result.size() * (1 + (std::ssize(formula.instructions) / 4));
-  processor.for_each_share(Cursor::places(tiling.grid), work, [&](int64_t first, int64_t last) {
-    TileComputer computer(processor.loops, formula, arrays.first(leaf_count), tiling.rows,
-                          tiling.columns, tiling.height * tiling.width);
-    tiling.for_each(first, last, [&](IntSpan offsets, int64_t height, int64_t width) {
+class Pass {
+ public:
+  Pass(const Formula& formula, std::span<const Strided> arrays, IntSpan order)
+      : formula_(formula), arrays_(arrays), tiling_(arrays, order, formula.tile_size(), true) {}
+
+  int64_t tile_count() const { return Cursor::places(tiling_.grid); }
+  int64_t work() const {
+    return arrays_.back().size() * (1 + (std::ssize(formula_.instructions) / 4));
+  }
+
+  void compute(const kernels::Loops& loops, int64_t first, int64_t last) const {
+    const size_t leaf_count = arrays_.size() - 1;
+    const kernels::Steps steps = tiling_.steps(leaf_count);
+    const int64_t bytes = byte_size(arrays_.back().dtype);
+    std::byte* const data = arrays_.back().data();
+    TileComputer computer(loops, formula_, arrays_.first(leaf_count), tiling_.rows, tiling_.columns,
+                          tiling_.height * tiling_.width);
+    tiling_.for_each(first, last, [&](IntSpan offsets, int64_t height, int64_t width) {
       std::byte* const out = data + (offsets.back() * bytes);
       const bool is_dense =
           (steps.column == 1 || width == 1) && (steps.row == width || height == 1);
       const std::byte* tile = computer.compute(offsets, height, width, is_dense ? out : nullptr);
-      if (tile != out) processor.loops.copy(out, steps, tile, {width, 1}, height, width, bytes);
+      if (tile != out) loops.copy(out, steps, tile, {width, 1}, height, width, bytes);
     });
+  }
+
+ private:
+  const Formula& formula_;
+  std::span<const Strided> arrays_;
+  Tiling tiling_;
+};
+
+void compute(const Processor& processor, const Formula& formula, std::span<const Strided> arrays,
+             IntSpan order) {
+  const Pass pass(formula, arrays, order);
+  processor.for_each_share(pass.tile_count(), pass.work(), [&](int64_t first, int64_t last) {
+    pass.compute(processor.loops, first, last);
   });
 }
 
@@ -97,6 +116,24 @@ Strided apply(const Processor& processor, const Formula& formula, Arrays& leaves
   leaves.push_back(std::move(result));
   compute(processor, formula, leaves, order);
   return std::move(leaves.back());
+}
+
+void compute_in_turns(const Processor& processor, std::span<const Assignment> assignments,
+                      IntSpan order) {
+  constexpr int64_t kElementsInATurn = 1 << 13;
+  std::vector<Pass> passes;
+  int64_t work = 0;
+  for (const auto& [formula, arrays] : assignments)
+    work += passes.emplace_back(formula, arrays, order).work();
+  const int64_t turns = 1 + (assignments.front().arrays.back().size() / kElementsInATurn);
+  processor.for_each_share(turns, work, [&](int64_t first, int64_t last) {
+    for (int64_t turn = first; turn < last; ++turn) {
+      for (const Pass& pass : passes) {
+        const int64_t tiles = pass.tile_count();
+        pass.compute(processor.loops, tiles * turn / turns, tiles * (turn + 1) / turns);
+      }
+    }
+  });
 }
 
 void copy(const Processor& processor, const Strided& from, const Strided& to) {

@@ -10,6 +10,16 @@ namespace lockstep::cpu::evaluator {
 Strided apply(const Processor& processor, const Formula& formula, Arrays& leaves, DType dtype,
               IntSpan dims, IntSpan order);
 
+// The last array gets the formula of the others. It has elements.
+struct Assignment {
+  Formula formula;
+  Arrays arrays;
+};
+
+// A little of each at a time, since the parts of a join tend to read and write the same lines.
+void compute_in_turns(const Processor& processor, std::span<const Assignment> assignments,
+                      IntSpan order);
+
 // `from` may have rank 0.
 void copy(const Processor& processor, const Strided& from, const Strided& to);
 

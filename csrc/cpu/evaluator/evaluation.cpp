@@ -120,8 +120,7 @@ void Evaluation::perform(const Step& step) {
   } else if (kind != Op::kToken && record.shape().size() == 0) {
     for (int32_t i = 0; i < record.result_count(); ++i)
       values_[record.first_result() + i] = zeros(record.shape(i));
-  } else if (kind == Op::kSort || kind == Op::kFft ||
-             (kind == Op::kElementwise && !step.has_formula())) {
+  } else if (kind == Op::kSort || kind == Op::kFft || step.is_rare_function()) {
     Arrays results = call_library(processor_, record, operands_);
     keep(record, results);
   } else {
@@ -170,6 +169,7 @@ Strided Evaluation::compute(const Step& step) {
       if (operands_[0].size() == 0) return zeros(shape);
       return dot(processor_, first(), std::move(operands_[1]), record.as<op::Dot>(), shape);
     case Op::kConcatenate:
+      if (step.part_count > 0) return join_parts(step, order());
       return concatenate(processor_, operands_, dims, record.as<op::Concatenate>().dim, order());
     case Op::kPad:
       return pad(processor_, operands_[0], operands_[1], dims, record.as<op::Pad>().low);
@@ -186,6 +186,29 @@ Strided Evaluation::compute(const Step& step) {
       graph::expect(step.has_formula(), "the evaluator knows every node", {shape});
       return apply(processor_, plan_.formula_of(step), operands_, shape.dtype(), dims, order());
   }
+}
+
+Strided Evaluation::join_parts(const Step& join, IntSpan order) const {
+  const graph::Shape shape = join.record.shape();
+  const int64_t dim = join.record.as<op::Concatenate>().dim;
+  Strided result = Strided::allocate(shape.dtype(), shape.dims(), order);
+  std::vector<Assignment> assignments;
+  Words starts(shape.rank());
+  auto operand = join.record.operands().begin();
+  for (const Step& part : plan_.parts_of(join)) {
+    const IntSpan dims = plan_.fates[*operand++].shape.dims();
+    const auto leaves = operands_.begin() + (part.first_input - join.first_input);
+    Strided window = slice(result, dims, starts);
+    starts[dim] += dims[dim];
+    if (part.has_formula()) {
+      assignments.push_back({plan_.formula_of(part), {leaves, leaves + part.input_count}});
+      assignments.back().arrays.push_back(std::move(window));
+    } else {
+      copy(processor_, *leaves, window);
+    }
+  }
+  compute_in_turns(processor_, assignments, order);
+  return result;
 }
 
 Strided Evaluation::reinterpret(Strided x, graph::Shape shape) const {

@@ -14,7 +14,8 @@ using graph::Shape;
 // In nodes: for one copy of a value, and for all of them.
 constexpr int32_t kMostInOne = 6;
 constexpr int32_t kMostInAll = 24;
-// An operand costs nothing to read if its memory is at most this share of the result's.
+// An operand costs nothing to read if its memory is at most this share of the result's. If no
+// element is computed twice, it need only be a broadcast.
 constexpr int64_t kSmallShare = 16;
 constexpr int64_t kNone = -1;
 
@@ -38,13 +39,8 @@ class Inliner {
     for (const Record& record : given_) {
       appraise(record);
       if (values_[record.first_result()].is_inlined()) continue;
-      const bool changes = std::ranges::any_of(
-          record.operands(), [&](int64_t id) { return values_[id].is_inlined(); });
-      const auto own = [&](int64_t id) {
-        return values_[id].is_inlined() ? copy(id, shape_of(id).dims()) : id;
-      };
-      records_.push_back(changes ? plan_.with_operands(record, own, record.first_result())
-                                 : record);
+      const auto own = [&](int64_t id) { return values_[id].is_inlined() ? copy(id, {}) : id; };
+      records_.push_back(plan_.with_operands(record, own));
     }
     return std::move(records_);
   }
@@ -55,6 +51,8 @@ class Inliner {
 
     const Record* record = nullptr;
     int32_t readers = 0;
+    // By all of those together.
+    int64_t elements_read = 0;
     // It is a result, or something other than a formula reads it.
     bool needs_memory = false;
     // The memory that it keeps alive, which for a view is its operand's.
@@ -64,24 +62,33 @@ class Inliner {
     int64_t source = kNone;
   };
 
+  // The first is taken last.
+  using Views = std::vector<const Record*>;
+
   Shape shape_of(int64_t id) const { return plan_.fates[id].shape; }
 
-  bool is_split(const Record& record) const {
-    return record.op() == Op::kReshape &&
-           only_splits(shape_of(record.operands().front()).dims(), record.shape().dims());
+  // Whether it is a view that could be taken of a formula's operands instead, at no cost.
+  bool commutes(const Record& record) const {
+    switch (record.op()) {
+      case Op::kSlice:
+      case Op::kDynamicSlice:
+      case Op::kTranspose: return true;
+      case Op::kReshape:
+        return only_splits(shape_of(record.operands().front()).dims(), record.shape().dims());
+      default: return false;
+    }
   }
 
   // All that read the record's results have been counted.
   void count_as_reader(const Record& record) {
     Value& own = values_[record.first_result()];
     own.needs_memory |= record.is_flagged();
+    const bool passes_on = record.shape().size() > 0 && commutes(record);
+    const bool is_formula = record.op() == Op::kReduce || loop_of(record, plan_, loops_) != nullptr;
     for (const int64_t id : record.operands()) {
-      if (shape_of(id).bytes() < kLargeBytes) continue;
-      const bool passes_on = is_split(record);
       values_[id].readers += passes_on ? own.readers : 1;
-      values_[id].needs_memory |=
-          passes_on ? own.needs_memory
-                    : record.op() != Op::kReduce && loop_of(record, plan_, loops_) == nullptr;
+      values_[id].elements_read += passes_on ? own.elements_read : shape_of(id).size();
+      values_[id].needs_memory |= passes_on ? own.needs_memory : !is_formula;
     }
   }
 
@@ -102,13 +109,15 @@ class Inliner {
           std::tie(viewed.held_bytes, viewed.nodes, viewed.source);
       return;
     }
-    if (own.needs_memory || own.readers == 0 || !is_cheap(record)) return;
+    if (own.needs_memory || own.readers == 0 || own.held_bytes < kLargeBytes || !is_cheap(record))
+      return;
+    const int64_t small_share = own.elements_read <= record.shape().size() ? 2 : kSmallShare;
     int32_t nodes = 1;
     for (const int64_t id : record.operands()) {
       const Value& operand = values_[id];
       nodes += operand.nodes;
       const int64_t source = operand.is_inlined() ? operand.source : id;
-      if (source == kNone || kSmallShare * values_[source].held_bytes <= own.held_bytes) continue;
+      if (source == kNone || small_share * values_[source].held_bytes <= own.held_bytes) continue;
       // Readers must not read more than before, nor keep more alive.
       if (values_[source].held_bytes > own.held_bytes) return;
       if (own.source != kNone && own.source != source) return;
@@ -117,22 +126,30 @@ class Inliner {
     if (nodes <= kMostInOne && nodes * own.readers <= kMostInAll) own.nodes = nodes;
   }
 
-  // The value with those dims, which split its own.
-  int64_t copy(int64_t id, IntSpan dims) {
-    if (!values_[id].is_inlined()) return reshaped(id, dims);
+  int64_t copy(int64_t id, Views views) {
+    if (!values_[id].is_inlined()) {
+      for (const Record* view : std::views::reverse(views)) id = seen_by(*view, id);
+      return id;
+    }
     const Record& record = *values_[id].record;
-    if (record.op() == Op::kReshape) return copy(record.operands().front(), dims);
+    if (is_view(record.op())) {
+      views.push_back(&record);
+      return copy(record.operands().front(), std::move(views));
+    }
     graph::Ints operands;
-    for (const int64_t operand : record.operands()) operands.push_back(copy(operand, dims));
-    return add(record.op(), record.words(), {record.shape().dtype(), dims}, operands);
+    for (const int64_t operand : record.operands()) operands.push_back(copy(operand, views));
+    const Shape seen = (views.empty() ? record : *views.front()).shape();
+    return add(record.op(), record.words(), seen.with(record.shape().dtype()), operands);
   }
 
   // Equal views are one, so that a formula computes equal copies once.
-  int64_t reshaped(int64_t id, IntSpan dims) {
-    const Shape shape = shape_of(id);
-    if (shape.rank() == 0 || std::ranges::equal(shape.dims(), dims)) return id;
-    const auto [place, is_new] = views_.try_emplace({id, graph::Ints(dims.begin(), dims.end())});
-    if (is_new) place->second = add(Op::kReshape, {}, {shape.dtype(), dims}, {id});
+  int64_t seen_by(const Record& view, int64_t id) {
+    if (shape_of(id).rank() == 0) return id;
+    const Shape shape = view.shape().with(shape_of(id).dtype());
+    const graph::Ints operands = graph::joined({&id, 1}, view.operands().subspan(1));
+    const auto [place, is_new] =
+        views_.try_emplace({view.op(), graph::joined(operands, view.words()), shape.dims()});
+    if (is_new) place->second = add(view.op(), view.words(), shape, operands);
     return place->second;
   }
 
@@ -144,7 +161,7 @@ class Inliner {
   const kernels::Loops& loops_;
   Plan& plan_;
   std::vector<Value> values_;
-  std::map<std::pair<int64_t, graph::Ints>, int64_t> views_;
+  std::map<std::tuple<Op, graph::Ints, graph::Ints>, int64_t> views_;
   std::vector<Record> records_;
 };
 

@@ -3,10 +3,12 @@
 #include <algorithm>
 #include <numeric>
 #include <ranges>
+#include <unordered_map>
 
 #include "cpu/evaluator/assembler.h"
 #include "cpu/evaluator/costs.h"
 #include "cpu/evaluator/inlining.h"
+#include "cpu/evaluator/joins.h"
 #include "cpu/evaluator/recomputation.h"
 #include "cpu/evaluator/repeats.h"
 #include "cpu/evaluator/window_sums.h"
@@ -40,7 +42,8 @@ class Planner {
     find_loops();
     for (auto place = static_cast<int32_t>(records_.size()); place-- > 0;) fuse(place);
     for (int32_t place = 0; place < std::ssize(records_); ++place) {
-      if (nodes_[place].root == place) add_step(place);
+      if (nodes_[place].root == place && !nodes_[place].is_part)
+        plan_.steps.push_back(step_of(place));
     }
     hasten_reductions();
     for (const Step& step : std::views::reverse(plan_.steps)) {
@@ -60,6 +63,8 @@ class Planner {
     // Those of one step form a list. It starts at the root, and goes on from first to last.
     int32_t next = kNone;
     int32_t member_count = 1;
+    // It is the root of a formula, which a join computes as one of its parts.
+    bool is_part = false;
   };
 
   graph::Shape shape_of(int64_t id) const { return plan_.fates[id].shape; }
@@ -81,6 +86,10 @@ class Planner {
     const Record& record = records_[place];
     const Record& last = records_[root];
     if (takes_indices(last)) return record.op() == Op::kConcatenate && !record.is_flagged();
+    if (last.op() == Op::kConcatenate &&
+        (record.shape().size() == 0 ||
+         std::ranges::count(last.operands(), record.first_result()) != 1))
+      return false;
     const graph::Shape terms =
         last.op() == Op::kReduce ? shape_of(last.operands().front()) : last.shape();
     if (nodes_[place].loop == nullptr || record.is_flagged() ||
@@ -96,12 +105,17 @@ class Planner {
     const Record& record = records_[place];
     Node& node = nodes_[place];
     const int32_t user = users_[record.first_result()];
-    node.root = user >= 0 && may_join(place, user) ? user : place;
-    if (node.root != place) {
+    const bool joins = user >= 0 && may_join(place, user);
+    node.is_part = joins && records_[user].op() == Op::kConcatenate;
+    node.root = joins && !node.is_part ? user : place;
+    if (node.is_part) {
+      parts_.emplace(record.first_result(), place);
+    } else if (joins) {
       node.next = std::exchange(nodes_[user].next, place);
       ++nodes_[user].member_count;
     }
-    const bool fuses = node.loop != nullptr || record.op() == Op::kReduce;
+    const bool fuses =
+        node.loop != nullptr || record.op() == Op::kReduce || (!joins && is_large_join(record));
     const bool wants_row_major =
         record.op() == Op::kCustomCall ||
         (record.op() == Op::kReshape && plan_.fates[record.first_result()].is_wanted_row_major);
@@ -114,7 +128,7 @@ class Planner {
     }
   }
 
-  void add_step(int32_t root) {
+  Step step_of(int32_t root) {
     const Record& record = records_[root];
     Step step{record, static_cast<int32_t>(plan_.inputs.size()),
               static_cast<int32_t>(plan_.instructions.size())};
@@ -129,6 +143,10 @@ class Planner {
            {operands.first(1), records_[first_member].operands(), operands.subspan(2)}) {
         for (const int64_t operand : some) plan_.inputs.push_back({static_cast<int32_t>(operand)});
       }
+    } else if (record.op() == Op::kConcatenate &&
+               std::ranges::any_of(record.operands(),
+                                   [&](int64_t id) { return parts_.contains(id); })) {
+      add_parts(step);
     } else if (first_member != kNone || nodes_[root].loop != nullptr) {
       for (int32_t place = first_member; place != kNone; place = nodes_[place].next)
         assembler_.add(records_[place], nodes_[place].loop);
@@ -141,7 +159,20 @@ class Planner {
       step.widest_bytes = byte_size(record.shape().dtype());
     }
     step.input_count = static_cast<int32_t>(plan_.inputs.size()) - step.first_input;
-    plan_.steps.push_back(step);
+    return step;
+  }
+
+  void add_parts(Step& join) {
+    join.first_part = static_cast<int32_t>(plan_.parts.size());
+    join.part_count = join.record.operands().size();
+    for (const int64_t id : join.record.operands()) {
+      if (const auto computed = parts_.find(id); computed != parts_.end()) {
+        plan_.parts.push_back(step_of(computed->second));
+        continue;
+      }
+      plan_.parts.push_back({join.record, static_cast<int32_t>(plan_.inputs.size()), 0, 1});
+      plan_.inputs.push_back({static_cast<int32_t>(id)});
+    }
   }
 
   // One that reads a single large value, as a gradient's norm does, runs while that is still in the
@@ -175,6 +206,8 @@ class Planner {
   std::vector<Node> nodes_;
   // For each result, the one step that could take it in.
   std::vector<int32_t> users_;
+  // By their results.
+  std::unordered_map<int64_t, int32_t> parts_;
   Assembler assembler_;
 };
 
@@ -258,6 +291,7 @@ std::optional<Plan> Plan::of(const graph::Key& key, std::span<const uint64_t> bi
   by_birth.reserve(records.size());
   for (const auto& [birth, index] : order) by_birth.push_back(records[index]);
   by_birth = with_sums_in_windows(without_repeats(std::move(by_birth), plan), plan);
+  by_birth = with_joins_put_off(std::move(by_birth), loops, plan);
   by_birth = with_cheap_values_inlined(std::move(by_birth), loops, plan);
   const size_t fullest = add_steps(by_birth, loops, plan);
 

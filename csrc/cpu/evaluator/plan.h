@@ -18,6 +18,8 @@ struct Input {
 
 // One record, and the elementwise ones that are fused into it.
 struct Step {
+  // It is elementwise, but has no loop.
+  bool is_rare_function() const { return record.op() == graph::Op::kElementwise && !has_formula(); }
   // Whether its inputs are the leaves of a formula. Else they are the record's operands, with the
   // parts of a join of indices in its place.
   bool has_formula() const { return register_count > 0; }
@@ -26,6 +28,9 @@ struct Step {
   int32_t first_input;
   int32_t first_instruction;
   int32_t input_count = 0;
+  // A join that computes some of its parts has a step for each, whose inputs make up its own.
+  int32_t first_part = 0;
+  uint8_t part_count = 0;
   uint8_t instruction_count = 0;
   uint8_t register_count = 0;
   uint8_t widest_bytes = 0;
@@ -52,6 +57,9 @@ struct Plan {
   std::span<const Input> inputs_of(const Step& step) const {
     return std::span(inputs).subspan(step.first_input, step.input_count);
   }
+  std::span<const Step> parts_of(const Step& step) const {
+    return std::span(parts).subspan(step.first_part, step.part_count);
+  }
   Formula formula_of(const Step& step) const {
     return {std::span(instructions).subspan(step.first_instruction, step.instruction_count),
             step.register_count, step.widest_bytes, step.fetched_count};
@@ -60,14 +68,16 @@ struct Plan {
   // The steps of the arguments and the scalars, which come first, each kind in the key's order.
   std::span<const Step> leaves() const;
 
-  // A copy of `record` that takes `change(id)` for each operand. key.h has the layout of its words.
+  // The record, taking `change(id)` for each operand. key.h has the layout of its words.
   template <class Change>
-  graph::Record with_operands(const graph::Record& record, const Change& change,
-                              int32_t first_result) {
-    graph::Key words{static_cast<int64_t>(record.op()), std::ssize(record.operands())};
-    for (const int64_t operand : record.operands()) words.push_back(change(operand));
+  graph::Record with_operands(const graph::Record& record, const Change& change) {
+    graph::Ints operands;
+    for (const int64_t operand : record.operands()) operands.push_back(change(operand));
+    if (std::ranges::equal(operands, record.operands())) return record;
+    graph::Key words{static_cast<int64_t>(record.op()), std::ssize(operands)};
+    words.insert(words.end(), operands.begin(), operands.end());
     words.insert(words.end(), std::to_address(record.operands().end()), record.end());
-    return {added_words.emplace_back(std::move(words)).data(), first_result};
+    return {added_words.emplace_back(std::move(words)).data(), record.first_result()};
   }
 
   // One with those attributes' words and one result, which is new unless it is `replaced`'s.
@@ -75,6 +85,7 @@ struct Plan {
                            const graph::Record* replaced = nullptr);
 
   std::vector<Step> steps;
+  std::vector<Step> parts;
   std::vector<Input> inputs;
   std::vector<Instruction> instructions;
   std::vector<Fate> fates;

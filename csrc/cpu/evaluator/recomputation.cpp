@@ -26,11 +26,7 @@ class Recomputer {
     }
     for (const Record& record : early_) appraise(record, loops);
     records_.assign(early_.begin(), early_.end());
-    for (const Record& record : late_) {
-      const bool changes =
-          std::ranges::any_of(record.operands(), [&](int64_t id) { return values_[id].cost > 0; });
-      records_.push_back(changes ? with_copies(record) : record);
-    }
+    for (const Record& record : late_) records_.push_back(with_copies(record));
     return std::move(records_);
   }
 
@@ -65,18 +61,15 @@ class Recomputer {
     Value& value = values_[id];
     if (value.cost == 0) return id;
     if (value.copy < 0) {
-      const Record copy = with_copies(*value.record, true);
-      records_.push_back(copy);
-      value.copy = copy.first_result();
+      const Record late = with_copies(*value.record);
+      const Record copy = plan_.new_record(late.op(), late.words(), late.shape(), late.operands());
+      value.copy = records_.emplace_back(copy).first_result();
     }
     return value.copy;
   }
 
-  Record with_copies(const Record& record, bool is_copy = false) {
-    const auto first_result =
-        is_copy ? static_cast<int32_t>(plan_.fates.size()) : record.first_result();
-    if (is_copy) plan_.fates.push_back({record.shape()});
-    return plan_.with_operands(record, [&](int64_t id) { return late_id(id); }, first_result);
+  Record with_copies(const Record& record) {
+    return plan_.with_operands(record, [&](int64_t id) { return late_id(id); });
   }
 
   std::span<const Record> early_;

@@ -80,9 +80,7 @@ std::vector<Record> without_repeats(std::vector<Record> records, Plan& plan) {
   };
   auto kept = records.begin();
   for (Record record : records) {
-    if (!replacements.empty() &&
-        !std::ranges::equal(record.operands(), record.operands(), {}, replaced))
-      record = plan.with_operands(record, replaced, record.first_result());
+    if (!replacements.empty()) record = plan.with_operands(record, replaced);
     if (const std::optional<int64_t> original = originals.find(record)) {
       replacements.emplace(record.first_result(), *original);
     } else {

@@ -40,6 +40,50 @@ Value per_row(const Value& x) {
   return is_column ? node.operands[0] : Value();
 }
 
+std::optional<WindowInZeros> updated_window(const Node& node) {
+  constexpr int64_t kMostWindows = 4;
+  const Value& whole = node.operands[0];
+  const Value& update = node.operands[1];
+  if (kMostWindows * update.size() < whole.size() || !is_zeros(whole)) return std::nullopt;
+  const int64_t dim = std::ranges::mismatch(whole.dims(), update.dims()).in1 - whole.dims().begin();
+  const Node& place = node.operands[2 + dim].node();
+  if (update.size() / update.dim(dim) * whole.dim(dim) != whole.size() || place.op != Op::kScalar)
+    return std::nullopt;
+  const auto start = static_cast<int64_t>(place.as<graph::op::Scalar>().bits);
+  const Node& inner = update.node();
+  const bool is_join =
+      inner.op == Op::kConcatenate && inner.as<graph::op::Concatenate>().dim == dim;
+  return WindowInZeros{is_join ? inner.operands : Values{update}, dim, start,
+                       start + update.dim(dim)};
+}
+
+// A reshape must leave the window's dim as it is.
+std::optional<WindowInZeros> reshaped(WindowInZeros window, graph::IntSpan from, graph::Ints to) {
+  const auto outer = [](graph::IntSpan dims, int64_t dim) {
+    return graph::product(dims.first(dim));
+  };
+  for (int64_t dim = 0; dim < std::ssize(to); ++dim) {
+    if (to[dim] != from[window.dim] || outer(to, dim) != outer(from, window.dim)) continue;
+    for (Value& part : window.parts) {
+      to[dim] = part.dim(window.dim);
+      part = reshape(part, to);
+    }
+    window.dim = dim;
+    return window;
+  }
+  return std::nullopt;
+}
+
+std::optional<WindowInZeros> find_window(const Value& x) {
+  const Node& node = x.node();
+  if (node.op == Op::kDynamicUpdateSlice) return updated_window(node);
+  if (node.op != Op::kReshape && !is_made_by(x, Primitive::kConvert)) return std::nullopt;
+  std::optional<WindowInZeros> window = find_window(node.operands[0]);
+  if (!window) return std::nullopt;
+  for (Value& part : window->parts) part = convert(part, x.dtype());
+  return reshaped(*std::move(window), node.operands[0].dims(), x.dims());
+}
+
 }  // namespace
 
 Values as_one_in_each_row(const Value& x) {
@@ -98,6 +142,10 @@ Values as_scaled(const Value& x) {
     const Value narrow = before_conversion(factors[0], DType::kBF16);
     return {narrow ? narrow : factors[0], factors[1]};
   });
+}
+
+std::optional<WindowInZeros> as_window_in_zeros(const Value& x) {
+  return found_by([&] { return find_window(x); });
 }
 
 }  // namespace lockstep::cpu

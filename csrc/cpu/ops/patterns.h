@@ -4,6 +4,8 @@
 // Each is empty for any other value, and in SPMD mode, which could not split such a call.
 #pragma once
 
+#include <optional>
+
 #include "graph/node.h"
 
 namespace lockstep::cpu {
@@ -24,5 +26,14 @@ graph::Value before_repeating_heads(const graph::Value& x);
 // For an f32 array times one number, such as a clipped gradient, those two. The array is bf16 if it
 // was widened from that.
 graph::Values as_scaled(const graph::Value& x);
+
+// Zeros, but for the join of `parts` from `start` to `end` of one dim.
+struct WindowInZeros {
+  graph::Values parts;
+  int64_t dim, start, end;
+};
+
+// For the gradient of a slice that takes a quarter of its tensor or more.
+std::optional<WindowInZeros> as_window_in_zeros(const graph::Value& x);
 
 }  // namespace lockstep::cpu
