@@ -7,12 +7,45 @@
 namespace lockstep::cpu::kernels::LOCKSTEP_ISA {
 namespace {
 
-constexpr int64_t kMostInGroup = 8;
+// Each of a row's statistics waits for the one before. So rows take each phase in groups, which
+// stay in the nearest cache meanwhile, and whose statistics are the lanes of one vector.
+int64_t rows_in_group(int64_t length) { return std::clamp<int64_t>(2048 / length, 1, kLanes); }
 
-// Each of a row's statistics waits for the one before. So rows take each phase in groups, whose
-// waits overlap, and which stay in the nearest cache meanwhile.
-int64_t rows_in_group(int64_t length) {
-  return std::clamp<int64_t>(2048 / length, 1, kMostInGroup);
+// Lane i gets the sum of vector i, by halves.
+template <int64_t kWidth = kLanes / 2>
+[[gnu::always_inline]] inline Vector sum_each(std::array<Vector, kLanes>& vectors) {
+#pragma GCC unroll 8
+  for (int64_t row = 0; row < kWidth; ++row) {
+    const auto [low, high] = swap_corners<kWidth>(vectors[row], vectors[row + kWidth]);
+    vectors[row] = low + high;
+  }
+  if constexpr (kWidth > 1) return sum_each<kWidth / 2>(vectors);
+  return vectors.front();
+}
+
+// The mean of `terms_of(row)(part)` along each of `count` rows. It sums in blocks, so that rounding
+// errors do not grow with the length.
+template <class TermsOf>
+[[gnu::always_inline]] inline Vector means_along(int64_t count, int64_t length,
+                                                 const TermsOf& terms_of) {
+  using Doubles [[gnu::vector_size(kLanes * sizeof(double))]] = double;
+  constexpr int64_t kBlock = 64 * kLanes;
+  Doubles sums{};
+  for (int64_t first = 0; first < length; first += kBlock) {
+    std::array<Vector, kLanes> blocks;
+    for (int64_t row = 0; row < kLanes; ++row) {
+      Vector block{};
+      if (row < count) {
+        along(std::min(kBlock, length - first), [&, term = terms_of(row)](auto part) {
+          part.offset += first;
+          block += part.padded(term(part), 0);
+        });
+      }
+      blocks[row] = block;
+    }
+    sums += __builtin_convertvector(sum_each(blocks), Doubles);
+  }
+  return __builtin_convertvector(sums, Vector) / static_cast<float>(length);
 }
 
 }  // namespace
@@ -21,40 +54,41 @@ void layer_norm(const FloatCall& call) {
   const int64_t rows = call.results[1].size();
   const int64_t length = call.operands[1].size();
   const int64_t group = rows_in_group(length);
-  const auto count = static_cast<float>(length);
   const auto centres = encoding::decode<bool>(call.parameters);
   const auto [input, weight, bias, epsilon] = call.inputs<4>();
   const auto [output, means, inverse_stds] = call.outputs<3>();
   call.for_each_row(parts(rows, group), group * length, [&](int64_t index) {
-    const auto for_each_in_group = [&](const auto& visit) {
-      for (int64_t row = index * group; row < std::min(rows, (index + 1) * group); ++row)
-        visit(row, input + (row * length));
-    };
+    const int64_t first = index * group;
+    const int64_t count = std::min(group, rows - first);
+    const auto x = [&](int64_t row) { return input + ((first + row) * length); };
+    const auto y = [&](int64_t row) { return output + ((first + row) * length); };
     // From the first element, so that the mean of equal numbers is that number. Then again, since
     // that element may be far from the rest.
-    for_each_in_group([&](int64_t row, const float* x) { means[row] = centres ? x[0] : 0; });
+    Vector mean{};
+    for (int64_t row = 0; centres && row < count; ++row) mean[row] = *x(row);
     for (int pass = 0; centres && pass < 2; ++pass) {
-      for_each_in_group([&](int64_t row, const float* x) {
-        const float origin = std::isfinite(means[row]) ? means[row] : 0;
-        means[row] =
-            origin + (sum_along(length, [&](auto part) { return part.get(x) - origin; }) / count);
+      const Vector origin = mean > -kInfinity && mean < kInfinity ? mean : 0;
+      mean =
+          origin + means_along(count, length, [&](int64_t row) {
+            return [from = x(row), own = origin[row]](auto part) { return part.get(from) - own; };
+          });
+    }
+    const Vector variance = means_along(count, length, [&](int64_t row) {
+      return [from = x(row), own = mean[row], next = x(row + group), to = y(row)](auto part) {
+        // Memory would be idle during this pass.
+        __builtin_prefetch(next + part.offset, 0, 2);
+        __builtin_prefetch(to + part.offset, 1);
+        const Vector centred = part.get(from) - own;
+        return centred * centred;
+      };
+    });
+    for (int64_t row = 0; row < count; ++row) {
+      const float own = means[first + row] = mean[row];
+      const float inverse_std = inverse_stds[first + row] = 1 / std::sqrt(variance[row] + *epsilon);
+      along(length, [=, from = x(row), to = y(row)](auto part) {
+        part.put(to, ((part.get(from) - own) * inverse_std * part.get(weight)) + part.get(bias));
       });
     }
-    for_each_in_group([&](int64_t row, const float* x) {
-      const float spread = sum_along(length, [&](auto part) {
-        const Vector centred = part.get(x) - means[row];
-        return centred * centred;
-      });
-      inverse_stds[row] = 1 / std::sqrt((spread / count) + *epsilon);
-    });
-    for_each_in_group([&](int64_t row, const float* x) {
-      const float mean = means[row];
-      const float inverse_std = inverse_stds[row];
-      float* const y = output + (row * length);
-      along(length, [=](auto part) {
-        part.put(y, ((part.get(x) - mean) * inverse_std * part.get(weight)) + part.get(bias));
-      });
-    });
   });
 }
 
@@ -64,7 +98,6 @@ void layer_norm_backward(const FloatCall& call) {
   const int64_t rows = call.operands[2].size();
   const int64_t length = call.operands[4].size();
   const int64_t group = rows_in_group(length);
-  const auto count = static_cast<float>(length);
   const auto centres = encoding::decode<bool>(call.parameters);
   const auto [grads, input, means, inverse_stds, weight] = call.inputs<5>();
   const auto [output, of_weight, of_bias] = call.outputs<3>();
@@ -75,38 +108,39 @@ void layer_norm_backward(const FloatCall& call) {
     float* const grad_bias = bias_shares.data() + (block * length);
     const int64_t end = std::min(rows, (block + 1) * kBlock);
     for (int64_t first = block * kBlock; first < end; first += group) {
-      std::array<float, kMostInGroup> shifts{};
-      std::array<float, kMostInGroup> tilts{};
-      const auto for_each_in_group = [&](const auto& visit) {
-        for (int64_t row = first; row < std::min(end, first + group); ++row) {
-          const float mean = means[row];
-          const float inverse_std = inverse_stds[row];
-          const float* const grad = grads + (row * length);
-          const float* const x = input + (row * length);
-          visit(
-              row, [=](auto part) { return part.get(grad); },
-              [=](auto part) { return (part.get(x) - mean) * inverse_std; });
-        }
+      const int64_t count = std::min(group, end - first);
+      const auto slopes = [&](int64_t row) {
+        return [from = grads + ((first + row) * length)](auto part) { return part.get(from); };
       };
-      for_each_in_group([&](int64_t row, const auto& slope, const auto& z) {
-        const auto g = [&](auto part) { return slope(part) * part.get(weight); };
-        if (centres) shifts[row - first] = sum_along(length, g) / count;
-        tilts[row - first] =
-            sum_along(length, [&](auto part) { return g(part) * z(part); }) / count;
+      const auto weighted = [&](int64_t row) {
+        return [weight, slope = slopes(row)](auto part) { return slope(part) * part.get(weight); };
+      };
+      const auto standardised = [&](int64_t row) {
+        return [from = input + ((first + row) * length), mean = means[first + row],
+                inverse_std = inverse_stds[first + row]](auto part) {
+          return (part.get(from) - mean) * inverse_std;
+        };
+      };
+      const Vector tilts = means_along(count, length, [&](int64_t row) {
+        return [g = weighted(row), z = standardised(row)](auto part) { return g(part) * z(part); };
       });
-      for_each_in_group([&](int64_t row, const auto& slope_of, const auto& z) {
-        const float shift = shifts[row - first];
-        const float tilt = tilts[row - first];
-        const float inverse_std = inverse_stds[row];
-        float* const y = output + (row * length);
-        along(length, [=](auto part) {
+      const Vector shifts = centres ? means_along(count, length, weighted) : Vector{};
+      for (int64_t row = 0; row < count; ++row) {
+        const float shift = shifts[row];
+        const float tilt = tilts[row];
+        const float inverse_std = inverse_stds[first + row];
+        float* const y = output + ((first + row) * length);
+        const int64_t next = (first + row + group) * length;
+        along(length, [=, slope_of = slopes(row), z_of = standardised(row)](auto part) {
+          __builtin_prefetch(grads + next + part.offset, 0, 2);
+          __builtin_prefetch(input + next + part.offset, 0, 2);
           const Vector slope = slope_of(part);
-          const Vector standardised = z(part);
-          part.put(y, ((slope * part.get(weight)) - shift - (standardised * tilt)) * inverse_std);
-          part.put(grad_weight, part.get(grad_weight) + (slope * standardised));
+          const Vector z = z_of(part);
+          part.put(y, ((slope * part.get(weight)) - shift - (z * tilt)) * inverse_std);
+          part.put(grad_weight, part.get(grad_weight) + (slope * z));
           part.put(grad_bias, part.get(grad_bias) + slope);
         });
-      });
+      }
     }
   });
   add_up(weight_shares, std::span(of_weight, length));

@@ -47,18 +47,22 @@ class Scratch {
   std::vector<Line> lines_;
 };
 
+// Takes them as rows of squares, and swaps the off-diagonal blocks of size `kWidth`.
+template <int64_t kWidth>
+[[gnu::always_inline]] inline std::array<Vector, 2> swap_corners(Vector a, Vector b) {
+  return {shuffle(a, b, [](int64_t i) { return (i & kWidth) == 0 ? i : kLanes + i - kWidth; }),
+          shuffle(a, b, [](int64_t i) { return (i & kWidth) == 0 ? i + kWidth : kLanes + i; })};
+}
+
 // Swaps the off-diagonal blocks of size `kWidth`, and then those of each smaller size.
 template <int64_t kWidth = kLanes / 2>
 [[gnu::always_inline]] inline void transpose_square(std::array<Vector, kLanes>& rows) {
 #pragma GCC unroll 16
   for (int64_t row = 0; row < kLanes; ++row) {
     if ((row & kWidth) != 0) continue;
-    const Vector a = rows[row];
-    const Vector b = rows[row + kWidth];
-    rows[row] =
-        shuffle(a, b, [](int64_t i) { return (i & kWidth) == 0 ? i : kLanes + i - kWidth; });
-    rows[row + kWidth] =
-        shuffle(a, b, [](int64_t i) { return (i & kWidth) == 0 ? i + kWidth : kLanes + i; });
+    const auto [upper, lower] = swap_corners<kWidth>(rows[row], rows[row + kWidth]);
+    rows[row] = upper;
+    rows[row + kWidth] = lower;
   }
   if constexpr (kWidth > 1) transpose_square<kWidth / 2>(rows);
 }
