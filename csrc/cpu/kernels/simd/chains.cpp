@@ -7,8 +7,7 @@
 #include <tuple>
 
 #include "cpu/kernels/simd/loops.h"
-#include "cpu/kernels/simd/numbers.h"
-#include "cpu/kernels/simd/vector.h"
+#include "cpu/kernels/simd/matmul.h"
 
 namespace lockstep::cpu::kernels::LOCKSTEP_ISA {
 namespace {
@@ -28,13 +27,13 @@ using Packed [[gnu::vector_size(kLanes * sizeof(T))]] = T;
 // A lane holds a 16-bit float as a float, and a byte as an integer.
 template <class T>
 [[gnu::always_inline]] inline Vector get(const T* from) {
-  if constexpr (std::is_same_v<T, float>) {
-    return load(from);
-  } else {
+  if constexpr (std::is_same_v<T, uint8_t>) {
     IntVector lanes;
 #pragma GCC unroll 16
-    for (int64_t i = 0; i < kLanes; ++i) lanes[i] = static_cast<int32_t>(from[i]);
-    return std::bit_cast<Vector>(std::is_same_v<T, BFloat16> ? lanes << 16 : lanes);
+    for (int64_t i = 0; i < kLanes; ++i) lanes[i] = from[i];
+    return std::bit_cast<Vector>(lanes);
+  } else {
+    return terms_at(Whole{0}, from);
   }
 }
 
@@ -143,11 +142,7 @@ Links links(Operation /*operation*/) {
 
 IntVector bits(Vector x) { return std::bit_cast<IntVector>(x); }
 
-// As bfloat16_bits.
-IntVector rounded(Vector x) {
-  const auto all = std::bit_cast<Packed<uint32_t>>(x);
-  return x != x ? 0x7fc00000 : IntVector((all + 0x7fff + ((all >> 16) & 1)) & 0xffff0000);
-}
+IntVector rounded(Vector x) { return IntVector(bfloat16_bits<Packed<uint32_t>>(x)); }
 
 template <class Compare>
 std::pair<Loop, Links> comparison(Direction direction) {

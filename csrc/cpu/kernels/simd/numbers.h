@@ -74,9 +74,10 @@ template <class T>
 template <class T>
 using Wide = decltype(widened(T()));
 
-// Those of the nearest bf16, as the upper half.
-[[gnu::always_inline]] inline uint32_t bfloat16_bits(float x) {
-  const auto bits = std::bit_cast<uint32_t>(x);
+// Those of the nearest bf16, as the upper half. Both types may be vectors.
+template <class Bits = uint32_t, class Float>
+[[gnu::always_inline]] inline Bits bfloat16_bits(Float x) {
+  const auto bits = std::bit_cast<Bits>(x);
   return x != x ? 0x7fc00000 : (bits + 0x7fff + ((bits >> 16) & 1)) & 0xffff0000;
 }
 
