@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_xla._rules import library
 from torch_xla._rules.registry import checked, kernel, op_named, rule, widened
 
 
@@ -76,14 +77,20 @@ def searchsorted(
         if sorter.shape != edges.shape or sorter.dtype != torch.int64:
             return None
         edges = edges.gather(-1, sorter)
+    dtype, right = torch.int32 if out_int32 else torch.int64, right or side == "right"
+    if library.suits_batches() and x.numel() > 0 and edges.numel() > 0:
+        found = edges.new_empty(x.shape, dtype=dtype)
+        options = {"out_int32": out_int32, "right": right}
+        operands = edges.contiguous(), x.contiguous()
+        return library.call("searchsorted.Tensor", [found], *operands, **options)[0]
     keys = x.flatten() if edges.dim() == 1 else x
     size, found = edges.shape[-1], torch.zeros(keys.shape, dtype=torch.int64, device=edges.device)
     for bit in reversed(range(size.bit_length())):
         further = found + (1 << bit)
         edge = edges.gather(-1, further.clamp(max=size) - 1)
-        stops = edge > keys if right or side == "right" else edge >= keys
+        stops = edge > keys if right else edge >= keys
         found = torch.where(stops | (further > size), found, further)
-    return found.view(x.shape).to(torch.int32 if out_int32 else torch.int64)
+    return found.view(x.shape).to(dtype)
 
 
 @rule("bucketize.Tensor")
