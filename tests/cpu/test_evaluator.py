@@ -316,6 +316,17 @@ def test_a_rotary_embedding_and_its_gradient_hold_only_their_results():
     assert max(ranks.in_process(_rotary_embedding_and_its_gradient)) < 1.1 * 4 * MB
 
 
+def _wrapped_around():
+    x = randn(8, 16, 126, 126).to("xla")
+    return rise_of_the_peak(lambda: F.pad(x, (1, 1, 1, 1), "circular").flatten())
+
+
+def test_a_window_is_copied_within_its_own_array_in_place():
+    padded, rise = ranks.in_process(_wrapped_around)
+    assert rise < 1.1 * 8 * MB
+    assert_close(padded, F.pad(randn(8, 16, 126, 126), (1, 1, 1, 1), "circular").flatten(), 0)
+
+
 def _heads_of_one_of_a_stack():
     product = randn(64, 16, 3, 256).to("xla")
 

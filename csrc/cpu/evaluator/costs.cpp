@@ -127,6 +127,12 @@ Peak find_peak(const Plan& plan) {
     if (Allocation& allocation = allocations[held[id]]; --allocation.holders == 0)
       now -= allocation.bytes;
   };
+  // An update that is a view of its target lets go of that.
+  const auto copied_out = [&](const Step& step) {
+    const std::span<const Input> inputs = plan.inputs_of(step);
+    return static_cast<int32_t>(step.record.op() == Op::kDynamicUpdateSlice &&
+                                inputs[1].is_last_use && held[inputs[0].id] == held[inputs[1].id]);
+  };
   for (const Step& step : plan.steps) {
     const graph::Record& record = step.record;
     const bool views = is_view(record.op());
@@ -137,7 +143,8 @@ Peak find_peak(const Plan& plan) {
       const Allocation* reused = origin != nullptr ? &allocations[held[origin->id]] : nullptr;
       const bool needs_its_own = !views || (plan.fates[id].is_output && record.op() != Op::kData);
       const bool shares =
-          reused != nullptr && (!needs_its_own || (reused->holders == 1 && reused->bytes == bytes));
+          reused != nullptr &&
+          (!needs_its_own || (reused->holders == 1 + copied_out(step) && reused->bytes == bytes));
       held[id] = shares ? held[origin->id] : id;
       ++allocations[held[id]].holders;
       if (shares) continue;

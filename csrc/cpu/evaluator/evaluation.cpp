@@ -174,7 +174,7 @@ Strided Evaluation::compute(const Step& step) {
     case Op::kPad:
       return pad(processor_, operands_[0], operands_[1], dims, record.as<op::Pad>().low);
     case Op::kDynamicUpdateSlice:
-      return dynamic_update_slice(processor_, first(), operands_[1],
+      return dynamic_update_slice(processor_, first(), std::move(operands_[1]),
                                   std::span(operands_).subspan(2));
     case Op::kGather:
       return gather(processor_, first(), std::span(operands_).subspan(1), dims,

@@ -236,9 +236,12 @@ Strided dynamic_slice(const Processor& processor, Strided x, IntSpan dims,
   return slice(std::move(x), dims, numbers);
 }
 
-Strided dynamic_update_slice(const Processor& processor, Strided x, const Strided& update,
+Strided dynamic_update_slice(const Processor& processor, Strided x, Strided update,
                              std::span<Strided> starts) {
   const Words numbers = clamped_starts(processor, starts, x.dims, update.dims);
+  // One that is a view of `x` would keep all of that from being overwritten.
+  if (update.block == x.block && x.block.use_count() == 2)
+    update = writable(processor, std::move(update));
   Strided result = updatable(processor, std::move(x));
   copy(processor, update, slice(result, update.dims, numbers));
   return result;

@@ -14,7 +14,7 @@ Strided pad(const Processor& processor, const Strided& x, const Strided& fill, I
             IntSpan low);
 Strided dynamic_slice(const Processor& processor, Strided x, IntSpan dims,
                       std::span<Strided> starts);
-Strided dynamic_update_slice(const Processor& processor, Strided x, const Strided& update,
+Strided dynamic_update_slice(const Processor& processor, Strided x, Strided update,
                              std::span<Strided> starts);
 // These two take an array of indices for each indexed dim, and not the join of them.
 Strided gather(const Processor& processor, Strided x, std::span<Strided> indices, IntSpan dims,
