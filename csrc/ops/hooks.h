@@ -23,6 +23,7 @@ namespace hooks {
 using runtime::Hook;
 using V = const Value&;
 
+// Of operands that are promoted and widened, as pointwise.h says.
 inline constexpr Hook<Value(V, V)> add;
 
 inline constexpr Hook<Value(Softmax, V x, int64_t dim)> softmax;

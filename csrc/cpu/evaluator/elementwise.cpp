@@ -120,12 +120,12 @@ Strided apply(const Processor& processor, const Formula& formula, Arrays& leaves
 
 void compute_in_turns(const Processor& processor, std::span<const Assignment> assignments,
                       IntSpan order) {
-  constexpr int64_t kElementsInATurn = 1 << 13;
+  constexpr int64_t kWorkInATurn = 1 << 15;
   std::vector<Pass> passes;
   int64_t work = 0;
   for (const auto& [formula, arrays] : assignments)
     work += passes.emplace_back(formula, arrays, order).work();
-  const int64_t turns = 1 + (assignments.front().arrays.back().size() / kElementsInATurn);
+  const int64_t turns = 1 + (work / kWorkInATurn);
   processor.for_each_share(turns, work, [&](int64_t first, int64_t last) {
     for (int64_t turn = first; turn < last; ++turn) {
       for (const Pass& pass : passes) {

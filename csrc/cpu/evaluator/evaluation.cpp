@@ -168,9 +168,7 @@ Strided Evaluation::compute(const Step& step) {
     case Op::kDot:
       if (operands_[0].size() == 0) return zeros(shape);
       return dot(processor_, first(), std::move(operands_[1]), record.as<op::Dot>(), shape);
-    case Op::kConcatenate:
-      if (step.part_count > 0) return join_parts(step, order());
-      return concatenate(processor_, operands_, dims, record.as<op::Concatenate>().dim, order());
+    case Op::kConcatenate: return join(step, order());
     case Op::kPad:
       return pad(processor_, operands_[0], operands_[1], dims, record.as<op::Pad>().low);
     case Op::kDynamicUpdateSlice:
@@ -188,26 +186,28 @@ Strided Evaluation::compute(const Step& step) {
   }
 }
 
-Strided Evaluation::join_parts(const Step& join, IntSpan order) const {
-  const graph::Shape shape = join.record.shape();
-  const int64_t dim = join.record.as<op::Concatenate>().dim;
+Strided Evaluation::join(const Step& step, IntSpan order) const {
+  const graph::Shape shape = step.record.shape();
+  const int64_t dim = step.record.as<op::Concatenate>().dim;
   Strided result = Strided::allocate(shape.dtype(), shape.dims(), order);
   std::vector<Assignment> assignments;
+  std::span<const Step> parts = plan_.parts_of(step);
+  auto next = operands_.begin();
   Words starts(shape.rank());
-  auto operand = join.record.operands().begin();
-  for (const Step& part : plan_.parts_of(join)) {
-    const IntSpan dims = plan_.fates[*operand++].shape.dims();
-    const auto leaves = operands_.begin() + (part.first_input - join.first_input);
+  for (const int64_t id : step.record.operands()) {
+    const IntSpan dims = plan_.fates[id].shape.dims();
     Strided window = slice(result, dims, starts);
     starts[dim] += dims[dim];
-    if (part.has_formula()) {
-      assignments.push_back({plan_.formula_of(part), {leaves, leaves + part.input_count}});
-      assignments.back().arrays.push_back(std::move(window));
-    } else {
-      copy(processor_, *leaves, window);
+    if (parts.empty() || parts.front().record.first_result() != id) {
+      copy(processor_, *next++, window);
+      continue;
     }
+    const auto leaves = std::exchange(next, next + parts.front().input_count);
+    assignments.push_back({plan_.formula_of(parts.front()), {leaves, next}});
+    assignments.back().arrays.push_back(std::move(window));
+    parts = parts.subspan(1);
   }
-  compute_in_turns(processor_, assignments, order);
+  if (!assignments.empty()) compute_in_turns(processor_, assignments, order);
   return result;
 }
 

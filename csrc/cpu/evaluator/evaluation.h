@@ -36,7 +36,7 @@ class Evaluation {
   Strided first() { return std::move(operands_.front()); }
   Strided view(const graph::Record& record);
   Strided compute(const Step& step);
-  Strided join_parts(const Step& join, IntSpan order) const;
+  Strided join(const Step& step, IntSpan order) const;
   Strided reinterpret(Strided x, graph::Shape shape) const;
   void check(const graph::Record& record);
   void call(const Step& step);

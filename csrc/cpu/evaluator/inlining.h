@@ -1,6 +1,6 @@
 // Autograd saves values that are a few multiplications away from another: a norm's scaled input, a
 // product plus its bias. Writing such a value and reading it back takes longer than computing it in
-// each formula that reads it.
+// each formula that reads it, or a view of it.
 #pragma once
 
 #include "cpu/evaluator/plan.h"

@@ -202,17 +202,6 @@ Strided updatable(const Processor& processor, Strided x) {
 
 }  // namespace
 
-Strided concatenate(const Processor& processor, std::span<const Strided> parts, IntSpan dims,
-                    int64_t dim, IntSpan order) {
-  Strided result = Strided::allocate(parts.front().dtype, dims, order);
-  Words starts(dims.size());
-  for (const Strided& part : parts) {
-    copy(processor, part, slice(result, part.dims, starts));
-    starts[dim] += part.dims[dim];
-  }
-  return result;
-}
-
 Strided pad(const Processor& processor, const Strided& x, const Strided& fill, IntSpan dims,
             IntSpan low) {
   Strided result = Strided::allocate(x.dtype, dims, common_order({&x, 1}, dims.size()));

@@ -8,8 +8,6 @@
 namespace lockstep::cpu::evaluator {
 
 // In all of these, `dims` are the result's.
-Strided concatenate(const Processor& processor, std::span<const Strided> parts, IntSpan dims,
-                    int64_t dim, IntSpan order);
 Strided pad(const Processor& processor, const Strided& x, const Strided& fill, IntSpan dims,
             IntSpan low);
 Strided dynamic_slice(const Processor& processor, Strided x, IntSpan dims,

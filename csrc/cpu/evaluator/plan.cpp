@@ -86,6 +86,7 @@ class Planner {
     const Record& record = records_[place];
     const Record& last = records_[root];
     if (takes_indices(last)) return record.op() == Op::kConcatenate && !record.is_flagged();
+    // A part is written to one window, which has elements.
     if (last.op() == Op::kConcatenate &&
         (record.shape().size() == 0 ||
          std::ranges::count(last.operands(), record.first_result()) != 1))
@@ -143,9 +144,7 @@ class Planner {
            {operands.first(1), records_[first_member].operands(), operands.subspan(2)}) {
         for (const int64_t operand : some) plan_.inputs.push_back({static_cast<int32_t>(operand)});
       }
-    } else if (record.op() == Op::kConcatenate &&
-               std::ranges::any_of(record.operands(),
-                                   [&](int64_t id) { return parts_.contains(id); })) {
+    } else if (record.op() == Op::kConcatenate) {
       add_parts(step);
     } else if (first_member != kNone || nodes_[root].loop != nullptr) {
       for (int32_t place = first_member; place != kNone; place = nodes_[place].next)
@@ -164,14 +163,13 @@ class Planner {
 
   void add_parts(Step& join) {
     join.first_part = static_cast<int32_t>(plan_.parts.size());
-    join.part_count = join.record.operands().size();
     for (const int64_t id : join.record.operands()) {
       if (const auto computed = parts_.find(id); computed != parts_.end()) {
         plan_.parts.push_back(step_of(computed->second));
-        continue;
+        ++join.part_count;
+      } else {
+        plan_.inputs.push_back({static_cast<int32_t>(id)});
       }
-      plan_.parts.push_back({join.record, static_cast<int32_t>(plan_.inputs.size()), 0, 1});
-      plan_.inputs.push_back({static_cast<int32_t>(id)});
     }
   }
 
@@ -206,7 +204,7 @@ class Planner {
   std::vector<Node> nodes_;
   // For each result, the one step that could take it in.
   std::vector<int32_t> users_;
-  // By their results.
+  // The places of the nodes that are parts, by their results.
   std::unordered_map<int64_t, int32_t> parts_;
   Assembler assembler_;
 };

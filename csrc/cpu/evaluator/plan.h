@@ -18,17 +18,17 @@ struct Input {
 
 // One record, and the elementwise ones that are fused into it.
 struct Step {
-  // It is elementwise, but has no loop.
-  bool is_rare_function() const { return record.op() == graph::Op::kElementwise && !has_formula(); }
   // Whether its inputs are the leaves of a formula. Else they are the record's operands, with the
   // parts of a join of indices in its place.
   bool has_formula() const { return register_count > 0; }
+  // It is elementwise, but has no loop.
+  bool is_rare_function() const { return record.op() == graph::Op::kElementwise && !has_formula(); }
 
   graph::Record record;
   int32_t first_input;
   int32_t first_instruction;
   int32_t input_count = 0;
-  // A join that computes some of its parts has a step for each, whose inputs make up its own.
+  // The formulas that a join computes in its own memory. Their leaves stand for them in its inputs.
   int32_t first_part = 0;
   uint8_t part_count = 0;
   uint8_t instruction_count = 0;

@@ -1,5 +1,6 @@
 // Autograd gives each slice of a tensor a gradient of the whole size, which is zeros but for one
-// window, and adds those up. Windows that touch are joined instead.
+// window, and adds those up. A few large windows that touch are joined instead, and
+// evaluator/window_sums.h serves many small ones.
 
 #include "cpu/ops/patterns.h"
 #include "cpu/ops/registry.h"

@@ -68,10 +68,10 @@ void layer_norm(const FloatCall& call) {
     for (int64_t row = 0; centres && row < count; ++row) mean[row] = *x(row);
     for (int pass = 0; centres && pass < 2; ++pass) {
       const Vector origin = mean > -kInfinity && mean < kInfinity ? mean : 0;
-      mean =
-          origin + means_along(count, length, [&](int64_t row) {
-            return [from = x(row), own = origin[row]](auto part) { return part.get(from) - own; };
-          });
+      const Vector offset = means_along(count, length, [&](int64_t row) {
+        return [from = x(row), own = origin[row]](auto part) { return part.get(from) - own; };
+      });
+      mean = origin + offset;
     }
     const Vector variance = means_along(count, length, [&](int64_t row) {
       return [from = x(row), own = mean[row], next = x(row + group), to = y(row)](auto part) {
@@ -83,8 +83,10 @@ void layer_norm(const FloatCall& call) {
       };
     });
     for (int64_t row = 0; row < count; ++row) {
-      const float own = means[first + row] = mean[row];
-      const float inverse_std = inverse_stds[first + row] = 1 / std::sqrt(variance[row] + *epsilon);
+      const float own = mean[row];
+      const float inverse_std = 1 / std::sqrt(variance[row] + *epsilon);
+      means[first + row] = own;
+      inverse_stds[first + row] = inverse_std;
       along(length, [=, from = x(row), to = y(row)](auto part) {
         part.put(to, ((part.get(from) - own) * inverse_std * part.get(weight)) + part.get(bias));
       });
