@@ -139,7 +139,8 @@ class Inliner {
     graph::Ints operands;
     for (const int64_t operand : record.operands()) operands.push_back(copy(operand, views));
     const Shape seen = (views.empty() ? record : *views.front()).shape();
-    return add(record.op(), record.words(), seen.with(record.shape().dtype()), operands);
+    return plan_.add_record(records_, record.op(), record.words(),
+                            seen.with(record.shape().dtype()), operands);
   }
 
   // Equal views are one, so that a formula computes equal copies once.
@@ -149,12 +150,9 @@ class Inliner {
     const graph::Ints operands = graph::joined({&id, 1}, view.operands().subspan(1));
     const auto [place, is_new] =
         views_.try_emplace({view.op(), graph::joined(operands, view.words()), shape.dims()});
-    if (is_new) place->second = add(view.op(), view.words(), shape, operands);
+    if (is_new)
+      place->second = plan_.add_record(records_, view.op(), view.words(), shape, operands);
     return place->second;
-  }
-
-  int64_t add(Op op, IntSpan words, Shape shape, const graph::Ints& operands) {
-    return records_.emplace_back(plan_.new_record(op, words, shape, operands)).first_result();
   }
 
   std::span<const Record> given_;

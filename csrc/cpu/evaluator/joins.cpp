@@ -137,27 +137,23 @@ class Postponer {
       Ints operands;
       for (const int64_t id : record.operands())
         operands.push_back(id == join.id ? part : sliced(id, starts, dims));
-      part = add(record.op(), record.words(), {whole.dtype(), dims}, operands);
+      part =
+          plan_.add_record(records_, record.op(), record.words(), {whole.dtype(), dims}, operands);
       starts[join.dim] += size;
     }
     join.id = record.first_result();
     if (&record == join.last) {
       plan_.fates[join.id].is_wanted_row_major |= record.op() == Op::kTranspose;
-      add(Op::kConcatenate, encoding::encode(graph::op::Concatenate{join.dim}), whole, join.parts,
-          &record);
+      plan_.add_record(records_, Op::kConcatenate,
+                       encoding::encode(graph::op::Concatenate{join.dim}), whole, join.parts,
+                       &record);
     }
   }
 
   int64_t sliced(int64_t id, IntSpan starts, IntSpan dims) {
     if (shape_of(id).rank() == 0) return id;
-    return add(Op::kSlice, encoding::encode(graph::op::Slice{starts}), {shape_of(id).dtype(), dims},
-               {id});
-  }
-
-  int64_t add(Op op, IntSpan words, Shape shape, const Ints& operands,
-              const Record* replaced = nullptr) {
-    return records_.emplace_back(plan_.new_record(op, words, shape, operands, replaced))
-        .first_result();
+    return plan_.add_record(records_, Op::kSlice, encoding::encode(graph::op::Slice{starts}),
+                            {shape_of(id).dtype(), dims}, {&id, 1});
   }
 
   std::span<const Record> given_;

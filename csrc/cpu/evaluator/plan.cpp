@@ -42,7 +42,7 @@ class Planner {
     find_loops();
     for (auto place = static_cast<int32_t>(records_.size()); place-- > 0;) fuse(place);
     for (int32_t place = 0; place < std::ssize(records_); ++place) {
-      if (nodes_[place].root == place && !nodes_[place].is_part)
+      if (nodes_[place].root == place && !parts_.contains(records_[place].first_result()))
         plan_.steps.push_back(step_of(place));
     }
     hasten_reductions();
@@ -63,8 +63,6 @@ class Planner {
     // Those of one step form a list. It starts at the root, and goes on from first to last.
     int32_t next = kNone;
     int32_t member_count = 1;
-    // It is the root of a formula, which a join computes as one of its parts.
-    bool is_part = false;
   };
 
   graph::Shape shape_of(int64_t id) const { return plan_.fates[id].shape; }
@@ -107,9 +105,9 @@ class Planner {
     Node& node = nodes_[place];
     const int32_t user = users_[record.first_result()];
     const bool joins = user >= 0 && may_join(place, user);
-    node.is_part = joins && records_[user].op() == Op::kConcatenate;
-    node.root = joins && !node.is_part ? user : place;
-    if (node.is_part) {
+    const bool is_part = joins && records_[user].op() == Op::kConcatenate;
+    node.root = joins && !is_part ? user : place;
+    if (is_part) {
       parts_.emplace(record.first_result(), place);
     } else if (joins) {
       node.next = std::exchange(nodes_[user].next, place);
@@ -204,7 +202,7 @@ class Planner {
   std::vector<Node> nodes_;
   // For each result, the one step that could take it in.
   std::vector<int32_t> users_;
-  // The places of the nodes that are parts, by their results.
+  // The places of the formulas' roots that a join computes as its parts, by their results.
   std::unordered_map<int64_t, int32_t> parts_;
   Assembler assembler_;
 };
@@ -257,14 +255,16 @@ std::span<const Step> Plan::leaves() const {
           })};
 }
 
-Record Plan::new_record(Op op, IntSpan words, graph::Shape shape, IntSpan operands,
-                        const Record* replaced) {
+int32_t Plan::add_record(std::vector<Record>& records, Op op, IntSpan words, graph::Shape shape,
+                         IntSpan operands, const Record* replaced) {
   encoding::Writer writer;
   writer.put(op, operands, words, 1, std::bit_cast<int64_t>(shape),
              replaced != nullptr && replaced->is_flagged());
   if (replaced == nullptr) fates.push_back({shape});
-  return {added_words.emplace_back(std::move(writer.words)).data(),
-          replaced != nullptr ? replaced->first_result() : static_cast<int32_t>(fates.size()) - 1};
+  const int32_t result =
+      replaced != nullptr ? replaced->first_result() : static_cast<int32_t>(fates.size()) - 1;
+  records.emplace_back(added_words.emplace_back(std::move(writer.words)).data(), result);
+  return result;
 }
 
 std::optional<Plan> Plan::of(const graph::Key& key, std::span<const uint64_t> births,

@@ -80,9 +80,10 @@ struct Plan {
     return {added_words.emplace_back(std::move(words)).data(), record.first_result()};
   }
 
-  // One with those attributes' words and one result, which is new unless it is `replaced`'s.
-  graph::Record new_record(graph::Op op, IntSpan words, graph::Shape shape, IntSpan operands,
-                           const graph::Record* replaced = nullptr);
+  // Appends one with those attributes' words. Returns its one result, which is new unless it is
+  // `replaced`'s.
+  int32_t add_record(std::vector<graph::Record>& records, graph::Op op, IntSpan words,
+                     graph::Shape shape, IntSpan operands, const graph::Record* replaced = nullptr);
 
   std::vector<Step> steps;
   std::vector<Step> parts;

@@ -62,8 +62,8 @@ class Recomputer {
     if (value.cost == 0) return id;
     if (value.copy < 0) {
       const Record late = with_copies(*value.record);
-      const Record copy = plan_.new_record(late.op(), late.words(), late.shape(), late.operands());
-      value.copy = records_.emplace_back(copy).first_result();
+      value.copy =
+          plan_.add_record(records_, late.op(), late.words(), late.shape(), late.operands());
     }
     return value.copy;
   }

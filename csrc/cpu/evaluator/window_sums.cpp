@@ -130,10 +130,8 @@ class Rewriter {
   template <class Attributes>
   int32_t add(const Attributes& attributes, Shape shape, const graph::Ints& operands,
               const Record* replaced = nullptr) {
-    return records_
-        .emplace_back(plan_.new_record(Attributes::kOp, encoding::encode(attributes), shape,
-                                       operands, replaced))
-        .first_result();
+    return plan_.add_record(records_, Attributes::kOp, encoding::encode(attributes), shape,
+                            operands, replaced);
   }
 
   std::span<const Record> given_;
