@@ -175,3 +175,10 @@ def test_triangles_by_diagonals_far_outside_the_matrix():
         below = torch.arange(7) - torch.arange(5)[:, None] - diagonal
         assert torch.equal(x.to("xla").tril(diagonal).cpu(), x * (below <= 0))
         assert torch.equal(x.to("xla").triu(diagonal).cpu(), x * (below >= 0))
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint16, torch.uint32, torch.uint64])
+def test_searches_take_dtypes_that_eager_has_no_kernel_for(dtype):
+    edges, keys = (torch.tensor(each).to(dtype).to("xla") for each in ([0, 0, 1], [1, 0]))
+    assert torch.searchsorted(edges, keys).tolist() == [2, 0]
+    assert torch.bucketize(keys, edges, right=True).tolist() == [3, 2]

@@ -59,6 +59,12 @@ def mode(x: Tensor, dim: int, keepdim: bool) -> list[Tensor]:
     return _pick_in_order(x, dim, keepdim, place)
 
 
+def _suits_search_kernel(x: Tensor) -> bool:
+    """The library has none for booleans and most unsigned integers."""
+    has_kernel = library.suits_batches() and x.dtype.is_signed and not x.is_complex()
+    return has_kernel and x.numel() > 0
+
+
 @rule("searchsorted.Tensor")
 def searchsorted(
     edges: Tensor,
@@ -78,7 +84,7 @@ def searchsorted(
             return None
         edges = edges.gather(-1, sorter)
     dtype, right = torch.int32 if out_int32 else torch.int64, right or side == "right"
-    if library.suits_batches() and x.numel() > 0 and edges.numel() > 0:
+    if _suits_search_kernel(edges) and _suits_search_kernel(x):
         found = edges.new_empty(x.shape, dtype=dtype)
         options = {"out_int32": out_int32, "right": right}
         operands = edges.contiguous(), x.contiguous()
