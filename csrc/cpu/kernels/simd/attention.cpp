@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "cpu/kernels/simd/attention_mask.h"
+#include "cpu/kernels/simd/attention_problem.h"
 #include "cpu/kernels/simd/pairs.h"
 #include "cpu/kernels/simd/random.h"
 
@@ -16,73 +16,6 @@ constexpr size_t kScores = 3;
 
 // A number for each query of a tile.
 using PerQuery = std::array<float, kSide>;
-
-int64_t heads_of(const Array& array, bool are_inner) { return array.dims[are_inner ? 2 : 1]; }
-int64_t length_of(const Array& array, bool are_inner) { return array.dims[are_inner ? 1 : 2]; }
-
-// Some of an array's rows.
-struct HeadRows {
-  template <class Element>
-  MatrixOf<Element> read() const {
-    return {reinterpret_cast<const Element*>(data) + offset, stride};
-  }
-  Target target() const { return {reinterpret_cast<float*>(data) + offset, stride}; }
-
-  std::byte* data;
-  int64_t offset, stride;
-};
-
-HeadRows rows_in(const Array& array, bool heads_are_inner, int64_t head, int64_t first) {
-  const int64_t count = heads_of(array, heads_are_inner);
-  const auto stride_of = [&](size_t dim) {
-    return array.strides.empty() ? graph::product(array.dims.subspan(dim + 1)) : array.strides[dim];
-  };
-  const int64_t stride = stride_of(heads_are_inner ? 1 : 2);
-  const int64_t start =
-      (head / count * stride_of(0)) + (head % count * stride_of(heads_are_inner ? 2 : 1));
-  return {array.data, start + (first * stride), stride};
-}
-
-// What all the heads of a call share.
-struct Problem {
-  Problem(const FloatCall& given, size_t place_of_mask)
-      : call(given),
-        kind(encoding::decode<AttentionParameters>(call.parameters)),
-        heads(heads_of(call.operands[kQuery], kind.heads_are_inner)),
-        queries(length_of(call.operands[kQuery], kind.heads_are_inner)),
-        keys(length_of(call.operands[kKey], kind.key_heads_are_inner)),
-        width(call.operands[kQuery].dims[3]),
-        value_width(call.operands[kValue].dims[3]),
-        widest(round_up(std::max(width, value_width), 2 * kLanes)),
-        scale(*call.in(kScale)),
-        kept(*call.in(kKept)),
-        mask(call, place_of_mask < call.operands.size() ? &call.operands[place_of_mask] : nullptr,
-             kind.is_causal, queries, keys) {}
-
-  // Heads are numbered as the query's, through all samples.
-  int64_t head_count() const { return call.operands[kQuery].dims[0] * heads; }
-  bool is_worth_sharing() const {
-    return call.task_count(head_count() * queries * keys * width / kTermsPerElement) > 1;
-  }
-
-  // How many heads of the query have one head of an array that is laid out as the key.
-  int64_t sharing_of(const Array& array) const {
-    return heads / heads_of(array, kind.key_heads_are_inner);
-  }
-  // A head's rows from `first` on, in an array that is laid out as the query is, or the key.
-  HeadRows query_rows(const Array& array, int64_t head, int64_t first) const {
-    return rows_in(array, kind.heads_are_inner, head, first);
-  }
-  HeadRows key_rows(const Array& array, int64_t head, int64_t first = 0) const {
-    return rows_in(array, kind.key_heads_are_inner, head / sharing_of(array), first);
-  }
-
-  const FloatCall& call;
-  AttentionParameters kind;
-  int64_t heads, queries, keys, width, value_width, widest;
-  float scale, kept;
-  AttentionMask mask;
-};
 
 Matrix copy_scaled(Matrix from, int64_t rows, int64_t width, float scale, Target to) {
   for (int64_t row = 0; row < rows; ++row)
@@ -151,7 +84,8 @@ class Block {
         first_(first),
         count_(std::min(kSide, problem.queries - first)),
         number_((head * problem.queries) + first),
-        matrix_(problem.mask.matrix_of(head / problem.heads, head % problem.heads)) {
+        matrix_(problem.mask.matrix_of(head / problem.heads, head % problem.heads)),
+        wanted_(problem.wanted_after(head, first)) {
     thread_local Scratch scratch;
     Rooms rooms(scratch, kSide * ((5 * problem.widest) + (4 * kSide)));
     for (Target* each : {&weights_, &slopes_, &factors_, &arranged_scores_})
@@ -166,7 +100,7 @@ class Block {
   // the key's gradient.
   static constexpr bool kScalesQuery = Terms::kNumbers == 1;
 
-  void attend() const {
+  void attend() {
     const int64_t width = problem_.value_width;
     PerQuery tops;
     tops.fill(-kInfinity);
@@ -191,7 +125,7 @@ class Block {
   }
 
   // Adds to the gradients of the key and the value.
-  void attend_backward() const {
+  void attend_backward() {
     const FloatCall& call = problem_.call;
     const int64_t width = problem_.width;
     const int64_t value_width = problem_.value_width;
@@ -213,9 +147,8 @@ class Block {
     const PerQuery corrections = corrections_for(log_totals);
     std::fill_n(sums_.data, width * kSide, 0);
     for_each_tile([&](const Tile& tile) {
-      multiply_in_cache<Terms>(memory_.value.for_features.from(tile.first_key, 0),
-                               grad_columns_.read(), {tile.keys, value_width, count_}, slopes_.data,
-                               kSide);
+      multiply(memory_.value.for_features.from(tile.first_key, 0), grad_columns_.read(),
+               {tile.keys, value_width, count_}, slopes_.data, kSide);
       const bool drops = draw_factors(tile);
       for_each_vector(tile, [&, weights = weights_.data, slopes = slopes_.data,
                              factors = factors_.data](int64_t at, int64_t lane) {
@@ -231,9 +164,8 @@ class Block {
       }
       const auto add_to = [&](const Array& gradient, Target scores, Target rows) {
         const Target out = problem_.key_rows(gradient, head_, tile.first_key).target();
-        multiply_in_cache<Terms>(
-            Terms::along_rows(scores.read(), tile.keys, count_, arranged_scores_), rows.read(),
-            {tile.keys, count_, gradient.dims[3]}, out.data, out.stride, true);
+        multiply(Terms::along_rows(scores.read(), tile.keys, count_, arranged_scores_), rows.read(),
+                 {tile.keys, count_, gradient.dims[3]}, out.data, out.stride, true);
       };
       add_to(call.results[kValue], weights_, grad_rows_);
       add_to(call.results[kKey], slopes_, query_rows_);
@@ -263,14 +195,23 @@ class Block {
     turn(rows.read(), count_, parts(width, Terms::kNumbers), columns);
   }
 
+  void multiply(Matrix left, Matrix right, Sizes sizes, float* out, int64_t out_stride,
+                bool accumulate = false) {
+    if (fetched_ < wanted_.size()) {
+      fetched_meanwhile().left = wanted_[fetched_++].spread_over(
+          turns_in(sizes.rows, parts(sizes.depth, Terms::kNumbers), sizes.columns));
+    }
+    multiply_in_cache<Terms>(left, right, sizes, out, out_stride, accumulate);
+  }
+
   // Calls `visit` with each tile that is not hidden, once `weights_` has its scores.
   template <class Visit>
-  void for_each_tile(const Visit& visit) const {
+  void for_each_tile(const Visit& visit) {
     for (int64_t key = 0; key < problem_.keys; key += kSide) {
       const Tile tile = problem_.mask.tile_at(matrix_, first_, key);
       if (tile.keys == 0) continue;
-      multiply_in_cache<Terms>(memory_.key.for_features.from(key, 0), query_columns_.read(),
-                               {tile.keys, problem_.width, count_}, weights_.data, kSide);
+      multiply(memory_.key.for_features.from(key, 0), query_columns_.read(),
+               {tile.keys, problem_.width, count_}, weights_.data, kSide);
       if (!kScalesQuery) copy_scaled(weights_.read(), tile.keys, kSide, problem_.scale, weights_);
       problem_.mask.apply(matrix_, tile, weights_.data);
       visit(tile);
@@ -308,7 +249,7 @@ class Block {
   }
 
   // What makes each query's weights sum to one. A small logarithm is exact enough without.
-  PerQuery corrections_for(const PerQuery& log_totals) const {
+  PerQuery corrections_for(const PerQuery& log_totals) {
     constexpr float kLarge = 32;
     PerQuery totals{};
     if (problem_.kind.normalises &&
@@ -339,11 +280,10 @@ class Block {
   }
 
   void add_to_sums(const Memory<Terms>::Arranged& rows, int64_t width, Target scores,
-                   const Tile& tile) const {
-    multiply_in_cache<Terms>(
-        rows.for_keys.from(tile.first_key / Terms::kNumbers, 0).transposed(),
-        Terms::down_columns(scores.read(), tile.keys, count_, arranged_scores_),
-        {width, tile.keys, count_}, sums_.data, kSide, true);
+                   const Tile& tile) {
+    multiply(rows.for_keys.from(tile.first_key / Terms::kNumbers, 0).transposed(),
+             Terms::down_columns(scores.read(), tile.keys, count_, arranged_scores_),
+             {width, tile.keys, count_}, sums_.data, kSide, true);
   }
 
   void scale_sums(int64_t width, int64_t lane, Vector factor) const {
@@ -357,6 +297,9 @@ class Block {
   // Of the first query, among those of all heads.
   int64_t number_;
   int64_t matrix_;
+  // Each product fetches one.
+  std::vector<Lookahead> wanted_;
+  size_t fetched_ = 0;
   // As [key, query].
   Target weights_{}, slopes_{}, factors_{}, arranged_scores_{};
   // As [feature, query]. The sums are the output's, or the query's gradient's.

@@ -69,7 +69,9 @@ void slide(const FloatCall& call, bool forward) {
       const Panels panels(count * shape.taps, task.columns);
       weight.from(channel, task.column).pack(panels, count);
       const int64_t next = std::min(depth, sources - channel - count);
-      fetched_meanwhile() = weight.from(channel + count, task.column).lookahead(next, task.columns);
+      fetched_meanwhile().right = weight.from(channel + count, task.column)
+                                      .lookahead(next, task.columns)
+                                      .spread_over(slider.turns_in(task, count));
       float* const target = call.out(0) + task.column;
       slider.for_each_tile(task, call.in(0) + channel, sources, count,
                            [&](Rows& rows, const Pixel* pixels, std::span<const Run> runs) {

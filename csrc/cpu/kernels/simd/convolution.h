@@ -90,6 +90,15 @@ class Slider {
     }
   }
 
+  // About how many turns those tiles have.
+  int64_t turns_in(const Task& task, int64_t count) const {
+    int64_t turns = 0;
+    for (const Region& region : regions_)
+      turns += LOCKSTEP_ISA::turns_in(std::ssize(region.pixels), std::ssize(region.pattern) * count,
+                                      task.columns);
+    return turns / down_;
+  }
+
  private:
   const FloatCall& call_;
   std::vector<Region> regions_;

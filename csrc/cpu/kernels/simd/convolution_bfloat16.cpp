@@ -26,8 +26,9 @@ void slide(const FloatCall& call, bool forward) {
       Pairs::down_columns(panel.read(), depth, std::min(kPanelWidth, task.columns - column), panel);
     }
     const int64_t next = task.column + task.columns;
-    fetched_meanwhile() =
-        weight.from(0, next).lookahead(sources, std::min(task.columns, targets - next));
+    fetched_meanwhile().right = weight.from(0, next)
+                                    .lookahead(sources, std::min(task.columns, targets - next))
+                                    .spread_over(slider.turns_in(task, sources / 2));
 
     using Row = std::array<float, Slider::kMostColumns>;
     alignas(64) std::array<Row, kTileRows> sums{};

@@ -149,7 +149,9 @@ void weight_gradient_by_tap(const FloatCall& call, const Geometry& shape, const 
                             columns, scratch.take(shape.taps * rows * columns)};
     const int64_t stride = shape.inputs * shape.taps;
     float* out = shares + (share * size) + (row * stride) + (column * shape.taps);
-    fetched_meanwhile() = {out, stride, rows, columns * shape.taps};
+    fetched_meanwhile().right =
+        Lookahead(out, stride, rows, columns * shape.taps)
+            .spread_over(turns_in(rows, part.output_pixels() * shape.taps, columns));
     sum_taps(part, block);
     for (int64_t i = 0; i < rows; ++i, out += stride) {
       if (shape.taps == 1) {

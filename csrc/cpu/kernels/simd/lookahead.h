@@ -1,7 +1,9 @@
-// Fetches the rows that a kernel will pack or write next into the L2 cache. It goes a few lines at
-// a time between the products, since a long burst would stall them.
+// Fetches the rows that a kernel will read or write next into the L2 cache. It goes a few lines at
+// a time, within the products. A dozen at once would take all the buffers through which those get
+// their own operands, and stall them for as long as memory takes.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
@@ -18,11 +20,18 @@ class Lookahead {
         row_bytes_(length * int64_t{sizeof(Element)}),
         rows_(length > 0 ? rows : 0) {}
 
-  bool is_done() const { return rows_ <= 0; }
-  int64_t lines_left() const { return rows_ * ((row_bytes_ + kLineBytes - 1) / kLineBytes); }
+  // One that is done after that many calls of `fetch`, unless those set a limit.
+  Lookahead spread_over(int64_t turns) const {
+    Lookahead paced = *this;
+    const int64_t lines = rows_ * ((row_bytes_ + kLineBytes - 1) / kLineBytes);
+    paced.pace_ = turns > 1 ? (lines + turns - 1) / turns : lines;
+    return paced;
+  }
 
-  void fetch(int64_t lines) {
-    for (; lines > 0 && rows_ > 0; --lines) {
+  bool is_done() const { return rows_ <= 0; }
+
+  void fetch(int64_t most_lines = INT64_MAX) {
+    for (int64_t lines = std::min(pace_, most_lines); lines > 0 && rows_ > 0; --lines) {
       __builtin_prefetch(row_ + offset_, 0, 2);
       offset_ += kLineBytes;
       if (offset_ < row_bytes_) continue;
@@ -36,7 +45,7 @@ class Lookahead {
   static constexpr int64_t kLineBytes = 64;
 
   const std::byte* row_ = nullptr;
-  int64_t stride_ = 0, row_bytes_ = 0, rows_ = 0, offset_ = 0;
+  int64_t stride_ = 0, row_bytes_ = 0, rows_ = 0, offset_ = 0, pace_ = 1;
 };
 
 }  // namespace lockstep::cpu::kernels::LOCKSTEP_ISA

@@ -62,6 +62,7 @@ void multiply_block(Matrix left, const Panels& panels, Sizes sizes, float* out, 
     return;
   }
   const Run all{0, 0, sizes.depth};
+  const int64_t turns = turns_in(kTileRows, sizes.depth, panels.columns());
   for (int64_t first = 0; first < sizes.rows; first += kTileRows) {
     Rows rows{.count = std::min(kTileRows, sizes.rows - first)};
     bool is_zero = true;
@@ -70,6 +71,10 @@ void multiply_block(Matrix left, const Panels& panels, Sizes sizes, float* out, 
       rows.out[i] = out + ((first + i) * out_stride);
       is_zero = is_zero && are_zeros(rows.left[i], sizes.depth);
     }
+    const int64_t next = first + rows.count;
+    fetched_meanwhile().left = left.from(next, 0)
+                                   .lookahead(std::min(kTileRows, sizes.rows - next), sizes.depth)
+                                   .spread_over(turns);
     multiply(rows, {&all, is_zero && panels.are_finite() ? 0U : 1U}, panels, accumulate);
   }
 }
@@ -119,9 +124,10 @@ void multiply(Matrix left, Matrix right, Sizes sizes, float* out, int64_t out_st
       const bool is_last = first + depth == sizes.depth;
       const int64_t next_first = is_last ? 0 : first + depth;
       const int64_t next_column = is_last ? column + width : column;
-      fetched_meanwhile() = right.from(next_first, next_column)
-                                .lookahead(std::min(most_depth, sizes.depth - next_first),
-                                           std::min(width, sizes.columns - next_column));
+      fetched_meanwhile().right = right.from(next_first, next_column)
+                                      .lookahead(std::min(most_depth, sizes.depth - next_first),
+                                                 std::min(width, sizes.columns - next_column))
+                                      .spread_over(turns_in(sizes.rows, depth, panels.columns()));
       multiply_block(left.from(0, first), panels, {sizes.rows, depth}, out + column, out_stride,
                      accumulate || first > 0);
     }

@@ -164,9 +164,9 @@ void multiply_by_panel(const Left& left, const float* panel, Sizes sizes, const 
   const Run all{0, 0, parts(sizes.depth, 2)};
   const bool skips = left.has_zeros() && are_finite<BFloat16>(panel, 2 * all.length * kColumns);
   const int64_t tiles = parts(sizes.rows, kRows);
-  const int64_t lines = parts(next.lines_left(), tiles);
+  next = next.spread_over(tiles);
   for (int64_t index = 0; index < tiles; ++index) {
-    next.fetch(lines);
+    next.fetch();
     multiply_tile(left.tile(index), skips ? left.runs_of(index) : std::span(&all, 1), panel,
                   index * kRows, std::min(kRows, sizes.rows - (index * kRows)), sizes.columns,
                   sums);

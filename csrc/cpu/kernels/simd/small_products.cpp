@@ -11,12 +11,16 @@ template <int64_t kRows, int64_t kVectors, class Terms>
 struct DownTheRows {
   static void run(Matrix left, Matrix right, Sizes sizes, float* out, int64_t out_stride,
                   bool accumulate) {
+    Lookaheads& ahead = fetched_meanwhile();
     for (int64_t first = 0; first < sizes.rows; first += kRows, out += kRows * out_stride) {
       const auto row_of_out = [&](int64_t row) { return out + (row * out_stride); };
       TileSums<kRows, kVectors, Terms> sums;
-      if (accumulate) sums.prefetch(row_of_out);
-      sums.add([&](int64_t row) { return left.at(first + row, 0); }, left.column_stride, right.data,
-               right.row_stride, sizes.depth);
+      Turns<kVectors, decltype(row_of_out)> turns(0, row_of_out, accumulate ? kRows : 0, ahead);
+      for (int64_t done = 0, length = 0; done < sizes.depth; done += length) {
+        length = turns.begin(sizes.depth - done);
+        sums.add([&](int64_t row) { return left.at(first + row, done); }, left.column_stride,
+                 right.at(done, 0), right.row_stride, length);
+      }
       sums.put(row_of_out, sizes.columns, accumulate);
     }
   }

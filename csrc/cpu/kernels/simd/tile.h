@@ -54,15 +54,6 @@ class TileSums {
   [[gnu::always_inline]] Vector at(int64_t row, int64_t vector) const { return sums_[row][vector]; }
 
   template <class Out>
-  [[gnu::always_inline]] static void prefetch(const Out& out) {
-#pragma GCC unroll 8
-    for (int64_t row = 0; row < kRows; ++row) {
-#pragma GCC unroll 4
-      for (int64_t i = 0; i < kVectors * kLanes; i += kLine) __builtin_prefetch(out(row) + i, 1);
-    }
-  }
-
-  template <class Out>
   [[gnu::always_inline]] void put(const Out& out, int64_t width, bool accumulate) const {
     const auto finish = [&](int64_t i, auto part) __attribute__((always_inline)) {
 #pragma GCC unroll 8
@@ -81,6 +72,44 @@ class TileSums {
 
  private:
   Vector sums_[kRows][kVectors] = {};
+};
+
+// Cuts a tile's sums into turns. Before each it fetches a row of the tile's result, and a share of
+// what the thread looks ahead to.
+template <int64_t kVectors, class Out>
+class Turns {
+ public:
+  // Rows for which the tile has no turn are fetched at once.
+  [[gnu::always_inline]] Turns(int64_t count, const Out& out, int64_t rows, Lookaheads& ahead)
+      : out_(out), rows_(rows), ahead_(ahead) {
+    while (fetched_ < rows_ - count) fetch_row();
+  }
+
+  // Returns how many of those terms the turn takes.
+  [[gnu::always_inline]] int64_t begin(int64_t terms) {
+    if (fetched_ < rows_) {
+      fetch_row();
+    } else if (ahead_.left.is_done() && ahead_.right.is_done()) {
+      return terms;
+    }
+    // A product of few rows would else do little but wait for these.
+    constexpr int64_t kMostLines = 16;
+    ahead_.left.fetch(kMostLines);
+    ahead_.right.fetch(kMostLines);
+    return std::min(kTurn, terms);
+  }
+
+ private:
+  [[gnu::always_inline]] void fetch_row() {
+    const float* const row = out_(fetched_++);
+#pragma GCC unroll 4
+    for (int64_t i = 0; i < kVectors * kLanes; i += kLine) __builtin_prefetch(row + i, 1);
+  }
+
+  const Out& out_;
+  int64_t rows_;
+  Lookaheads& ahead_;
+  int64_t fetched_ = 0;
 };
 
 // Finds `Kernel<rows, vectors, More...>::run` for a tile of that many rows and columns.

@@ -8,17 +8,16 @@ namespace {
 template <int64_t kRows, int64_t kVectors, class Terms>
 struct FromPanel {
   static void run(const Rows& rows, std::span<const Run> runs, const float* panel, int64_t column,
-                  int64_t width, bool accumulate, Lookahead& ahead) {
+                  int64_t width, bool accumulate, int64_t turn_count, Lookaheads& ahead) {
     const auto out = [&](int64_t row) { return rows.out[row] + column; };
     TileSums<kRows, kVectors, Terms> sums;
     // A product of pairs takes six cycles, which so few sums would not fill.
     constexpr bool kIsSplit = Terms::kNumbers == 2 && kVectors <= 2;
     [[maybe_unused]] TileSums<kRows, kVectors, Terms> of_odd_terms;
-    sums.prefetch(out);
+    Turns<kVectors, decltype(out)> turns(turn_count, out, kRows, ahead);
     for (const Run& run : runs) {
       for (int64_t done = 0, length = 0; done < run.length; done += length) {
-        length = ahead.is_done() ? run.length - done : std::min<int64_t>(32, run.length - done);
-        ahead.fetch(length * kLanes / kLine);
+        length = turns.begin(run.length - done);
         const auto left = [&](int64_t row) {
           return rows.left[row] + run.left + (done * rows.step);
         };
@@ -57,17 +56,19 @@ bool Panels::are_finite() const {
   return *are_finite_;
 }
 
-Lookahead& fetched_meanwhile() {
-  constinit thread_local Lookahead ahead;
+Lookaheads& fetched_meanwhile() {
+  constinit thread_local Lookaheads ahead;
   return ahead;
 }
 
 void multiply(const Rows& rows, std::span<const Run> runs, const Panels& panels, bool accumulate) {
-  Lookahead& ahead = fetched_meanwhile();
+  Lookaheads& ahead = fetched_meanwhile();
+  int64_t turns = 0;
+  for (const Run& run : runs) turns += parts(run.length, kTurn);
   for (int64_t column = 0; column < panels.columns(); column += kPanelWidth) {
     const int64_t width = std::min(kPanelWidth, panels.columns() - column);
     kernel_from(panels, rows.count, width)(rows, runs, panels.at(0, column), column, width,
-                                           accumulate, ahead);
+                                           accumulate, turns, ahead);
   }
 }
 

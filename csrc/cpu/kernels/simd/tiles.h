@@ -30,6 +30,21 @@ constexpr int64_t even_block(int64_t total, int64_t most, int64_t unit = 1) {
   return round_up(parts(total, parts(total, most)), unit);
 }
 
+// A tile takes that many terms, in about 200 cycles, between two turns at fetching.
+inline constexpr int64_t kTurn = 256 / kLanes;
+
+// How many turns a product has.
+constexpr int64_t turns_in(int64_t rows, int64_t depth, int64_t columns) {
+  return parts(rows, kTileRows) * parts(depth, kTurn) * parts(columns, kPanelWidth);
+}
+
+// What this thread's products fetch in their turns. These may outlive their memory, which they
+// never read.
+struct Lookaheads {
+  Lookahead left, right;
+};
+Lookaheads& fetched_meanwhile();
+
 // Memory that only grows. Keep one in a thread_local.
 class Scratch {
  public:
@@ -188,10 +203,6 @@ struct Rows {
 };
 
 void multiply(const Rows& rows, std::span<const Run> runs, const Panels& panels, bool accumulate);
-
-// What this thread's calls of that fetch while they work. It may outlive its memory, which it
-// never reads.
-Lookahead& fetched_meanwhile();
 
 // A block of a left operand whose columns are contiguous, rearranged tile by tile. This thread's
 // next one takes over its memory.

@@ -171,10 +171,11 @@ bool write_patches(const Points points, const Images<float>& images, const Grid&
 // A product for each point. The transforms are too quick to wait for memory, so this fetches what
 // they will want.
 void multiply_points(const Points& left, bool transposes_left, const Points& right, Sizes sizes,
-                     const Points& out, bool accumulate, std::array<Lookahead, 2> wanted) {
+                     const Points& out, bool accumulate, const Lookaheads& wanted) {
   sizes.columns = round_up(sizes.columns, kLanes);
+  const int64_t turns = kPoints * turns_in(sizes.rows, sizes.depth, sizes.columns);
+  fetched_meanwhile() = {wanted.left.spread_over(turns), wanted.right.spread_over(turns)};
   for (int64_t point = 0; point < kPoints; ++point) {
-    for (Lookahead& each : wanted) each.fetch(parts(each.lines_left(), kPoints - point));
     multiply_in_cache(transposes_left ? left.matrix(point).transposed() : left.matrix(point),
                       right.matrix(point), sizes, out.at(point), out.row_stride(), accumulate);
   }
