@@ -71,10 +71,13 @@ void multiply_block(Matrix left, const Panels& panels, Sizes sizes, float* out, 
       rows.out[i] = out + ((first + i) * out_stride);
       is_zero = is_zero && are_zeros(rows.left[i], sizes.depth);
     }
-    const int64_t next = first + rows.count;
-    fetched_meanwhile().left = left.from(next, 0)
-                                   .lookahead(std::min(kTileRows, sizes.rows - next), sizes.depth)
-                                   .spread_over(turns);
+    // Less than a panel has too little work to hide this behind.
+    if (panels.columns() >= kPanelWidth) {
+      const int64_t next = first + rows.count;
+      fetched_meanwhile().left = left.from(next, 0)
+                                     .lookahead(std::min(kTileRows, sizes.rows - next), sizes.depth)
+                                     .spread_over(turns);
+    }
     multiply(rows, {&all, is_zero && panels.are_finite() ? 0U : 1U}, panels, accumulate);
   }
 }
