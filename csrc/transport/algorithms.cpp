@@ -77,6 +77,8 @@ void all_reduce_by_shares(Rounds& rounds, const Reduction& how, const Stream& in
                           const Stream& output) {
   const size_t limit = share_of_outbox(rounds);
   for_each_split_chunk(input.size(), rounds.size(), limit, [&](const auto& range_for) {
+    for (size_t i = 0; i < rounds.size(); ++i)
+      premultiply(how, input, range_for(i).offset, range_for(i).length);
     const std::vector<Bytes>& parts = deal(rounds, input, range_for);
     const std::span<std::byte> reduced = rounds.begin().first(parts.front().size());
     reduce_into(how, parts, Stream(reduced), 0);
@@ -91,6 +93,7 @@ void reduce_borrowed(const Reduction& how, size_t position, std::span<std::byte>
   constexpr size_t kFitsInL1 = size_t{8} << 10;
   for_each_chunk(borrowed.size(), kFitsInL1, [&](size_t start, size_t length) {
     const std::span<std::byte> block = borrowed.subspan(start, length);
+    premultiply(how, input, offset + start, length);
     input.for_each_run(offset + start, length, [&](Bytes own, size_t done) {
       const std::span<std::byte> other = block.subspan(done, own.size());
       std::array<const std::byte*, 2> sources{other.data(), other.data()};
@@ -109,6 +112,7 @@ void all_reduce_by_lending(Rounds& rounds, const Reduction& how, const Stream& i
   const size_t other = 1 - self;
   for_each_split_chunk(input.size(), 2, kSlotBytes, [&](const auto& range_for) {
     const Range range = range_for(other);
+    premultiply(how, input, range.offset, range.length);
     const Bytes lent = share_chunk(rounds, input, range.offset, range.length)[self];
     reduce_borrowed(how, self, rounds.borrow(other), input, output, range_for(self).offset);
     rounds.share(rounds.begin().first(0));
@@ -126,6 +130,7 @@ void all_reduce(Rounds& rounds, const Reduction& how, const Stream& input, const
     all_reduce_by_lending(rounds, how, input, output);
   } else {
     for_each_chunk(input.size(), kSlotBytes, [&](size_t offset, size_t length) {
+      premultiply(how, input, offset, length);
       reduce_into(how, share_chunk(rounds, input, offset, length), output, offset);
     });
   }

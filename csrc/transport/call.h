@@ -62,6 +62,10 @@ struct Call {
   std::vector<int64_t> send_bytes;
   std::vector<int64_t> receive_bytes;
 
+  // For a kAllReduce of floats, which first multiplies this member's input by it, in place. It may
+  // vary from run to run of a program, so `encode` leaves it out.
+  std::optional<float> factor;
+
   // For a lowering that must know more of the other members than `encode` keeps. The longest block
   // of a kAllToAll, if every member knows it, and the pairs of one that is a permutation.
   std::optional<int64_t> longest_block;

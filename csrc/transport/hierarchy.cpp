@@ -154,10 +154,11 @@ void Hierarchy::combine(const Reduction& how, const Stream& own, Chunk& chunk,
 void Hierarchy::all_reduce(const Reduction& how, const Stream& input, const Stream& output) {
   if (is_brief(input.size())) {
     if (neighbours_.size() == 2) meet(within_host());
+    premultiply(how, input, 0, input.size());
     const Stream own = reduced_within_host(how, input, output);
     if (!others_.empty()) {
       Rounds rounds(lane_, between_, leaders_);
-      transport::all_reduce(rounds, how, own, output);
+      transport::all_reduce(rounds, {how.op, how.dtype, how.divisor}, own, output);
     }
     hand_to_members(output);
     return;
@@ -165,6 +166,7 @@ void Hierarchy::all_reduce(const Reduction& how, const Stream& input, const Stre
   const size_t hosts = leaders_.size();
   // A result can arrive only after the share in its place has left.
   const auto start = [&](Chunk& chunk) {
+    premultiply(how, input, chunk.offset, chunk.length);
     const Stream whole = reduced_within_host(how, chunk.of(input), chunk.of(output));
     chunk.own = share_of(whole, own_host_, hosts);
     for (const size_t host : others_) {

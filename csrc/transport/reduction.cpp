@@ -129,6 +129,20 @@ Reducer find_reducer(ReduceOp op, ScalarType dtype) {
 
 bool can_reduce(ReduceOp op, ScalarType dtype) { return find_reducer(op, dtype) != nullptr; }
 
+void premultiply(const Reduction& how, const Stream& input, size_t offset, size_t length) {
+  if (!how.factor) return;
+  const float factor = *how.factor;
+  input.for_each_run(offset, length, [factor](std::span<std::byte> run, size_t /*done*/) {
+    constexpr size_t kLine = kCacheLine / sizeof(float);
+    std::span numbers(reinterpret_cast<float*>(run.data()), run.size() / sizeof(float));
+    for (; numbers.size() >= kLine; numbers = numbers.subspan(kLine)) {
+      prefetch_ahead_of(numbers.data());
+      for (float& number : numbers.first<kLine>()) number *= factor;
+    }
+    for (float& number : numbers) number *= factor;
+  });
+}
+
 void reduce(const Reduction& how, std::span<const std::byte* const> sources,
             std::span<std::byte> result) {
   const Reducer reducer = find_reducer(how.op, how.dtype);

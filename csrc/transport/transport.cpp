@@ -30,7 +30,7 @@ struct OnOneHost {
 
 template <class Group>
 void run_in(Group group, const Call& call, const Stream& input, const Stream& output) {
-  const Reduction how{call.op, call.dtype, static_cast<int>(call.members.size())};
+  const Reduction how{call.op, call.dtype, static_cast<int>(call.members.size()), call.factor};
   switch (call.kind) {
     case Kind::kAllReduce: group.all_reduce(how, input, output); return;
     case Kind::kReduceScatter: group.reduce_scatter(how, input, output); return;

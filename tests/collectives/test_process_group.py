@@ -48,6 +48,25 @@ def premultiplied_sum(rank):
         assert x.tolist() == [6, 6]
 
 
+def scaled_pieces_are_reduced_as_if_scaled_first(rank):
+    def reduced(device, factors, op, size):
+        parts = [randn(size, seed=rank + i).mul(8).round().to(device) for i in range(2)]
+        parts[1] = parts[1].bfloat16().float()
+        bucket = torch.empty(2, size, device=device)
+        for part, factor, row in zip(parts, factors, bucket, strict=True):
+            torch.mul(part, factor, out=row)
+        before = bucket * 1
+        if device == "xla" and rank == 2:
+            torch_xla.sync()
+        dist.all_reduce(bucket, op)
+        return [each.cpu() for each in (bucket, before, *parts)]
+
+    for factors in (0.25, 0.25), (-2.0 - rank, -2.0 - rank), (0.5, 4.0):
+        for op, size in (dist.ReduceOp.SUM, 5), (dist.ReduceOp.MAX, 5), (dist.ReduceOp.SUM, 70_001):
+            results = (reduced(device, factors, op, size) for device in DEVICES)
+            assert all(map(torch.equal, *results)), (factors, op, size)
+
+
 def coalesced_gather_is_indexed_by_rank(rank):
     outputs = [[torch.zeros(1, device="xla"), torch.zeros(2, device="xla")] for _ in range(3)]
     inputs = [torch.full((size,), 10.0 * rank + size, device="xla") for size in (1, 2)]
@@ -185,6 +204,7 @@ def can_be_made_again(rank):
         objects,
         uneven_shapes,
         premultiplied_sum,
+        scaled_pieces_are_reduced_as_if_scaled_first,
         coalesced_gather_is_indexed_by_rank,
         outputs_that_overlap_inputs,
         one_value_in_two_tensors,

@@ -6,6 +6,7 @@
 #include "collectives/communicate.h"
 #include "collectives/job.h"
 #include "cpu/kernels/denormals.h"
+#include "cpu/ops/patterns.h"
 #include "cpu/ops/registry.h"
 
 namespace lockstep::cpu {
@@ -36,13 +37,17 @@ Threads& threads() {
 
 void collective_kernel(const kernels::Call& frame) {
   // The last operand and the last result are tokens.
+  transport::Call call = transport::Call::decode(frame.parameters);
+  auto pieces = frame.operands.first(frame.operands.size() - 1);
+  if (call.kind == transport::Kind::kAllReduce && frame.operands.size() > frame.results.size()) {
+    call.factor = *reinterpret_cast<const float*>(pieces.back().data);
+    pieces = pieces.first(pieces.size() - 1);
+  }
   transport::Stream input;
   transport::Stream output;
-  for (const kernels::Array& operand : frame.operands.first(frame.operands.size() - 1))
-    input.append(operand.bytes());
+  for (const kernels::Array& piece : pieces) input.append(piece.bytes());
   for (const kernels::Array& result : frame.results.first(frame.results.size() - 1))
     output.append(result.bytes());
-  transport::Call call = transport::Call::decode(frame.parameters);
   // Handing a short message to another thread takes longer than moving it.
   constexpr size_t kShortBytes = size_t{16} << 10;
   if (!has_other_work(frame) || input.size() + output.size() <= kShortBytes) {
@@ -71,6 +76,21 @@ bool waits_for_nobody(graph::IntSpan parameters) noexcept {
   }
 }
 
+// If all were multiplied by one number, as DDP's gradients are, the pieces before that and then the
+// number. Else the pieces.
+graph::Values with_factor_apart(graph::Values pieces) {
+  graph::Values operands;
+  Value factor;
+  for (const Value& piece : pieces) {
+    const graph::Values parts = as_scaled(piece);
+    if (parts.empty() || (factor && !are_one_number(factor, parts[1]))) return pieces;
+    operands.push_back(convert(parts[0], DType::kF32));
+    factor = parts[1];
+  }
+  if (factor) operands.push_back(factor);
+  return operands;
+}
+
 bool record(const transport::Call& call, TensorList inputs, TensorList outputs) {
   graph::Values operands;
   std::vector<size_t> piece_counts;
@@ -86,6 +106,7 @@ bool record(const transport::Call& call, TensorList inputs, TensorList outputs) 
     for (const Tensor& output : outputs) shapes.push_back(tensor::shape_of(output));
   }
   const int64_t in_place = call.is_in_place() ? std::ssize(operands) : 0;
+  if (call.kind == transport::Kind::kAllReduce) operands = with_factor_apart(std::move(operands));
   const graph::Values results = runtime::device().record_effect([&](Value token) {
     shapes.push_back(token.shape());
     operands.push_back(std::move(token));

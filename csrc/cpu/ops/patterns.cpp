@@ -144,6 +144,14 @@ Values as_scaled(const Value& x) {
   });
 }
 
+bool are_one_number(const Value& a, const Value& b) {
+  return &a.result() == &b.result() || found_by([&] {
+    using graph::op::Scalar;
+    return a.node().op == Op::kScalar && b.node().op == Op::kScalar &&
+           a.node().as<Scalar>().bits == b.node().as<Scalar>().bits;
+  });
+}
+
 std::optional<WindowInZeros> as_window_in_zeros(const Value& x) {
   return found_by([&] { return find_window(x); });
 }

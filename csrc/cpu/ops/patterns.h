@@ -27,6 +27,9 @@ graph::Value before_repeating_heads(const graph::Value& x);
 // was widened from that.
 graph::Values as_scaled(const graph::Value& x);
 
+// Whether two values of rank 0 and one dtype are known to be equal.
+bool are_one_number(const graph::Value& a, const graph::Value& b);
+
 // Zeros, but for the join of `parts` from `start` to `end` of one dim.
 struct WindowInZeros {
   graph::Values parts;

@@ -69,6 +69,23 @@ TEST_P(Collectives, AllReduceOfBuffersThatEachRankSplitsItsOwnWay) {
   });
 }
 
+TEST_P(Collectives, AllReduceMultipliesEachInputOnceByItsRanksFactor) {
+  for_each_size([](const Rank& rank, size_t size) {
+    const auto floats_times = [&](int factor) {
+      Numbers bits = input_of(0, size);
+      for (int32_t& each : bits) each = std::bit_cast<int32_t>(static_cast<float>(each * factor));
+      return bits;
+    };
+    Call call = rank.call(Kind::kAllReduce);
+    call.dtype = c10::ScalarType::Float;
+    // The first rank has none.
+    if (rank.index > 0) call.factor = static_cast<float>(rank.index + 1);
+    Numbers numbers = floats_times(1);
+    rank.transport.run(call, in_pieces(numbers, 333 + rank.index), in_pieces(numbers, 1001));
+    EXPECT_EQ(numbers, floats_times(rank.size * (rank.size + 1) / 2));
+  });
+}
+
 TEST_P(Collectives, Broadcast) {
   for_each_size([](const Rank& rank, size_t size) {
     Call call = rank.call(Kind::kBroadcast);

@@ -133,11 +133,12 @@ void weight_gradient_by_tap(const FloatCall& call, const Geometry& shape, const 
   thread_local Scratch for_shares;
   float* const shares = batches > 1 ? for_shares.take(batches * size) : call.out(0);
 
-  const int64_t blocks = parts(shape.outputs, height) * batches;
-  call.for_each(blocks * across, threads > 1, [&](int64_t task) {
-    const int64_t share = task % batches;
-    const int64_t row = task % blocks / batches * height;
-    const int64_t column = task / blocks * width;
+  // A thread takes a run of tasks, and so gets narrow last columns as often as the others.
+  const int64_t blocks = parts(shape.outputs, height) * across;
+  call.for_each(blocks * batches, threads > 1, [&](int64_t task) {
+    const int64_t share = task / blocks;
+    const int64_t row = task % blocks / across * height;
+    const int64_t column = task % across * width;
     const int64_t rows = std::min(height, shape.outputs - row);
     const int64_t columns = std::min(width, shape.inputs - column);
     const int64_t first = shape.batch * share / batches;
