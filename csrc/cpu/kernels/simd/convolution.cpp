@@ -96,13 +96,13 @@ void Weight::pack(const Panels& panels, int64_t sources) const {
     panels.put_columns(data, stride, std::ssize(rows), [&](int64_t i) { return rows[i]; });
     return;
   }
+  if (taps == 1) {
+    panels.put_rows(data, stride);
+    return;
+  }
   for (int64_t source = 0; source < sources; ++source) {
-    const float* row = data + (source * stride);
-    if (taps == 1) {
-      panels.put_row(source, row);
-    } else {
-      panels.put_columns(row, taps, taps, [&](int64_t tap) { return (tap * sources) + source; });
-    }
+    panels.put_columns(data + (source * stride), taps, taps,
+                       [&](int64_t tap) { return (tap * sources) + source; });
   }
 }
 

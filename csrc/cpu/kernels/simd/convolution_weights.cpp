@@ -51,8 +51,7 @@ void sum_taps_together(const Geometry& shape, const WeightBlock& block, Packing 
   for (int64_t first = 0; first < pixels; first += kPixelBlock) {
     const int64_t depth = std::min(kPixelBlock, pixels - first);
     const Strips strips(block.rows, depth);
-    for (int64_t k = 0; k < depth; ++k)
-      strips.put_column(k, block.grad + ((first + k) * shape.outputs));
+    strips.put_columns(0, depth, block.grad + (first * shape.outputs), shape.outputs);
     for (int64_t first_tap = 0; first_tap < shape.taps; first_tap += std::ssize(runs)) {
       find_runs(shape, first, first + depth, first_tap, runs);
       int64_t lowest = shape.batch * shape.input_area();
@@ -63,8 +62,7 @@ void sum_taps_together(const Geometry& shape, const WeightBlock& block, Packing 
       }
       for (Run& run : runs | std::views::join) run.right -= lowest;
       const Panels panels(std::max<int64_t>(end - lowest, 0), block.columns, packing);
-      for (int64_t k = lowest; k < end; ++k)
-        panels.put_row(k - lowest, block.input + (k * shape.inputs));
+      panels.put_rows(block.input + (lowest * shape.inputs), shape.inputs);
       for (int64_t tap = 0; tap < std::ssize(runs); ++tap)
         strips.multiply(runs[tap], panels, block.of_tap(first_tap + tap), block.columns, first > 0);
     }
@@ -99,7 +97,8 @@ void sum_taps_apart(const Geometry& shape, std::span<const std::vector<Pixel>> l
       const Panels panels(depth, block.columns, packing);
       for (int64_t k = 0, image = first / size, place = first % size; k < depth; ++k) {
         const Pixel& pixel = list[place];
-        strips.put_column(k, block.grad + (((image * area.target) + pixel.target) * shape.outputs));
+        strips.put_columns(
+            k, 1, block.grad + (((image * area.target) + pixel.target) * shape.outputs), 0);
         panels.put_row(k, block.input + (((image * area.source) + pixel.source) * shape.inputs));
         if (++place == size) place = 0, ++image;
       }
@@ -208,8 +207,7 @@ void weight_gradient_by_patch(const FloatCall& call, const Geometry& shape, Pack
 
   const auto add_block = [&](int64_t first, int64_t end, float* sums) {
     const Panels panels(end - first, shape.outputs, packing);
-    for (int64_t k = first; k < end; ++k)
-      panels.put_row(k - first, call.in(0) + (k * shape.outputs));
+    panels.put_rows(call.in(0) + (first * shape.outputs), shape.outputs);
     std::vector<Run> runs;
     for (int64_t k = first; k < end; k += runs.back().length) {
       const auto [line, x] = std::div(k, shape.x.output);

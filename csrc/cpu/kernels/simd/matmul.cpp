@@ -26,7 +26,7 @@ std::pair<int64_t, int64_t> block_of(Sizes sizes) {
 
 void pack(Matrix block, int64_t depth, const Panels& panels) {
   if (block.column_stride == 1) {
-    for (int64_t k = 0; k < depth; ++k) panels.put_row(k, block.at(k, 0));
+    panels.put_rows(block.data, block.row_stride);
   } else {
     panels.put_columns(block.data, block.column_stride, depth, [](int64_t k) { return k; });
   }
@@ -51,11 +51,16 @@ void multiply_block(Matrix left, const Panels& panels, Sizes sizes, float* out, 
       const int64_t count = std::min(kStripRows, sizes.rows - first);
       const Strips strips(count, sizes.depth);
       runs.clear();
-      for (int64_t k = 0; k < sizes.depth; ++k) {
-        for (int64_t i = 0; i < count; i += kLine) __builtin_prefetch(left.at(first + i, k + 8));
-        if (count >= kLanes && are_zeros(left.at(first, k), count) && panels.are_finite()) continue;
-        strips.put_column(k, left.at(first, k));
-        append(runs, {k * kTileRows, k, 1}, kTileRows);
+      for (int64_t k = 0; k < sizes.depth; k += Strips::kGroup) {
+        const int64_t end = std::min(k + Strips::kGroup, sizes.depth);
+        bool is_wanted = false;
+        for (int64_t i = k; i < end; ++i) {
+          if (count >= kLanes && are_zeros(left.at(first, i), count) && panels.are_finite())
+            continue;
+          append(runs, {i * kTileRows, i, 1}, kTileRows);
+          is_wanted = true;
+        }
+        if (is_wanted) strips.put_columns(k, end - k, left.at(first, k), left.column_stride);
       }
       strips.multiply(runs, panels, out + (first * out_stride), out_stride, accumulate);
     }

@@ -50,6 +50,18 @@ Panels::Panels(int64_t depth, int64_t columns, Packing packing)
   data_ = scratch.take(depth * round_up(columns, kPanelWidth));
 }
 
+void Panels::put_rows(const float* from, int64_t stride) const {
+  constexpr int64_t kStreams = 4;
+  const int64_t apart = parts(depth_, kStreams);
+  for (int64_t first = 0; first < apart; ++first) {
+    for (int64_t column = 0; column < columns_; column += kPanelWidth) {
+      const Panels one(at(0, column), depth_, std::min(kPanelWidth, columns_ - column));
+      for (int64_t row = first; row < depth_; row += apart)
+        one.put_row(row, from + (row * stride) + column);
+    }
+  }
+}
+
 bool Panels::are_finite() const {
   if (!are_finite_)
     are_finite_ = LOCKSTEP_ISA::are_finite<float>(data_, depth_ * round_up(columns_, kPanelWidth));

@@ -84,7 +84,7 @@ template <int64_t kWidth = kLanes / 2>
 
 // Sets `to(column)[row]` to `from[row * stride + column]`.
 template <class To>
-void transpose(const float* from, int64_t stride, int64_t rows, int64_t columns, const To& to) {
+void transpose(const float* from, int64_t stride, int64_t rows, int64_t columns, const To to) {
   using Four [[gnu::vector_size(4 * sizeof(float))]] = float;
   const auto four_at = [&](int64_t row, int64_t column) {
     Four four;
@@ -159,12 +159,18 @@ class Panels {
           [&](auto part) { store(at(row, column) + part.offset, part.get(from + column)); });
   }
 
+  // All of them. Memory is faster with a few streams than with one.
+  void put_rows(const float* from, int64_t stride) const;
+
   // For an operand whose columns are contiguous. Element i of a column goes to `row_of(i)`.
   template <class RowOf>
   void put_columns(const float* from, int64_t stride, int64_t length, const RowOf& row_of) const {
-    for (int64_t column = 0; column < columns_; column += kPanelWidth) {
-      transpose(from + (column * stride), stride, std::min(kPanelWidth, columns_ - column), length,
-                [&](int64_t i) { return at(row_of(i), column); });
+    // A long column is a stream of its own, and the processor follows only so many.
+    const int64_t at_once = length < kLine ? kPanelWidth : std::min(kLine, kPanelWidth);
+    for (int64_t column = 0; column < columns_; column += at_once) {
+      float* const top = at(0, column - (column % kPanelWidth)) + (column % kPanelWidth);
+      transpose(from + (column * stride), stride, std::min(at_once, columns_ - column), length,
+                [top, row_of](int64_t i) { return top + (row_of(i) * kPanelWidth); });
     }
   }
 
@@ -210,15 +216,14 @@ class Strips {
  public:
   Strips(int64_t rows, int64_t depth);
 
-  // In order of `column`, since each spills into the next.
-  void put_column(int64_t column, const float* from) const {
-    float* to = data_ + (column * kTileRows);
-    int64_t row = 0;
-    for (; row + kMoved <= rows_; row += kTileRows, to += tile_size_)
-      std::memcpy(to, from + row, kMoved * sizeof(float));
-    for (; row + kTileRows <= rows_; row += kTileRows, to += tile_size_)
-      std::memcpy(to, from + row, kTileRows * sizeof(float));
-    for (int64_t i = 0; i < kTileRows - 1 && row + i < rows_; ++i) to[i] = from[row + i];
+  // So many columns fill whole lines of a tile.
+  static constexpr int64_t kGroup = 8;
+
+  // In order of `first`, since each column spills into the next. They are `stride` apart.
+  void put_columns(int64_t first, int64_t count, const float* from, int64_t stride) const {
+    int64_t i = 0;
+    for (; i + kGroup <= count; i += kGroup) put<kGroup>(first + i, from + (i * stride), stride);
+    for (; i < count; ++i) put<1>(first + i, from + (i * stride), stride);
   }
 
   // A run's `left` counts kTileRows for each column.
@@ -230,6 +235,30 @@ class Strips {
 
  private:
   static constexpr int64_t kMoved = 8;
+
+  template <int64_t kCount>
+  void put(int64_t column, const float* from, int64_t stride) const {
+    float* to = data_ + (column * kTileRows);
+    const int64_t rows = rows_;
+    const int64_t tile_size = tile_size_;
+    int64_t row = 0;
+    for (; row + kMoved <= rows; row += kTileRows, to += tile_size) {
+      for (int64_t i = 0; i + kLine <= kCount * kTileRows; i += kLine)
+        __builtin_prefetch(to + (kCount * kTileRows) + kLine + i, 1);
+#pragma GCC unroll 8
+      for (int64_t i = 0; i < kCount; ++i)
+        std::memcpy(to + (i * kTileRows), from + (i * stride) + row, kMoved * sizeof(float));
+    }
+    for (int64_t i = 0; i < kCount; ++i, from += stride) {
+      float* last = to + (i * kTileRows);
+      int64_t rest = row;
+      if (rest + kTileRows <= rows) {
+        std::memcpy(last, from + rest, kTileRows * sizeof(float));
+        rest += kTileRows, last += tile_size;
+      }
+      for (int64_t j = 0; j < kTileRows - 1 && rest + j < rows; ++j) last[j] = from[rest + j];
+    }
+  }
 
   int64_t rows_;
   int64_t depth_;
