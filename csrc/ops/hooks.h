@@ -86,6 +86,12 @@ inline constexpr Hook<bool(Arguments, Outputs&, const graph::Window&)> convoluti
 // `rank` counts the spatial dims.
 inline constexpr Hook<bool(const c10::OperatorName&, Arguments, Outputs&, int64_t rank)> pooling;
 
+// For the rules: weighted sums along the one or two dims of a channels-last image, which then have
+// those `sizes`. `taps` has the positions and the weights for each, as [tap, output]. Transposed,
+// it gives the gradient. The result is in the image's dtype.
+inline constexpr Hook<Value(V image, const Values& taps, graph::IntSpan sizes, bool is_transposed)>
+    resample;
+
 // As the functions of sweep.h.
 inline constexpr Hook<Values(const Sweep&, V gates, V hidden_bias)> sweep;
 inline constexpr Hook<Values(const Sweep&, const Values& traces, const Values& grads)> sweep_back;

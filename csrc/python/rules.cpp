@@ -77,6 +77,16 @@ std::optional<at::Tensor> grouped_product(const at::Tensor& a, const at::Tensor&
   return product ? std::optional(tensor::holding(product)) : std::nullopt;
 }
 
+// See hooks::resample.
+std::optional<at::Tensor> resample(const at::Tensor& image, const std::vector<at::Tensor>& taps,
+                                   const std::vector<int64_t>& sizes, bool is_transposed) {
+  graph::Values tables;
+  for (const at::Tensor& each : taps) tables.push_back(tensor::read(each));
+  const graph::Value result =
+      ops::hooks::resample(tensor::read(image), tables, sizes, is_transposed);
+  return result ? std::optional(tensor::holding(result)) : std::nullopt;
+}
+
 }  // namespace
 
 void bind_rules(py::module_& module) {
@@ -84,6 +94,7 @@ void bind_rules(py::module_& module) {
   module.def("has_library", [] { return ops::hooks::library_call.is_filled(); }, WithoutGil());
   module.def("call_library", call_library);
   module.def("grouped_product", grouped_product, WithoutGil());
+  module.def("resample", resample, WithoutGil());
   module.def("adopt_autocast_ops", ops::adopt_autocast_ops);
   py::enum_<graph::Precision>(module, "Precision")
       .value("HIGHEST", graph::Precision::kFull)

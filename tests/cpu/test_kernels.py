@@ -510,15 +510,41 @@ def test_upsampling_that_repeats(mode):
     )
 
 
-def test_upsampling_that_interpolates():
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_upsampling_that_interpolates(dtype):
     chance, cases = random.Random(0), []
-    for mode in ["bilinear"] * 5 + ["bicubic"]:
-        image = randn(2, chance.choice([3, 8, 21]), chance.randrange(1, 9), chance.randrange(2, 9))
-        if chance.random() < 0.5:
-            image = image.contiguous(memory_format=torch.channels_last)
-        size = chance.randrange(1, 14), chance.randrange(2, 14)
-        cases.append((with_options(F.interpolate, size, None, mode, chance.random() < 0.5), image))
-    assert_differentiates(cases)
+    for seed, mode in enumerate(["bilinear", "bilinear", "bicubic", "linear", "nearest"] * 3):
+        space = [chance.randrange(1, 12) for _ in range(1 if mode == "linear" else 2)]
+        image = randn(2, (3, 8, 21)[seed // 5], *space, seed=seed)
+        size = [chance.randrange(2, 14) for _ in space]
+        options = {} if mode == "nearest" else {"align_corners": chance.random() < 0.5}
+        options["antialias"] = mode.startswith("bi") and chance.random() < 0.4
+        op = with_options(F.interpolate, size, None, mode, **options)
+        cases.append((op, image if mode == "linear" else laid_out(chance, image)))
+    assert_differentiates_in(dtype, cases)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("mode", ["reflect", "replicate"])
+def test_padding_of_many_channels(mode, dtype):
+    chance = random.Random(0)
+    for seed, space in enumerate([(7,), (6, 9), (8, 5), (6, 6)]):
+        pad = with_options(F.pad, [chance.randrange(-1, 4) for _ in space * 2], mode)
+        image = whole_numbers(2, chance.choice([8, 19, 45]), *space, seed=seed)
+        assert_exact_in(dtype, pad, laid_out(chance, image) if len(space) == 2 else image)
+    odd = torch.tensor([1e-39, -0.0, torch.inf, 1, -1e-39, 2], dtype=dtype).repeat(1, 9, 6, 1)
+    found, wanted = (pad(odd.to(device)).cpu().contiguous() for device in ("xla", "cpu"))
+    assert torch.equal(found.view(torch.int16), wanted.view(torch.int16))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_average_pooling_of_many_channels(dtype):
+    chance, cases = random.Random(0), []
+    windows = [(2,), ((3, 2),), ((1, 4), (1, 4)), (2, 2, 0, True, False), (6,), (2, 1), (2, 2, 1)]
+    for seed, options in enumerate([*windows, (2, 2, 0, False, True, 3)]):
+        image = randn(2, chance.choice([8, 19]), 6, 8, seed=seed)
+        cases.append((with_options(F.avg_pool2d, *options), laid_out(chance, image)))
+    assert_differentiates_in(dtype, cases)
 
 
 def test_group_norm():

@@ -6,6 +6,7 @@ whose rounding of positions is thereby kept.
 """
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -14,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torch_xla._rules import library
+from torch_xla._extension import _C
 from torch_xla._rules.registry import RULES, widened
 
 aten = torch.ops.aten
@@ -67,7 +68,19 @@ def _weighted_sum(x: Tensor, weights: Tensor, dim: int) -> Tensor:
     return functools.reduce(operator.add, map(_weighted, x.unbind(dim), weights))
 
 
+def _by_kernel(x: Tensor, lines: Sequence[Line], is_gradient: bool) -> Tensor | None:
+    """None unless the platform has one that suits."""
+    if len(lines) > 2 or x.dim() != len(lines) + 2:
+        return None
+    taps = [_taps_for(x, line, -1) for line in lines]
+    sizes = [line.size for line in lines] if is_gradient else [each.size(1) for _, each in taps]
+    result = _C.resample(x.movedim(1, -1), [*itertools.chain(*taps)], sizes, is_gradient)
+    return None if result is None else _like(result.movedim(-1, 1), x)
+
+
 def _resample(x: Tensor, lines: Sequence[Line]) -> Tensor:
+    if (done := _by_kernel(x, lines, is_gradient=False)) is not None:
+        return done
     result = x
     for dim, line in zip(range(-1, -len(lines) - 1, -1), reversed(lines), strict=True):
         positions, weights = _taps_for(x, line, dim)
@@ -78,6 +91,8 @@ def _resample(x: Tensor, lines: Sequence[Line]) -> Tensor:
 
 
 def _gradient(grad: Tensor, lines: Sequence[Line]) -> Tensor:
+    if (done := _by_kernel(grad, lines, is_gradient=True)) is not None:
+        return done
     result = widened(grad)
     for dim, line in zip(range(-len(lines), 0), lines, strict=True):
         positions, weights = _taps_for(grad, line, dim)
@@ -130,18 +145,6 @@ def _sum_repeats(grad: Tensor, sizes: Sequence[int], factors: Sequence[int]) -> 
     return _like(cells.sum(list(range(2, cells.dim() - 1, 2))).movedim(-1, 1), grad)
 
 
-def _suits_library(name: str, x: Tensor) -> bool:
-    """Its kernel runs along the channels."""
-    has_kernel = name == "upsample_bilinear2d" and library.suits_batches()
-    return has_kernel and x.size(1) >= 8 and x.numel() > 0
-
-
-def _by_library(name: str, x: Tensor, space: Sequence[int], *arguments: Any) -> Tensor:
-    result = x.new_empty(len(x), *space, x.size(1)).movedim(-1, 1)
-    image = x.contiguous(memory_format=torch.channels_last)
-    return _like(library.call(name, [result], image, *arguments)[0], x)
-
-
 def _interpolation(name: str, kernel: str, taps: int, count: int) -> dict[str, Callable[..., Any]]:
     def lines(sizes: Sequence[int], wanted: Sequence[int], rest: Sequence[Any]) -> list[Line]:
         if len(sizes) != count + 2 or len(wanted) != count or min(sizes[1:]) == 0:
@@ -161,15 +164,11 @@ def _interpolation(name: str, kernel: str, taps: int, count: int) -> dict[str, C
         if not x.is_floating_point() and (taps > 1 or x.dtype != torch.uint8):
             return None
         each = lines(x.shape, wanted, rest)
-        if _suits_library(name, x):
-            return _by_library(name, x, wanted, wanted, *rest)
         factors = _whole_factors(each) if taps == 1 else None
         return _repeat(x, factors) if factors else _resample(x, each)
 
     def backward(grad: Tensor, wanted: Sequence[int], sizes: Sequence[int], *rest: Any) -> Tensor:
         each = lines(sizes, wanted, rest)
-        if _suits_library(name, grad):
-            return _by_library(f"{name}_backward", grad, sizes[2:], wanted, sizes, *rest)
         factors = _whole_factors(each) if taps == 1 else None
         return _sum_repeats(grad, sizes, factors) if factors else _gradient(grad, each)
 

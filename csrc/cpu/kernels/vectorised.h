@@ -91,6 +91,15 @@ inline constexpr const char* kMaxPool = "lockstep.max_pool";
 //   grad, places -> the input's gradient
 inline constexpr const char* kMaxPoolBackward = "lockstep.max_pool_backward";
 
+// image, (positions, weights) for its y if it has one and for its x -> image
+// Both images may be bf16. Positions are i64, and like their weights are [tap, output]: an output
+// is the weighted sum of the inputs at its positions. A weight of 0 leaves its tap out.
+inline constexpr const char* kResample = "lockstep.resample";
+struct ResamplingParameters {
+  // It then leads from the outputs to the inputs, as a gradient does.
+  bool is_transposed;
+};
+
 // Arrays are [batch, head, position, feature], with the middle two swapped if heads are inner. The
 // logs of the rows' totals are [batch, head, position]. A mask is [batch, head, query, key], in
 // which the first three may be 1. Keys and values may have fewer heads, which queries then share.

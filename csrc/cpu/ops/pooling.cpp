@@ -5,9 +5,11 @@
 namespace lockstep::cpu {
 namespace {
 
+constexpr int64_t kFewestChannels = 8;
+constexpr Layout kLayout = Layout::kChannelsLast;
+
 // `options` start with the window's size. Nothing, if the kernel does not serve them.
 optional<Ints> max_pool_parameters(const Tensor& input, Arguments options) {
-  constexpr int64_t kFewestChannels = 8;
   const auto of = [&](size_t place) {
     const Ints given = options[place].toIntVector();
     return given.empty() ? options[0].toIntVector() : given;
@@ -27,7 +29,6 @@ bool max_pool(Arguments arguments, Outputs& out, bool is_backward) {
   const Arguments rest = arguments.subspan(is_backward ? 1 : 0);
   const optional<Ints> parameters = max_pool_parameters(rest[0].toTensor(), rest.subspan(1));
   if (!parameters || out.are_empty()) return false;
-  constexpr Layout kLayout = Layout::kChannelsLast;
   const auto image = [&](const c10::IValue& x) {
     return to_layout(tensor::read(x.toTensor()), kLayout);
   };
@@ -46,9 +47,36 @@ bool max_pool(Arguments arguments, Outputs& out, bool is_backward) {
   return true;
 }
 
+// Windows that tile an image are dims of it. So their gradient is a view, which the next pass takes
+// where it lies.
+bool average_tiles(Arguments arguments, Outputs& out, bool is_backward) {
+  const Arguments rest = arguments.subspan(is_backward ? 1 : 0);
+  const Tensor& image = rest[0].toTensor();
+  const Ints window = rest[1].toIntVector();
+  const Ints stride = rest[2].toIntVector();
+  const auto [height, width] = std::pair(window.front(), window.back());
+  if (image.dim() != 4 || !image.is_floating_point() || image.numel() == 0 ||
+      (!stride.empty() && (stride.front() != height || stride.back() != width)) ||
+      std::ranges::max(rest[3].toIntVector()) > 0 || !rest.back().isNone() ||
+      image.size(2) % height != 0 || image.size(3) % width != 0 || image.size(1) < kFewestChannels)
+    return false;
+  const Ints tiles{image.size(0), image.size(2) / height, height, image.size(3) / width,
+                   width,         image.size(1)};
+  const Value x = to_math(to_layout(tensor::read(arguments[0].toTensor()), kLayout));
+  const Value count = constant(x.dtype(), static_cast<double>(height * width));
+  const Value result = is_backward ? reshape(broadcast_in_dims(x / count, tiles, Ints{0, 1, 3, 5}),
+                                             to_layout(image.sizes(), kLayout))
+                                   : sum(reshape(x, tiles), Ints{2, 4}) / count;
+  out.put(0, from_layout(result, kLayout));
+  return true;
+}
+
 bool pooling(const c10::OperatorName& op, Arguments arguments, Outputs& out, int64_t rank) {
   if (op.name.starts_with("aten::max_pool2d") &&
       max_pool(arguments, out, op.name.ends_with("backward")))
+    return true;
+  if (op.name.starts_with("aten::avg_pool2d") &&
+      average_tiles(arguments, out, op.name.ends_with("backward")))
     return true;
   // Only the kernels of two-dimensional pooling have a channels-last form, or all take 16 bits.
   call_aten(op, arguments, out,

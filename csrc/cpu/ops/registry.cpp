@@ -23,8 +23,9 @@ std::unique_ptr<runtime::Platform> make_platform(std::shared_ptr<const pjrt::Cli
     specialise(*platform);
   // cpu/xla/splitting.cpp cannot split the calls of these.
   if (settings.partitions) return platform;
-  for (const auto specialise : {specialise_channels, specialise_collectives, specialise_pooling,
-                                specialise_random, specialise_recurrence, specialise_sums})
+  for (const auto specialise :
+       {specialise_channels, specialise_collectives, specialise_pooling, specialise_random,
+        specialise_recurrence, specialise_resampling, specialise_sums})
     specialise(*platform);
   return platform;
 }

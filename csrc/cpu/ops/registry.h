@@ -32,6 +32,7 @@ void specialise_pooling(KernelPlatform& platform);
 void specialise_products(KernelPlatform& platform);
 void specialise_random(KernelPlatform& platform);
 void specialise_recurrence(KernelPlatform& platform);
+void specialise_resampling(KernelPlatform& platform);
 void specialise_rows(KernelPlatform& platform);
 void specialise_sums(KernelPlatform& platform);
 void specialise_with_aten(KernelPlatform& platform);

@@ -42,6 +42,7 @@ std::span<const Entry> entries() {
       {kNarrowGroupsWeightGradient, run<narrow_groups_weight_gradient>},
       {kMaxPool, run<max_pool>},
       {kMaxPoolBackward, run<max_pool_backward>},
+      {kResample, run<resample>},
       {kAttention, run<attention>},
       {kAttentionBackward, run<attention_backward>},
       {kLayerNorm, run<layer_norm>},

@@ -90,6 +90,7 @@ void narrow_groups_input_gradient(const FloatCall& call);
 void narrow_groups_weight_gradient(const FloatCall& call);
 void max_pool(const FloatCall& call);
 void max_pool_backward(const FloatCall& call);
+void resample(const FloatCall& call);
 void attention(const FloatCall& call);
 void attention_backward(const FloatCall& call);
 void layer_norm(const FloatCall& call);

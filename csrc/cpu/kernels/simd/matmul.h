@@ -43,6 +43,16 @@ Vector terms_at(auto part, const BFloat16* row) {
   return std::bit_cast<Vector>(wide << 16);
 }
 
+// As `part.put`.
+void put_terms(auto part, float* row, Vector x) { part.put(row, x); }
+
+void put_terms(auto part, BFloat16* row, Vector x) {
+  std::array<BFloat16, kLanes> narrow;
+#pragma omp simd
+  for (int64_t i = 0; i < kLanes; ++i) narrow[i] = narrowed<BFloat16>(x[i]);
+  std::copy_n(narrow.begin(), part.count, row + part.offset);
+}
+
 // Rows to be written.
 struct Target {
   float* at(int64_t row) const { return data + (row * stride); }

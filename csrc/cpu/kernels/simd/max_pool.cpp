@@ -72,15 +72,6 @@ void put_places(auto part, int64_t* row, IntVector places) {
   });
 }
 
-void put_terms(auto part, float* row, Vector x) { part.put(row, x); }
-
-void put_terms(auto part, BFloat16* row, Vector x) {
-  std::array<BFloat16, kLanes> narrow;
-#pragma omp simd
-  for (int64_t i = 0; i < kLanes; ++i) narrow[i] = narrowed<BFloat16>(x[i]);
-  std::copy_n(narrow.begin(), part.count, row + part.offset);
-}
-
 template <class Element>
 void pool(const FloatCall& call) {
   const Geometry shape = geometry_of(call, call.operands[0], call.results[0]);

@@ -258,5 +258,52 @@ TEST_P(Kernels, MaxPool) {
   }
 }
 
+TEST_P(Kernels, Resample) {
+  // Output i is 2 parts of input i % size, and i % 3 parts of the last input.
+  const auto taps = [](int64_t size, int64_t outputs) {
+    Floats positions({4 * outputs}, 0);
+    positions.dims = {2, outputs};
+    positions.dtype = graph::DType::kI64;
+    Floats weights({2, outputs}, 2);
+    for (int64_t i = 0; i < outputs; ++i) {
+      positions.data[2 * i] = std::bit_cast<float>(static_cast<int32_t>(i % size));
+      positions.data[2 * (outputs + i)] = std::bit_cast<float>(static_cast<int32_t>(size - 1));
+      weights.data[outputs + i] = static_cast<float>(i % 3);
+    }
+    return std::pair(positions, weights);
+  };
+  auto [down, down_weights] = taps(5, 3);
+  auto [across, across_weights] = taps(4, 9);
+  for (const int64_t channels : {1, 8, 16, 27}) {
+    Floats image = noise({2, 5, 4, channels});
+    Floats grad = noise({2, 3, 9, channels});
+    Floats output(grad.dims);
+    Floats of_image(image.dims);
+    for (const bool is_transposed : {false, true}) {
+      call(kResample,
+           {is_transposed ? &grad : &image, &down, &down_weights, &across, &across_weights},
+           {is_transposed ? &of_image : &output},
+           encoding::encode(ResamplingParameters{is_transposed}));
+    }
+
+    const Oracle oracle = [&](const Inputs& given) {
+      Doubles sums(grad.data.size());
+      for (int64_t i = 0; i < std::ssize(sums); ++i) {
+        const int64_t pixel = i / channels;
+        const auto along_line = [&](int64_t y) {
+          const double* line = &given[0][(((pixel / 27 * 5) + y) * 4 * channels) + (i % channels)];
+          return (2 * line[pixel % 9 % 4 * channels]) +
+                 (static_cast<double>(pixel % 3) * line[3 * channels]);
+        };
+        const int64_t y = pixel / 9 % 3;
+        sums[i] = (2 * along_line(y)) + (static_cast<double>(y) * along_line(4));
+      }
+      return sums;
+    };
+    expect_near(output, oracle({image.wide()}));
+    expect_gradients(oracle, {image.wide()}, grad.wide(), {of_image.wide()});
+  }
+}
+
 }  // namespace
 }  // namespace lockstep::cpu::kernels
