@@ -510,6 +510,12 @@ def test_upsampling_that_repeats(mode):
     )
 
 
+def test_nearest_neighbours_follow_a_scale_that_leaves_the_size_whole():
+    for shape, scale in itertools.product([(2, 3, 5), (2, 9, 5), (1, 2, 3, 4, 5)], [1.15, 2.15]):
+        resize, x = with_options(F.interpolate, None, scale), randn(*shape)
+        assert torch.equal(resize(x.to("xla")).cpu(), resize(x))
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_upsampling_that_interpolates(dtype):
     chance, cases = random.Random(0), []

@@ -145,6 +145,15 @@ def _sum_repeats(grad: Tensor, sizes: Sequence[int], factors: Sequence[int]) -> 
     return _like(cells.sum(list(range(2, cells.dim() - 1, 2))).movedim(-1, 1), grad)
 
 
+@functools.cache
+def _kernel(name: str) -> Callable[..., Tensor]:
+    """As a 2-d kernel, even if it has one dim."""
+    op: Callable[..., Tensor] = getattr(aten, name)
+    if name.endswith("1d"):
+        return lambda x, wanted, _, scale: op(x[:, :, 0], wanted[1:], scale)[:, :, None]
+    return op
+
+
 def _interpolation(name: str, kernel: str, taps: int, count: int) -> dict[str, Callable[..., Any]]:
     def lines(sizes: Sequence[int], wanted: Sequence[int], rest: Sequence[Any]) -> list[Line]:
         if len(sizes) != count + 2 or len(wanted) != count or min(sizes[1:]) == 0:
@@ -155,9 +164,7 @@ def _interpolation(name: str, kernel: str, taps: int, count: int) -> dict[str, C
             # Antialiasing widens the window by the factor by which it shrinks.
             shrinks = max(size / max(new - 1, 1), 1 / (scale or 1), 1)
             reach = math.ceil(taps * shrinks) + 2 if kernel.endswith("aa") else taps
-            found.append(
-                Line(getattr(aten, kernel), ((1, new), *corners, None, scale), size, reach)
-            )
+            found.append(Line(_kernel(kernel), ((1, new), *corners, None, scale), size, reach))
         return found
 
     def forward(x: Tensor, wanted: Sequence[int], *rest: Any) -> Tensor | None:
@@ -193,7 +200,9 @@ def _padding(mode: str, count: int) -> dict[str, Callable[..., Any]]:
 for _count, _linear in enumerate(["linear", "bilinear", "trilinear"], 1):
     RULES |= _interpolation(f"upsample_{_linear}{_count}d", "upsample_bilinear2d", 2, _count)
     for _nearest in ("upsample_nearest", "_upsample_nearest_exact"):
-        RULES |= _interpolation(f"{_nearest}{_count}d", f"{_nearest}2d", 1, _count)
+        # Only the 2-d kernel ignores the scale where a size stays or doubles.
+        _probed = f"{_nearest}{2 if _count == 2 else 1}d"
+        RULES |= _interpolation(f"{_nearest}{_count}d", _probed, 1, _count)
     RULES |= _padding("reflection", _count) | _padding("replication", _count)
 for _name, _width in [
     ("upsample_bicubic2d", 4),
