@@ -316,6 +316,41 @@ def test_a_rotary_embedding_and_its_gradient_hold_only_their_results():
     assert max(ranks.in_process(_rotary_embedding_and_its_gradient)) < 1.1 * 4 * MB
 
 
+def test_the_gradients_of_one_projection_may_be_used_apart_and_joined():
+    def program(device):
+        x = randn(2, 70, 3 * 48).to(device).requires_grad_()
+        heads = [each.unflatten(2, (3, 16)).transpose(1, 2) for each in x.split(48, 2)]
+        y = F.scaled_dot_product_attention(*heads)
+        whole, *parts = torch.autograd.grad(y, [x, *heads], randn(*y.shape).to(device))
+        results = whole * 2, parts[0].neg_(), parts[1] + parts[2]
+        del whole, parts
+        torch_xla.sync()
+        return results
+
+    assert_as_eager(program, 2e-4)
+
+
+def test_joins_of_windows_of_one_array_which_may_overlap():
+    def program(device):
+        chance, results = random.Random(0), []
+        for seed in range(150):
+            x = randn(*chance.choice([(4,), (6, 4), (2, 4, 6)]), seed=seed).to(device) * 2
+            x = x.permute(chance.sample(range(x.dim()), x.dim()))
+            cut, length = chance.randrange(x.dim()), chance.choice([1, 2])
+            starts = range(0, x.size(cut) - length + 1, chance.choice([1, 2]))
+            starts = starts[:: chance.choice([1, 1, -1])][: chance.choice([2, 2, 6])]
+            join = chance.choice([torch.cat, torch.stack])
+            dim = chance.choice([cut, chance.randrange(x.dim())])
+            y = join([x.narrow(cut, start, length) for start in starts], dim)
+            del x
+            results.append(y + torch.arange(y.numel(), device=device).view(y.shape))
+            del y
+        torch_xla.sync()
+        return results
+
+    assert_as_eager(program, 0)
+
+
 def _wrapped_around():
     x = randn(8, 16, 126, 126).to("xla")
     return rise_of_the_peak(lambda: F.pad(x, (1, 1, 1, 1), "circular").flatten())

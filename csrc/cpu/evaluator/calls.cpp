@@ -63,6 +63,25 @@ Arrays allocate_results(const graph::Record& record, Arrays results = {}) {
   return results;
 }
 
+// A query, a key and a value that were cut from one product lie as [batch, position, 3, head,
+// feature]. Their gradients will be joined so, and are written there. Nothing for other operands.
+Arrays gradients_side_by_side(const graph::Record& record, const Arrays& operands) {
+  constexpr int32_t kCount = 3;
+  const IntSpan dims = record.shape().dims();
+  const int64_t width = dims[2] * dims[3];
+  const Words strides{dims[1] * kCount * width, kCount * width, dims[3], 1};
+  for (int32_t i = 0; i < kCount; ++i) {
+    if (operands[i].strides != strides || record.shape(i) != record.shape()) return {};
+  }
+  const std::array size{kCount * record.shape().size()};
+  Strided part = Strided::allocate(record.shape().dtype(), size);
+  part.dims = dims;
+  part.strides = strides;
+  Arrays gradients;
+  for (; gradients.size() < kCount; part.offset += width) gradients.push_back(part);
+  return gradients;
+}
+
 // The library's bits may depend on strides and alignment, which depend on where a graph was cut.
 Strided for_library(const Processor& processor, Strided x) {
   constexpr uintptr_t kAlignment = 64;
@@ -204,11 +223,16 @@ CalledKernel call_kernel(const Processor& processor, const graph::Record& record
     });
     if (spare != operands.end()) reused.push_back(*spare);
   }
+  const bool has_strided_results = target == std::string_view(kernels::kAttentionBackward);
+  if (has_strided_results) reused = gradients_side_by_side(record, operands);
   Arrays results = allocate_results(record, std::move(reused));
+  PlainArrays outputs = plain(results);
+  for (size_t i = 0; has_strided_results && i < results.size(); ++i)
+    outputs[i].strides = results[i].strides;
   Words parameters(given.begin(), given.end());
   if (record.has_effect()) parameters.push_back(has_other_work ? 1 : 0);
   std::future<void> completion =
-      ProcessorCaller(processor).call(target, arrays, plain(results), parameters);
+      ProcessorCaller(processor).call(target, arrays, outputs, parameters);
   return {std::move(results), std::move(completion)};
 }
 

@@ -133,6 +133,28 @@ Strided reverse(Strided x, IntSpan reversed) {
   return x;
 }
 
+std::optional<Strided> joined_in_place(std::span<const Strided> parts, IntSpan dims, int64_t dim) {
+  const Strided& first = parts.front();
+  const auto is_beside = [&](const Strided& part) {
+    return part.block == first.block && part.size() > 0;
+  };
+  if (parts.size() < 2 || !first.block || !std::ranges::all_of(parts, is_beside))
+    return std::nullopt;
+  Strided whole = first;
+  whole.dims = dims;
+  if (first.dims[dim] == 1) whole.strides[dim] = parts[1].offset - first.offset;
+  if (!whole.is_dense_in(order_of(whole))) return std::nullopt;
+  int64_t offset = whole.offset;
+  for (const Strided& part : parts) {
+    if (part.base != whole.base || part.offset != offset) return std::nullopt;
+    for (size_t i = 0; i < dims.size(); ++i) {
+      if (part.dims[i] > 1 && part.strides[i] != whole.strides[i]) return std::nullopt;
+    }
+    offset += part.dims[dim] * whole.strides[dim];
+  }
+  return whole;
+}
+
 // From the innermost dim outwards, each new one is cut from a run of evenly spaced elements.
 bool try_reshape(Strided& x, IntSpan dims) {
   Words strides(dims.size());

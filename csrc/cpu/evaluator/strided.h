@@ -67,6 +67,8 @@ Strided broadcast(Strided x, IntSpan dims, IntSpan placement);
 Strided transpose(Strided x, IntSpan dims, IntSpan permutation);
 Strided slice(Strided x, IntSpan dims, IntSpan starts);
 Strided reverse(Strided x, IntSpan reversed);
+// The join of those along `dim`, if they lie in one block as its parts would, and it is dense.
+std::optional<Strided> joined_in_place(std::span<const Strided> parts, IntSpan dims, int64_t dim);
 // False, with no change, if that would take a copy.
 bool try_reshape(Strided& x, IntSpan dims);
 

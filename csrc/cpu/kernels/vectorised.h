@@ -135,7 +135,8 @@ inline constexpr const char* kAttentionBackward = "lockstep.attention_backward";
 inline constexpr size_t kPlaceOfMaskInBackward = attention_operand::kLogTotal + 1;
 
 // Whether an operand of 4 dims may have any strides of which the last is 1. A model often cuts its
-// query, key and value from one product.
+// query, key and value from one product. The same holds for the first three results of
+// kAttentionBackward.
 inline bool takes_strides(std::string_view kernel, size_t place) {
   return (kernel == kAttention && place < kPlaceOfMask) ||
          (kernel == kAttentionBackward && place < kPlaceOfMaskInBackward);
