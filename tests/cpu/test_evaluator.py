@@ -343,8 +343,14 @@ def test_joins_of_windows_of_one_array_which_may_overlap():
             dim = chance.choice([cut, chance.randrange(x.dim())])
             y = join([x.narrow(cut, start, length) for start in starts], dim)
             del x
+            y[0] = 7
             results.append(y + torch.arange(y.numel(), device=device).view(y.shape))
             del y
+        # It has as many elements as its array, and yet must not be updated there.
+        x = torch.arange(4, device=device) * 2
+        results.append(torch.stack([x[:2], x[1:3]], 1))
+        del x
+        results[-1][0] = 7
         torch_xla.sync()
         return results
 
