@@ -190,7 +190,8 @@ Strided Evaluation::join(const Step& step, IntSpan order) const {
   const graph::Shape shape = step.record.shape();
   const int64_t dim = step.record.as<op::Concatenate>().dim;
   if (step.part_count == 0) {
-    if (std::optional<Strided> whole = joined_in_place(operands_, shape.dims(), dim)) return *std::move(whole);
+    if (std::optional<Strided> whole = joined_in_place(operands_, shape.dims(), dim))
+      return *std::move(whole);
   }
   Strided result = Strided::allocate(shape.dtype(), shape.dims(), order);
   std::vector<Assignment> assignments;

@@ -36,8 +36,8 @@ Threads& threads() {
 }
 
 void collective_kernel(const kernels::Call& frame) {
-  // The last operand and the last result are tokens.
   transport::Call call = transport::Call::decode(frame.parameters);
+  // The last operand and the last result are tokens. An all-reduce may have its factor before that.
   auto pieces = frame.operands.first(frame.operands.size() - 1);
   if (call.kind == transport::Kind::kAllReduce && frame.operands.size() > frame.results.size()) {
     call.factor = *reinterpret_cast<const float*>(pieces.back().data);

@@ -23,13 +23,16 @@ class Taps {
   Taps(const FloatCall& call, size_t dim) : starts_(call.results[0].dims[dim] + 1) {
     const bool is_transposed =
         encoding::decode<ResamplingParameters>(call.parameters).is_transposed;
+    const int64_t inputs = (is_transposed ? call.results : call.operands)[0].dims[dim];
     const Array& weights = call.operands[2 * dim];
     const auto for_each_tap = [&](const auto& visit) {
       for (int64_t output = 0; output < weights.dims[1]; ++output) {
         for (int64_t i = output; i < weights.size(); i += weights.dims[1]) {
           const int64_t input = call.in<int64_t>((2 * dim) - 1)[i];
-          if (const float weight = call.in(2 * dim)[i]; weight != 0)
-            visit(is_transposed ? input : output, Tap{is_transposed ? output : input, weight});
+          const float weight = call.in(2 * dim)[i];
+          if (weight == 0) continue;
+          if (input < 0 || input >= inputs) throw std::logic_error("a tap lies outside its image");
+          visit(is_transposed ? input : output, Tap{is_transposed ? output : input, weight});
         }
       }
     };

@@ -79,10 +79,11 @@ class TileSums {
 template <int64_t kVectors, class Out>
 class Turns {
  public:
-  // Rows for which the tile has no turn are fetched at once.
+  // Rows for which the tile has no turn are fetched at once. So are those of one line, which are
+  // too few to stall it, and would not repay the cuts.
   [[gnu::always_inline]] Turns(int64_t count, const Out& out, int64_t rows, Lookaheads& ahead)
       : out_(out), rows_(rows), ahead_(ahead) {
-    while (fetched_ < rows_ - count) fetch_row();
+    while (fetched_ < rows_ - (kVectors * kLanes > kLine ? count : 0)) fetch_row();
   }
 
   // Returns how many of those terms the turn takes.
