@@ -40,7 +40,7 @@ def assert_differentiates_in(dtype, cases):
 
     assert_differentiates(
         [(in_dtype(op), *(x.to(dtype).float() for x in inputs)) for op, *inputs in cases],
-        2e-4 if dtype == torch.float32 else 6e-2,
+        2e-4 if dtype.itemsize > 2 else 6e-2,
     )
 
 
@@ -516,7 +516,7 @@ def test_nearest_neighbours_follow_a_scale_that_leaves_the_size_whole():
         assert torch.equal(resize(x.to("xla")).cpu(), resize(x))
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64])
 def test_upsampling_that_interpolates(dtype):
     chance, cases = random.Random(0), []
     for seed, mode in enumerate(["bilinear", "bilinear", "bicubic", "linear", "nearest"] * 3):

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from torch_xla._extension import _C
+from torch_xla._rules import library
 from torch_xla._rules.registry import RULES, widened
 
 aten = torch.ops.aten
@@ -145,6 +146,18 @@ def _sum_repeats(grad: Tensor, sizes: Sequence[int], factors: Sequence[int]) -> 
     return _like(cells.sum(list(range(2, cells.dim() - 1, 2))).movedim(-1, 1), grad)
 
 
+def _suits_library(name: str, x: Tensor) -> bool:
+    """Its kernel runs along the channels, and has the float64 that the platform's own lacks."""
+    has_kernel = name == "upsample_bilinear2d" and library.suits_batches()
+    return has_kernel and x.dtype == torch.float64 and x.size(1) >= 8 and x.numel() > 0
+
+
+def _by_library(name: str, x: Tensor, space: Sequence[int], *arguments: Any) -> Tensor:
+    result = x.new_empty(len(x), *space, x.size(1)).movedim(-1, 1)
+    image = x.contiguous(memory_format=torch.channels_last)
+    return _like(library.call(name, [result], image, *arguments)[0], x)
+
+
 @functools.cache
 def _kernel(name: str) -> Callable[..., Tensor]:
     """As a 2-d kernel, even if it has one dim."""
@@ -171,11 +184,15 @@ def _interpolation(name: str, kernel: str, taps: int, count: int) -> dict[str, C
         if not x.is_floating_point() and (taps > 1 or x.dtype != torch.uint8):
             return None
         each = lines(x.shape, wanted, rest)
+        if _suits_library(name, x):
+            return _by_library(name, x, wanted, wanted, *rest)
         factors = _whole_factors(each) if taps == 1 else None
         return _repeat(x, factors) if factors else _resample(x, each)
 
     def backward(grad: Tensor, wanted: Sequence[int], sizes: Sequence[int], *rest: Any) -> Tensor:
         each = lines(sizes, wanted, rest)
+        if _suits_library(name, grad):
+            return _by_library(f"{name}_backward", grad, sizes[2:], wanted, sizes, *rest)
         factors = _whole_factors(each) if taps == 1 else None
         return _sum_repeats(grad, sizes, factors) if factors else _gradient(grad, each)
 

@@ -47,8 +47,8 @@ bool max_pool(Arguments arguments, Outputs& out, bool is_backward) {
   return true;
 }
 
-// Windows that tile an image are dims of it. So their gradient is a view, which the next pass takes
-// where it lies.
+// Windows that tile an image are dims of it, and need no kernel. A call of ATen's would disband the
+// evaluator's threads.
 bool average_tiles(Arguments arguments, Outputs& out, bool is_backward) {
   const Arguments rest = arguments.subspan(is_backward ? 1 : 0);
   const Tensor& image = rest[0].toTensor();

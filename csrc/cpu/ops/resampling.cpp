@@ -8,21 +8,20 @@ namespace {
 Value resample(const Value& image, const Values& taps, graph::IntSpan sizes, bool is_transposed) {
   constexpr int64_t kFewestChannels = 8;
   const int64_t channels = image.dims().back();
-  if ((image.dtype() != DType::kF32 && image.dtype() != DType::kBF16) || image.size() == 0 ||
-      graph::product(sizes) == 0 || channels < kFewestChannels)
-    return {};
-  Values operands{image};
+  if (!suits_kernels(image) || graph::product(sizes) == 0 || channels < kFewestChannels) return {};
+  Values operands{image.dtype() == DType::kBF16 ? image : to_math(image)};
   for (int64_t dim = 0; dim < std::ssize(sizes); ++dim) {
     const Value& weights = taps[(2 * dim) + 1];
     require(weights.dim(1) == (is_transposed ? image.dim(dim + 1) : sizes[dim]), kShapes);
     operands.push_back(taps[2 * dim]);
     operands.push_back(convert(weights, DType::kF32));
   }
-  const graph::Shape shape(image.dtype(),
+  const graph::Shape shape(operands.front().dtype(),
                            graph::joined(graph::joined(Ints{image.dim(0)}, sizes), Ints{channels}));
-  return custom_call(kernels::kResample, std::move(operands), std::array{shape},
-                     encoding::encode(kernels::ResamplingParameters{is_transposed}))
-      .front();
+  const Values results =
+      custom_call(kernels::kResample, std::move(operands), std::array{shape},
+                  encoding::encode(kernels::ResamplingParameters{is_transposed}));
+  return convert(results.front(), image.dtype());
 }
 
 }  // namespace
