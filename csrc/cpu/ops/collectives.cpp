@@ -76,21 +76,6 @@ bool waits_for_nobody(graph::IntSpan parameters) noexcept {
   }
 }
 
-// If all were multiplied by one number, as DDP's gradients are, the pieces before that and then the
-// number. Else the pieces.
-graph::Values with_factor_apart(graph::Values pieces) {
-  graph::Values operands;
-  Value factor;
-  for (const Value& piece : pieces) {
-    const graph::Values parts = as_scaled(piece);
-    if (parts.empty() || (factor && !are_one_number(factor, parts[1]))) return pieces;
-    operands.push_back(convert(parts[0], DType::kF32));
-    factor = parts[1];
-  }
-  if (factor) operands.push_back(factor);
-  return operands;
-}
-
 bool record(const transport::Call& call, TensorList inputs, TensorList outputs) {
   graph::Values operands;
   std::vector<size_t> piece_counts;
@@ -106,7 +91,12 @@ bool record(const transport::Call& call, TensorList inputs, TensorList outputs) 
     for (const Tensor& output : outputs) shapes.push_back(tensor::shape_of(output));
   }
   const int64_t in_place = call.is_in_place() ? std::ssize(operands) : 0;
-  if (call.kind == transport::Kind::kAllReduce) operands = with_factor_apart(std::move(operands));
+  if (call.kind == transport::Kind::kAllReduce) {
+    if (graph::Values unscaled = before_scaling(operands); !unscaled.empty()) {
+      for (Value& part : unscaled) part = convert(part, DType::kF32);
+      operands = std::move(unscaled);
+    }
+  }
   const graph::Values results = runtime::device().record_effect([&](Value token) {
     shapes.push_back(token.shape());
     operands.push_back(std::move(token));

@@ -91,30 +91,23 @@ Value counts_on_device(OptimizerStep& step, const std::vector<size_t>& batch) {
   return convert(concatenate(counts, 0), DType::kF64);
 }
 
-// If all the batch's gradients were multiplied by one number, as clipping does, this returns them
-// as they were before, and then that number. It sorts the batch so that those in f32 come first,
-// since only the first operands can be updated in place.
-Values before_scaling(OptimizerStep& step, std::vector<size_t>& batch) {
-  std::vector<std::pair<size_t, Value>> grads;
-  Value factor;
+// The batch's gradients, or what `before_scaling` finds for them. It then sorts the batch so that
+// those in f32 come first, since only the first operands can be updated in place.
+Values gradients_of(OptimizerStep& step, std::vector<size_t>& batch) {
+  Values grads;
   for (const size_t index : batch) {
     step.turn_to(index);
-    const Values parts = as_scaled(step.read("grads"));
-    if (parts.empty() || (factor && &factor.result() != &parts[1].result())) return {};
-    grads.emplace_back(index, parts[0]);
-    factor = parts[1];
+    grads.push_back(step.read("grads"));
   }
-  std::ranges::partition(grads,
-                         [](const auto& each) { return each.second.dtype() == DType::kF32; });
-  Values operands;
-  batch.clear();
-  for (const auto& [index, grad] : grads) {
-    step.turn_to(index);
-    batch.push_back(index);
-    operands.push_back(to_memory_order(step.tensor_in("self"), grad));
+  if (Values parts = before_scaling(grads); !parts.empty()) grads = std::move(parts);
+  for (size_t i = 0, wide = 0; i < batch.size(); ++i) {
+    step.turn_to(batch[i]);
+    grads[i] = to_memory_order(step.tensor_in("self"), std::move(grads[i]));
+    if (grads[i].dtype() != DType::kF32) continue;
+    std::swap(grads[i], grads[wide]);
+    std::swap(batch[i], batch[wide++]);
   }
-  operands.push_back(factor);
-  return operands;
+  return grads;
 }
 
 // `lists` are those of the state. `numbers` gives what the kernel takes after the gradients' sign.
@@ -124,23 +117,22 @@ bool update(OptimizerStep& step, const char* kernel, Lists lists,
   auto batches = batches_of(step, lists);
   // The last parameters' gradients come first, so they are updated while the others' are reduced.
   for (std::vector<size_t>& batch : std::views::reverse(batches)) {
-    const Values unscaled = before_scaling(step, batch);
+    const Values grads = gradients_of(step, batch);
     Values operands;
     std::vector<graph::Shape> shapes;
-    const auto take = [&](const char* list) {
+    for (const char* list : lists) {
       for (const size_t index : batch) {
         step.turn_to(index);
         operands.push_back(to_memory_order(step.tensor_in("self"), step.read(list)));
+        shapes.push_back(operands.back().shape());
       }
-    };
-    std::ranges::for_each(lists, take);
-    for (const Value& updated : operands) shapes.push_back(updated.shape());
+    }
     int64_t in_place = std::ssize(shapes);
-    if (unscaled.empty()) take("grads");
-    operands.insert(operands.end(), unscaled.begin(), unscaled.end());
-    for (size_t i = 0; i + 1 < unscaled.size(); ++i) {
-      shapes.push_back(unscaled[i].shape().with(DType::kF32));
-      in_place += unscaled[i].dtype() == DType::kF32 ? 1 : 0;
+    operands.insert(operands.end(), grads.begin(), grads.end());
+    const bool has_factor = grads.size() > batch.size();
+    for (size_t i = 0; has_factor && i < batch.size(); ++i) {
+      shapes.push_back(grads[i].shape().with(DType::kF32));
+      in_place += grads[i].dtype() == DType::kF32 ? 1 : 0;
     }
     operands.push_back(constant(DType::kF32, step.flag("maximize") ? -1 : 1));
     step.count_with(counts_on_device(step, batch));

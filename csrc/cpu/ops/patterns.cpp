@@ -31,6 +31,13 @@ Value before_conversion(const Value& x, DType from) {
   return matches ? x.node().operands[0] : Value();
 }
 
+// For two values of rank 0 and one dtype.
+bool are_one_number(const Value& a, const Value& b) {
+  using graph::op::Scalar;
+  return &a.result() == &b.result() || (a.node().op == Op::kScalar && b.node().op == Op::kScalar &&
+                                        a.node().as<Scalar>().bits == b.node().as<Scalar>().bits);
+}
+
 // The vector of which a matrix repeats an element in each row.
 Value per_row(const Value& x) {
   const Node& node = x.node();
@@ -134,21 +141,20 @@ Value before_repeating_heads(const Value& x) {
   });
 }
 
-Values as_scaled(const Value& x) {
+Values before_scaling(const Values& arrays) {
   return found_by([&]() -> Values {
-    if (x.dtype() != DType::kF32 || !is_made_by(x, Primitive::kMultiply)) return {};
-    const Values& factors = x.node().operands;
-    if (factors[1].rank() != 0) return {};
-    const Value narrow = before_conversion(factors[0], DType::kBF16);
-    return {narrow ? narrow : factors[0], factors[1]};
-  });
-}
-
-bool are_one_number(const Value& a, const Value& b) {
-  return &a.result() == &b.result() || found_by([&] {
-    using graph::op::Scalar;
-    return a.node().op == Op::kScalar && b.node().op == Op::kScalar &&
-           a.node().as<Scalar>().bits == b.node().as<Scalar>().bits;
+    Values parts;
+    Value factor;
+    for (const Value& x : arrays) {
+      if (x.dtype() != DType::kF32 || !is_made_by(x, Primitive::kMultiply)) return {};
+      const Values& both = x.node().operands;
+      if (both[1].rank() != 0 || (factor && !are_one_number(factor, both[1]))) return {};
+      const Value narrow = before_conversion(both[0], DType::kBF16);
+      parts.push_back(narrow ? narrow : both[0]);
+      factor = both[1];
+    }
+    if (factor) parts.push_back(factor);
+    return parts;
   });
 }
 

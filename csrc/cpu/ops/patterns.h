@@ -23,12 +23,9 @@ graph::Value before_widening(const graph::Value& x);
 // queries that share it, the distinct heads.
 graph::Value before_repeating_heads(const graph::Value& x);
 
-// For an f32 array times one number, such as a clipped gradient, those two. The array is bf16 if it
-// was widened from that.
-graph::Values as_scaled(const graph::Value& x);
-
-// Whether two values of rank 0 and one dtype are known to be equal.
-bool are_one_number(const graph::Value& a, const graph::Value& b);
+// For f32 arrays that were all multiplied by one number, as clipping and DDP do with gradients, the
+// arrays before that and then the number. An array is bf16 if it was widened from that.
+graph::Values before_scaling(const graph::Values& arrays);
 
 // Zeros, but for the join of `parts` from `start` to `end` of one dim.
 struct WindowInZeros {
