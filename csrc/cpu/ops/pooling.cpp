@@ -8,13 +8,17 @@ namespace {
 constexpr int64_t kFewestChannels = 8;
 constexpr Layout kLayout = Layout::kChannelsLast;
 
-// `options` start with the window's size. Nothing, if the kernel does not serve them.
+// The window's size, its stride and its padding, which are an op's first options.
+std::array<Ints, 3> window_in(Arguments options) {
+  const Ints window = options[0].toIntVector();
+  const Ints stride = options[1].toIntVector();
+  return {window, stride.empty() ? window : stride, options[2].toIntVector()};
+}
+
+// Nothing, if the kernel does not serve those options.
 optional<Ints> max_pool_parameters(const Tensor& input, Arguments options) {
-  const auto of = [&](size_t place) {
-    const Ints given = options[place].toIntVector();
-    return given.empty() ? options[0].toIntVector() : given;
-  };
-  const auto [window, stride, padding, dilation] = std::array{of(0), of(1), of(2), of(3)};
+  const auto [window, stride, padding] = window_in(options);
+  const Ints dilation = options[3].toIntVector();
   if ((input.scalar_type() != at::kFloat && input.scalar_type() != at::kBFloat16) ||
       input.dim() != 4 || input.size(1) < kFewestChannels ||
       input.size(2) * input.size(3) > INT32_MAX || std::ranges::max(dilation) > 1)
@@ -52,13 +56,12 @@ bool max_pool(Arguments arguments, Outputs& out, bool is_backward) {
 bool average_tiles(Arguments arguments, Outputs& out, bool is_backward) {
   const Arguments rest = arguments.subspan(is_backward ? 1 : 0);
   const Tensor& image = rest[0].toTensor();
-  const Ints window = rest[1].toIntVector();
-  const Ints stride = rest[2].toIntVector();
+  const auto [window, stride, padding] = window_in(rest.subspan(1));
   const auto [height, width] = std::pair(window.front(), window.back());
   if (image.dim() != 4 || !image.is_floating_point() || image.numel() == 0 ||
-      (!stride.empty() && (stride.front() != height || stride.back() != width)) ||
-      std::ranges::max(rest[3].toIntVector()) > 0 || !rest.back().isNone() ||
-      image.size(2) % height != 0 || image.size(3) % width != 0 || image.size(1) < kFewestChannels)
+      stride.front() != height || stride.back() != width || std::ranges::max(padding) > 0 ||
+      !rest.back().isNone() || image.size(2) % height != 0 || image.size(3) % width != 0 ||
+      image.size(1) < kFewestChannels)
     return false;
   const Ints tiles{image.size(0), image.size(2) / height, height, image.size(3) / width,
                    width,         image.size(1)};
