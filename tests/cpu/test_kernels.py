@@ -89,6 +89,51 @@ def test_convolutions(rank, transposed):
     assert_differentiates(cases)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_convolutions_in_wide_groups(dtype):
+    chance, cases = random.Random(0), []
+    for _ in range(10):
+        rank, groups = chance.choice([1, 2, 2, 3]), chance.choice([2, 3, 6, 13])
+        inputs, outputs = (chance.choice([17, 24, 35] if rank < 3 else [17]) for _ in "io")
+        kernel, stride, dilation = (
+            [chance.choice(c) for _ in range(rank)] for c in ([1, 3, 3, 4], [1, 1, 2], [1, 1, 2])
+        )
+        options = {"stride": stride, "dilation": dilation, "groups": groups}
+        options["padding"] = [chance.randrange(3) for _ in range(rank)]
+        transposed = chance.random() < 0.3
+        function = getattr(F, f"conv{'_transpose' * transposed}{rank}d")
+        # Small, since only the device rounds the slopes that a weight's gradient sums.
+        image = randn(2, groups * inputs, *(chance.randrange(7, 13) for _ in kernel)) / 8
+        sides = (groups * inputs, outputs) if transposed else (groups * outputs, inputs)
+        weight = randn(*sides, *kernel, seed=1) / 16
+        cases.append((with_options(function, **options), image, weight, randn(groups * outputs)))
+    # As speech models encode positions: most windows reach into the padding.
+    of_speech = with_options(F.conv1d, padding=32, groups=4)
+    cases.append((of_speech, randn(2, 41, 64).mT, randn(64, 16, 64, seed=1) / 16))
+    assert_differentiates_in(dtype, cases)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_convolutions_whose_windows_are_patches(dtype):
+    cases = []
+    for channels, patch, counts in [
+        (3, (7, 9), (3, 2)),
+        (1, (130,), (5,)),
+        (5, (2, 4, 5), (3, 1, 2)),
+    ]:
+        weight = randn(21, channels, *patch, seed=1) / 16
+        forward, transposed = (getattr(F, f"conv{way}{len(patch)}d") for way in ("", "_transpose"))
+        # With a remainder, the windows no longer cover the image.
+        for rest in (0, 1):
+            sides = [side * count + rest for side, count in zip(patch, counts, strict=True)]
+            image = randn(2, channels, *sides)
+            cases.append((with_options(forward, stride=patch), image, weight, randn(21)))
+            cases.append((with_options(forward, stride=patch, padding=1), image, weight))
+            upsample = with_options(transposed, stride=patch, output_padding=rest)
+            cases.append((upsample, randn(2, 21, *counts), weight, randn(channels)))
+    assert_differentiates_in(dtype, cases)
+
+
 @pytest.mark.parametrize("width", [1, 4, 8])
 def test_convolutions_in_narrow_groups(width):
     chance, cases = random.Random(width - 1), []

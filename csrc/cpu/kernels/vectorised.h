@@ -77,6 +77,11 @@ inline constexpr const char* kDepthwiseWeightGradient = "lockstep.depthwise_weig
 inline constexpr const char* kNarrowGroups = "lockstep.narrow_groups";
 inline constexpr const char* kNarrowGroupsInputGradient = "lockstep.narrow_groups_input_gradient";
 inline constexpr const char* kNarrowGroupsWeightGradient = "lockstep.narrow_groups_weight_gradient";
+// The first three for any groups, whose number follows from the dims. They are fast where each has
+// many channels.
+inline constexpr const char* kWideGroups = "lockstep.wide_groups";
+inline constexpr const char* kWideGroupsInputGradient = "lockstep.wide_groups_input_gradient";
+inline constexpr const char* kWideGroupsWeightGradient = "lockstep.wide_groups_weight_gradient";
 
 // Images are [batch, y, x, channel], and may be bf16. A place is an i64 that numbers the pixels of
 // an input image, of which there are under 2**31. Of equal numbers the first wins, and of NaNs the

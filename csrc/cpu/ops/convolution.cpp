@@ -4,6 +4,7 @@
 #include <ATen/Version.h>
 
 #include "cpu/ops/aten_lowering.h"
+#include "cpu/ops/patches.h"
 #include "cpu/ops/patterns.h"
 
 namespace lockstep::cpu {
@@ -22,15 +23,23 @@ constexpr Kernels kDepthwise{kernels::kDepthwise, kernels::kDepthwiseInputGradie
                              kernels::kDepthwiseWeightGradient};
 constexpr Kernels kNarrowGroups{kernels::kNarrowGroups, kernels::kNarrowGroupsInputGradient,
                                 kernels::kNarrowGroupsWeightGradient};
+constexpr Kernels kWideGroups{kernels::kWideGroups, kernels::kWideGroupsInputGradient,
+                              kernels::kWideGroupsWeightGradient};
 
 // Those in float32 for a weight of these dims, or null.
 const Kernels* kernels_for(DType dtype, graph::IntSpan weight, const graph::Window& window) {
   if (math_type(dtype) != DType::kF32) return nullptr;
   if (window.groups == 1) return &kDense;
   const int64_t width = weight[1];
-  if (weight[0] != window.groups * width) return nullptr;
-  if (width == 1) return &kDepthwise;
-  return kernels::has_narrow_groups(at::get_cpu_capability(), width) ? &kNarrowGroups : nullptr;
+  if (weight[0] == window.groups * width) {
+    if (width == 1) return &kDepthwise;
+    if (kernels::has_narrow_groups(at::get_cpu_capability(), width)) return &kNarrowGroups;
+  }
+  // ATen is faster where groups or their windows are smaller, and by bfloat16's own instructions.
+  constexpr int64_t kFewestOutputs = 12;
+  const bool is_wide = graph::product(weight.subspan(2)) > 9 ? width >= 16 : width > 16;
+  if (!is_wide || weight[0] < kFewestOutputs * window.groups) return nullptr;
+  return dtype == DType::kBF16 && has_bfloat16_products() ? nullptr : &kWideGroups;
 }
 
 // The operands are the first, the second and perhaps a bias.
@@ -40,8 +49,8 @@ Value call(const Kernels& kernel, Unknown unknown, Values operands, const graph:
   const auto order = [&](bool of_weight) {
     const int64_t rank = std::ssize(dims);
     if (!of_weight) return channels_last_order(rank);
-    return window.groups == 1 ? graph::range(0, rank)
-                              : graph::joined(graph::range(1, rank), Ints{0});
+    const bool has_outputs_last = &kernel == &kDepthwise || &kernel == &kNarrowGroups;
+    return has_outputs_last ? graph::joined(graph::range(1, rank), Ints{0}) : graph::range(0, rank);
   };
   operands[0] = transpose(operands[0], order(false));
   operands[1] = transpose(operands[1], order(!is_weight));
@@ -64,6 +73,8 @@ Value convolve_by_kernel(Unknown unknown, const Value& first, const Value& secon
   const Kernels* const found =
       kernels_for(first.dtype(), unknown == Unknown::kWeight ? dims : second.dims(), window);
   if (found == nullptr) return {};
+  if (Value by_patches = convolve_patches(unknown, first, second, window, dims, convolve_by_kernel))
+    return by_patches;
   return call(*found, unknown, {to_math(first), to_math(second)}, window, dims);
 }
 

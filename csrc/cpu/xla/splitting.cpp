@@ -78,10 +78,11 @@ std::optional<Factors> factors_of_kernel(const Node& node) {
   if (target == kLayerNormBackward) return of_layer_norm(node, 4, {4, 6, 7});
   if (target == kConvolution || target == kConvolutionInputGradient || target == kDepthwise ||
       target == kDepthwiseInputGradient || target == kNarrowGroups ||
-      target == kNarrowGroupsInputGradient)
+      target == kNarrowGroupsInputGradient || target == kWideGroups ||
+      target == kWideGroupsInputGradient)
     return of_convolution(node, 1);
   if (target == kConvolutionWeightGradient || target == kDepthwiseWeightGradient ||
-      target == kNarrowGroupsWeightGradient)
+      target == kNarrowGroupsWeightGradient || target == kWideGroupsWeightGradient)
     return of_convolution(node, 2);
   if (target != kSoftmax && target != kSoftmaxBackward) return std::nullopt;
   return factors_by(

@@ -16,6 +16,7 @@ template <int64_t kTargets>
 void slide_to_few(const FloatCall& call, const Geometry& shape, const Weight& weight) {
   constexpr int64_t kRows = kTileRows / 2;
   const int64_t sources = call.operands[0].dims.back();
+  const int64_t target_stride = pixel_stride(call.results[0]);
   const int64_t depth = sources * shape.taps;
   std::vector<float> filters(kTargets * depth);
   for (int64_t i = 0; i < kTargets * sources; ++i) {
@@ -40,14 +41,14 @@ void slide_to_few(const FloatCall& call, const Geometry& shape, const Weight& we
 #pragma GCC unroll 16
       for (int64_t i = 0; i < kRows * kTargets; ++i) {
         if (const int64_t row = first + (i / kTargets); row < rows.count)
-          call.out(0)[(pixels[row].target * kTargets) + (i % kTargets)] =
+          call.out(0)[(pixels[row].target * target_stride) + (i % kTargets)] =
               across(sums[i / kTargets][i % kTargets], std::plus<>());
       }
     }
   };
   const Slider slider(call, shape, weight.is_forward, kPanelWidth);
   slider.for_each_task([&](const Slider::Task& task) {
-    slider.for_each_tile(task, call.in(0), sources, sources, add_up_tile);
+    slider.for_each_tile(task, call.in(0), pixel_stride(call.operands[0]), sources, add_up_tile);
   });
 }
 
@@ -62,6 +63,7 @@ void slide(const FloatCall& call, bool forward) {
   const int64_t width = even_block(targets, Slider::most_columns(shape), kPanelWidth);
   // It decides the order of the sums, and so must not depend on the threads.
   const int64_t depth = even_block(sources, parts(Slider::kPanelsSize, width * shape.taps));
+  const int64_t target_stride = pixel_stride(call.results[0]);
   const Slider slider(call, shape, forward, width);
   slider.for_each_task([&](const Slider::Task& task) {
     for (int64_t channel = 0; channel < sources; channel += depth) {
@@ -73,10 +75,10 @@ void slide(const FloatCall& call, bool forward) {
                                       .lookahead(next, task.columns)
                                       .spread_over(slider.turns_in(task, count));
       float* const target = call.out(0) + task.column;
-      slider.for_each_tile(task, call.in(0) + channel, sources, count,
+      slider.for_each_tile(task, call.in(0) + channel, pixel_stride(call.operands[0]), count,
                            [&](Rows& rows, const Pixel* pixels, std::span<const Run> runs) {
                              for (int64_t i = 0; i < rows.count; ++i)
-                               rows.out[i] = target + (pixels[i].target * targets);
+                               rows.out[i] = target + (pixels[i].target * target_stride);
                              multiply(rows, runs, panels, channel > 0);
                            });
     }

@@ -51,7 +51,7 @@ void sum_taps_together(const Geometry& shape, const WeightBlock& block, Packing 
   for (int64_t first = 0; first < pixels; first += kPixelBlock) {
     const int64_t depth = std::min(kPixelBlock, pixels - first);
     const Strips strips(block.rows, depth);
-    strips.put_columns(0, depth, block.grad + (first * shape.outputs), shape.outputs);
+    strips.put_columns(0, depth, block.grad + (first * shape.output_stride), shape.output_stride);
     for (int64_t first_tap = 0; first_tap < shape.taps; first_tap += std::ssize(runs)) {
       find_runs(shape, first, first + depth, first_tap, runs);
       int64_t lowest = shape.batch * shape.input_area();
@@ -62,7 +62,7 @@ void sum_taps_together(const Geometry& shape, const WeightBlock& block, Packing 
       }
       for (Run& run : runs | std::views::join) run.right -= lowest;
       const Panels panels(std::max<int64_t>(end - lowest, 0), block.columns, packing);
-      panels.put_rows(block.input + (lowest * shape.inputs), shape.inputs);
+      panels.put_rows(block.input + (lowest * shape.input_stride), shape.input_stride);
       for (int64_t tap = 0; tap < std::ssize(runs); ++tap)
         strips.multiply(runs[tap], panels, block.of_tap(first_tap + tap), block.columns, first > 0);
     }
@@ -98,8 +98,9 @@ void sum_taps_apart(const Geometry& shape, std::span<const std::vector<Pixel>> l
       for (int64_t k = 0, image = first / size, place = first % size; k < depth; ++k) {
         const Pixel& pixel = list[place];
         strips.put_columns(
-            k, 1, block.grad + (((image * area.target) + pixel.target) * shape.outputs), 0);
-        panels.put_row(k, block.input + (((image * area.source) + pixel.source) * shape.inputs));
+            k, 1, block.grad + (((image * area.target) + pixel.target) * shape.output_stride), 0);
+        panels.put_row(k,
+                       block.input + (((image * area.source) + pixel.source) * shape.input_stride));
         if (++place == size) place = 0, ++image;
       }
       strips.multiply(panels, block.of_tap(tap), block.columns, first > 0);
@@ -144,9 +145,9 @@ void weight_gradient_by_tap(const FloatCall& call, const Geometry& shape, const 
     Geometry part = shape;
     part.batch = (shape.batch * (share + 1) / batches) - first;
     thread_local Scratch scratch;
-    const WeightBlock block{call.in(0) + (first * shape.output_area() * shape.outputs) + row,
-                            call.in(1) + (first * shape.input_area() * shape.inputs) + column, rows,
-                            columns, scratch.take(shape.taps * rows * columns)};
+    const WeightBlock block{call.in(0) + (first * shape.output_area() * shape.output_stride) + row,
+                            call.in(1) + (first * shape.input_area() * shape.input_stride) + column,
+                            rows, columns, scratch.take(shape.taps * rows * columns)};
     const int64_t stride = shape.inputs * shape.taps;
     float* out = shares + (share * size) + (row * stride) + (column * shape.taps);
     fetched_meanwhile().right =
@@ -207,7 +208,7 @@ void weight_gradient_by_patch(const FloatCall& call, const Geometry& shape, Pack
 
   const auto add_block = [&](int64_t first, int64_t end, float* sums) {
     const Panels panels(end - first, shape.outputs, packing);
-    panels.put_rows(call.in(0) + (first * shape.outputs), shape.outputs);
+    panels.put_rows(call.in(0) + (first * shape.output_stride), shape.output_stride);
     std::vector<Run> runs;
     for (int64_t k = first; k < end; k += runs.back().length) {
       const auto [line, x] = std::div(k, shape.x.output);
@@ -251,7 +252,7 @@ void weight_gradient(const FloatCall& call, Packing packing) {
     });
     if (is_finite) return;
   }
-  if (shape.inputs < 16) {
+  if (shape.inputs < 16 && shape.inputs == shape.input_stride) {
     weight_gradient_by_patch(call, shape, packing);
   } else if (taps_share_packing(shape)) {
     weight_gradient_by_tap(call, shape, [&](const Geometry& part, const WeightBlock& block) {

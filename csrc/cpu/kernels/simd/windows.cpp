@@ -57,7 +57,9 @@ Geometry::Geometry(const ConvolutionParameters& given, const Array& input, graph
     : batch(input.dims[0]),
       inputs(input.dims.back()),
       outputs(output.dims.back()),
-      taps(graph::product(window)) {
+      taps(graph::product(window)),
+      input_stride(pixel_stride(input)),
+      output_stride(pixel_stride(output)) {
   const auto axis = [&](size_t from_end, const ConvolutionParameters::Steps& steps) -> Axis {
     if (from_end > window.size()) return {1, 1, 1, 1, 0, 1};
     const size_t dim = window.size() - from_end;

@@ -26,6 +26,12 @@ struct Axis {
   int64_t input, output, taps, stride, padding, dilation;
 };
 
+// From one pixel of some images to the next. That is more than their channels if they are a
+// group's.
+inline int64_t pixel_stride(const Array& images) {
+  return images.strides.empty() ? images.dims.back() : images.strides[images.dims.size() - 2];
+}
+
 struct Geometry {
   // `window` has the weight's spatial dims.
   Geometry(const ConvolutionParameters& given, const Array& input, graph::IntSpan window,
@@ -49,6 +55,8 @@ struct Geometry {
   }
 
   int64_t batch, inputs, outputs, taps;
+  // Of pixels.
+  int64_t input_stride, output_stride;
   // Planes that the window keeps apart count as samples.
   Axis z, y, x;
 };

@@ -238,8 +238,9 @@ bool slide_by_winograd(const FloatCall& call, const Geometry& shape, const Weigh
   };
   const graph::IntSpan from = call.operands[0].dims.last(4);
   const graph::IntSpan to = call.results[0].dims.last(4);
-  const Images<const float> source{call.in(0), from[1],          from[2],         from[3],
-                                   from[3],    padding(shape.y), padding(shape.x)};
+  const Images<const float> source{
+      call.in(0),       from[1],         from[2], from[3], pixel_stride(call.operands[0]),
+      padding(shape.y), padding(shape.x)};
   const Grid grid(shape.batch, to[1], to[2]);
   const int64_t threads = thread_count(call, shape);
   const int64_t height =
@@ -275,7 +276,7 @@ bool slide_by_winograd(const FloatCall& call, const Geometry& shape, const Weigh
       for (int64_t panel = 0; panel < std::ssize(panels); ++panel) {
         const Points products(count, targets_of(panel), for_products);
         const Images<float> target{call.out(0) + column_of(panel), to[1], to[2], targets_of(panel),
-                                   to[3]};
+                                   pixel_stride(call.results[0])};
         const int64_t next = panel + 1 == std::ssize(panels) ? height : 0;
         multiply_points(sources, false, panels[panel], {count, source.channels, target.channels},
                         products, false,
@@ -291,10 +292,11 @@ bool slide_by_winograd(const FloatCall& call, const Geometry& shape, const Weigh
 void sum_taps_by_winograd(const Geometry& shape, const WeightBlock& block) {
   // It decides the order of the sums, and so must not depend on the block.
   constexpr int64_t kMostPatches = 96;
-  const Images<const float> input{block.input,  shape.y.input,   shape.x.input,  block.columns,
-                                  shape.inputs, shape.y.padding, shape.x.padding};
+  const Images<const float> input{block.input,    shape.y.input,      shape.x.input,
+                                  block.columns,  shape.input_stride, shape.y.padding,
+                                  shape.x.padding};
   const Images<const float> grad{block.grad, shape.y.output, shape.x.output, block.rows,
-                                 shape.outputs};
+                                 shape.output_stride};
   const Grid grid(shape.batch, grad.height, grad.width);
   const int64_t depth = even_block(grid.count, kMostPatches);
   thread_local Scratch for_inputs, for_grads, for_sums;

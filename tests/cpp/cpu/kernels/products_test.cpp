@@ -325,6 +325,32 @@ TEST_P(Convolutions, NarrowGroups) {
   }
 }
 
+TEST_P(Convolutions, WideGroups) {
+  for (int round = 0; round < 8; ++round) {
+    // In the last two the threads share each group, and then take whole groups.
+    const int64_t groups = round < 6 ? one_of({2, 3}) : round - 4;
+    const int64_t side = round < 6 ? 5 : 14;
+    const int64_t inputs = round < 6 ? one_of({3, 16, 21}) : 29;
+    const int64_t outputs = round < 6 ? one_of({2, 17}) : 35;
+    const int64_t stride = round < 6 ? one_of({1, 2}) : 1;
+    const ConvolutionParameters window{{1, 1}, {stride, 1}};
+    Floats image = noise({2, side, side, groups * inputs});
+    Floats weight = noise({groups * outputs, inputs, 3, 3}, 0.3);
+    Floats output({2, ((side - 1) / stride) + 1, side, groups * outputs});
+    const Oracle oracle = [&](const Inputs& given) {
+      const int64_t filter = inputs * 9;
+      Doubles dense(groups * given[1].size());
+      for (int64_t to = 0; to < groups * outputs; ++to)
+        std::copy_n(&given[1][to * filter], filter,
+                    &dense[((to * groups) + (to / outputs)) * filter]);
+      return convolved({given[0], dense}, image.dims, {groups * outputs, groups * inputs, 3, 3},
+                       output.dims, window);
+    };
+    expect_convolves(image, weight, output, window, oracle,
+                     {kWideGroups, kWideGroupsInputGradient, kWideGroupsWeightGradient});
+  }
+}
+
 // One sample with two heads. `given` is the query, the key, the value and a mask of [query, key].
 struct Attention {
   Doubles operator()(const Inputs& given) const {
