@@ -29,7 +29,7 @@ Value scatter_with(std::optional<Combiner> combiner, const Value& x, const Value
   return Node::make(op::Scatter{combiner, dims}, x.shape(), {x, stack_last(indices), updates});
 }
 
-// StableHLO's bitcast, between real types that are not bool.
+// Between real types that are not bool, or between a complex one and its parts.
 Value bitcast_vector(const Value& vector, DType dtype) {
   const int64_t from = byte_size(vector.dtype());
   const int64_t to = byte_size(dtype);
@@ -185,14 +185,12 @@ Value reinterpret(const Value& vector, DType dtype) {
   expect(vector.rank() == 1 && vector.shape().bytes() % byte_size(dtype) == 0,
          "reinterpret takes a vector of whole elements", {vector.shape()});
   Value bits = vector;
-  if (is_complex(vector.dtype())) bits = flatten(stack_last({real(vector), imag(vector)}));
+  if (is_complex(vector.dtype())) bits = bitcast_vector(vector, real_type(vector.dtype()));
   if (vector.dtype() == DType::kBool) bits = convert(vector, DType::kU8);
 
   const DType plain = dtype == DType::kBool ? DType::kU8 : real_type(dtype);
   if (bits.dtype() != plain) bits = bitcast_vector(bits, plain);
-  if (!is_complex(dtype)) return convert(bits, dtype);
-  const Value pairs = reshape(bits, Ints{bits.size() / 2, 2});
-  return flatten(complex(narrow(pairs, 1, 0, 1), narrow(pairs, 1, 1, 1)));
+  return is_complex(dtype) ? bitcast_vector(bits, dtype) : convert(bits, dtype);
 }
 
 Value neutral_element(Combiner combiner, DType dtype) {

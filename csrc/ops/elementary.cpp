@@ -57,10 +57,7 @@ auto primitive(Primitive which) {
   return [which](const Value& x) { return elementwise(which, {x}); };
 }
 
-Value hypot(const Value& a, const Value& b) {
-  const Value infinity = highest(a.dtype());
-  return select((abs(a) == infinity) | (abs(b) == infinity), infinity, abs(complex(a, b)));
-}
+Value hypot(const Value& a, const Value& b) { return abs(complex(a, b)); }
 
 // Exact at the powers of the base, since callers often take the floor.
 Value log_in_base(const Value& x, double base, const char* op) {

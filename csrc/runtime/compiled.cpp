@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "graph/passes/complex_parts.h"
 #include "graph/passes/donation.h"
 #include "graph/passes/index_checks.h"
 #include "graph/passes/layout.h"
@@ -17,8 +18,8 @@
 namespace lockstep::runtime {
 namespace {
 
-graph::Function lower(const Platform& platform, const graph::Function& function,
-                      bool is_partitioned) {
+graph::Function lower(const Platform& platform, const graph::Function& given, bool is_partitioned) {
+  const graph::Function function = spell_out_complex_parts(given);
   if (!is_partitioned) return platform.lower(function);
   const int64_t devices = platform.partition_count();
   const graph::Function lowered = platform.lower(hide_fills(batch_indexing(function)));
@@ -252,7 +253,7 @@ std::string stablehlo_of(const Platform& platform, const graph::Function& functi
 }
 
 std::string exported_stablehlo_of(const graph::Function& function) {
-  return stablehlo::print(narrow_products(sink_transposes(function)),
+  return stablehlo::print(narrow_products(sink_transposes(spell_out_complex_parts(function))),
                           graph::Ints(function.parameters.size(), -1));
 }
 

@@ -181,9 +181,40 @@ Loop on_floats(Primitive primitive) {
   }
 }
 
+// Double holds a product of floats exactly, so these need no care against overflow, and their bits
+// are the same whether or not a product is fused into its sum.
+void complex_products(void* out, const void* a, const void* b, const void* /*c*/, int64_t count) {
+  auto* const results = static_cast<float*>(out);
+  const auto* const x = static_cast<const float*>(a);
+  const auto* const y = static_cast<const float*>(b);
+#pragma omp simd
+  for (int64_t i = 0; i < count; ++i) {
+    const double real = x[2 * i];
+    const double imaginary = x[(2 * i) + 1];
+    const auto of_real = static_cast<float>((real * y[2 * i]) - (imaginary * y[(2 * i) + 1]));
+    results[(2 * i) + 1] = static_cast<float>((real * y[(2 * i) + 1]) + (imaginary * y[2 * i]));
+    results[2 * i] = of_real;
+  }
+}
+
+void magnitudes(void* out, const void* a, const void* /*b*/, const void* /*c*/, int64_t count) {
+  const auto* const x = static_cast<const float*>(a);
+#pragma omp simd
+  for (int64_t i = 0; i < count; ++i) {
+    const double real = x[2 * i];
+    const double imaginary = x[(2 * i) + 1];
+    const double size = std::sqrt((real * real) + (imaginary * imaginary));
+    // Even beside a NaN.
+    const bool is_infinite = std::isinf(x[2 * i]) | std::isinf(x[(2 * i) + 1]);
+    static_cast<float*>(out)[i] = is_infinite ? INFINITY : static_cast<float>(size);
+  }
+}
+
 template <class T>
 Loop on_complex(Primitive primitive) {
   using Part = typename T::value_type;
+  if (std::is_same_v<Part, float> && primitive == Primitive::kMultiply) return complex_products;
+  if (std::is_same_v<Part, float> && primitive == Primitive::kAbs) return magnitudes;
   if (primitive == Primitive::kReal) return loop_of<T, Part>([](T a) { return a.real(); });
   if (primitive == Primitive::kImag) return loop_of<T, Part>([](T a) { return a.imag(); });
   return on_ring<T>(primitive);

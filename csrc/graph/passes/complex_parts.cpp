@@ -1,0 +1,37 @@
+#include "graph/passes/complex_parts.h"
+
+#include "graph/arithmetic.h"
+
+namespace lockstep::graph {
+namespace {
+
+Value as_parts(const Value& vector) {
+  const Ints column{vector.size(), 1};
+  return concatenate({reshape(real(vector), column), reshape(imag(vector), column)}, 1);
+}
+
+Value as_numbers(const Value& pairs) {
+  return flatten(complex(narrow(pairs, 1, 0, 1), narrow(pairs, 1, 1, 1)));
+}
+
+Value magnitude(const Value& x) {
+  const Value infinity = highest(real_type(x.dtype()));
+  return select((abs(real(x)) == infinity) | (abs(imag(x)) == infinity), infinity, abs(x));
+}
+
+}  // namespace
+
+Function spell_out_complex_parts(const Function& function) {
+  return rewrite(function, [](const Node& node, Values operands) -> Values {
+    const bool takes_complex = !operands.empty() && is_complex(operands.front().dtype());
+    if (node.op == Op::kBitcast && takes_complex) return {as_parts(operands.front())};
+    if (node.op == Op::kBitcast && is_complex(node.shape().dtype()))
+      return {as_numbers(operands.front())};
+    if (node.op == Op::kElementwise && takes_complex &&
+        node.as<op::Elementwise>().primitive == Primitive::kAbs)
+      return {magnitude(operands.front())};
+    return rebuild(node, std::move(operands));
+  });
+}
+
+}  // namespace lockstep::graph
