@@ -131,7 +131,30 @@ def test_convolutions_whose_windows_are_patches(dtype):
             cases.append((with_options(forward, stride=patch, padding=1), image, weight))
             upsample = with_options(transposed, stride=patch, output_padding=rest)
             cases.append((upsample, randn(2, 21, *counts), weight, randn(channels)))
+    # These span a word's embedding, and slide over the words.
+    for options in [{}, {"stride": (2, 3), "padding": (2, 0)}, {"dilation": (2, 1)}]:
+        of_words = randn(9, 2, 3, 50, seed=1) / 16
+        cases.append((with_options(F.conv2d, **options), randn(3, 2, 11, 50), of_words))
+    of_words = with_options(F.conv_transpose2d, stride=(1, 3), output_padding=(0, 2))
+    cases.append((of_words, randn(3, 9, 11, 1), randn(9, 2, 3, 50, seed=1) / 16))
     assert_differentiates_in(dtype, cases)
+
+
+@pytest.mark.parametrize("channels", [1, 2, 3, 5, 8])
+def test_filters_on_few_channels(channels):
+    chance, cases = random.Random(channels), []
+    for _ in range(8):
+        rank = chance.choice([1, 2, 2, 3])
+        kernel, stride, dilation = (
+            [chance.choice(c) for _ in range(rank)] for c in ([1, 2, 5], [1, 1, 1, 2], [1, 1, 2])
+        )
+        options = {"stride": stride, "dilation": dilation, "groups": channels}
+        options["padding"] = [chance.randrange(4) for _ in range(rank)]
+        function = getattr(F, f"conv{chance.choice(['', '', '_transpose'])}{rank}d")
+        image = randn(2, channels, *[9] * (rank - 1), chance.randrange(9, 70))
+        weight = randn(channels, 1, *kernel, seed=1) / 4
+        cases.append((with_options(function, **options), image, weight, randn(channels)))
+    assert_differentiates(cases)
 
 
 @pytest.mark.parametrize("width", [1, 4, 8])

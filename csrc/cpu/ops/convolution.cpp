@@ -29,7 +29,9 @@ constexpr Kernels kWideGroups{kernels::kWideGroups, kernels::kWideGroupsInputGra
 // Those in float32 for a weight of these dims, or null.
 const Kernels* kernels_for(DType dtype, graph::IntSpan weight, const graph::Window& window) {
   if (math_type(dtype) != DType::kF32) return nullptr;
-  if (window.groups == 1) return &kDense;
+  // One filter on one channel is depthwise too, and faster so where it moves by single pixels.
+  if (window.groups == 1)
+    return weight[0] * weight[1] == 1 && window.stride.back() == 1 ? &kDepthwise : &kDense;
   const int64_t width = weight[1];
   if (weight[0] == window.groups * width) {
     if (width == 1) return &kDepthwise;

@@ -10,70 +10,73 @@ using graph::Unknown;
 
 constexpr Layout kLayout = Layout::kChannelsLast;
 
-bool takes_large_patches(IntSpan image, IntSpan weight, const graph::Window& window) {
-  constexpr int64_t kManyChannels = 16;
-  // A smaller one does not repay its copy.
-  constexpr int64_t kLargePatch = 128;
+// The window's side in each dim that it cuts into equal pieces, or spans, and 1 in the others.
+Ints patch_of(IntSpan image, IntSpan weight, const graph::Window& window) {
+  Ints patch;
   for (size_t i = 0; i < window.stride.size(); ++i) {
-    if (window.stride[i] != weight[i + 2] || image[i + 2] % weight[i + 2] != 0 ||
-        window.padding[i] != 0 || window.dilation[i] != 1)
-      return false;
+    const auto [size, side] = std::pair(image[i + 2], weight[i + 2]);
+    const bool tiles = side == size || (side == window.stride[i] && size % side == 0);
+    patch.push_back(tiles && window.padding[i] == 0 && window.dilation[i] == 1 ? side : 1);
   }
-  return window.groups == 1 && image[1] < kManyChannels &&
-         graph::product(weight.subspan(1)) >= kLargePatch;
+  return patch;
 }
 
-class Patches {
+// Moves a patch's dims to its channels. That is [first, channel, y, side, x, side] to
+// [first, y, x, channel, side, side], whose last dims then count as one.
+class Folding {
  public:
-  Patches(IntSpan image, IntSpan weight)
-      : image_(image), cut_{image[0], image[1]}, pixels_{image[0]} {
+  Folding(IntSpan dims, IntSpan patch) : dims_(dims), cut_{dims[0], dims[1]}, folded_{dims[0]} {
     Ints within{1};
-    for (size_t i = 2; i < image.size(); ++i) {
+    for (size_t i = 0; i < patch.size(); ++i) {
       order_.push_back(std::ssize(cut_));
       within.push_back(std::ssize(cut_) + 1);
-      pixels_.push_back(image[i] / weight[i]);
-      cut_.insert(cut_.end(), {pixels_.back(), weight[i]});
+      folded_.push_back(dims[i + 2] / patch[i]);
+      cut_.insert(cut_.end(), {folded_.back(), patch[i]});
     }
     order_ = graph::joined(order_, within);
-    pixels_.push_back(graph::product(weight.subspan(1)));
+    folded_.push_back(dims[1] * graph::product(patch));
   }
 
-  Ints dims_as_pixels() const {
-    return graph::pick(pixels_,
-                       graph::inverse_permutation(channels_last_order(std::ssize(pixels_))));
+  Ints folded_dims() const {
+    return graph::pick(folded_,
+                       graph::inverse_permutation(channels_last_order(std::ssize(folded_))));
   }
-  Value as_pixels(const Value& image) const {
-    return from_layout(reshape(transpose(reshape(image, cut_), order_), pixels_), kLayout);
+  Value fold(const Value& x) const {
+    return from_layout(reshape(transpose(reshape(x, cut_), order_), folded_), kLayout);
   }
-  Value as_image(const Value& pixels) const {
-    const Value in_order = reshape(to_layout(pixels, kLayout), graph::pick(cut_, order_));
-    return reshape(transpose(in_order, graph::inverse_permutation(order_)), image_);
+  Value unfold(const Value& x) const {
+    const Value in_order = reshape(to_layout(x, kLayout), graph::pick(cut_, order_));
+    return reshape(transpose(in_order, graph::inverse_permutation(order_)), dims_);
   }
 
  private:
-  IntSpan image_;
-  // [batch, channel, y, tap, x, tap], the order that puts a patch's dims last, and those as one.
-  Ints cut_, order_{0}, pixels_;
+  IntSpan dims_;
+  Ints cut_, order_{0}, folded_;
 };
 
 }  // namespace
 
 Value convolve_patches(Unknown unknown, const Value& first, const Value& second,
-                       const graph::Window& window, IntSpan dims, Convolve pointwise) {
+                       const graph::Window& window, IntSpan dims, Convolve convolve) {
+  constexpr int64_t kManyChannels = 16;
+  // A smaller one does not repay its copy.
+  constexpr int64_t kLargePatch = 96;
   const IntSpan weight = unknown == Unknown::kWeight ? dims : second.dims();
   const IntSpan image =
       unknown == Unknown::kInput ? dims : (unknown == Unknown::kOutput ? first : second).dims();
-  if (!takes_large_patches(image, weight, window)) return {};
-  const Patches patches(image, weight);
-  const Ints ones(window.stride.size(), 1);
-  const graph::Window point{ones, Ints(ones.size()), ones};
-  const Ints flat = graph::joined(Ints{weight[0], graph::product(weight.subspan(1))}, ones);
+  if (window.groups > 1 || image[1] >= kManyChannels) return {};
+  const Ints patch = patch_of(image, weight, window);
+  if (image[1] * graph::product(patch) < kLargePatch) return {};
+  graph::Window rest = window;
+  for (size_t i = 0; i < patch.size(); ++i) rest.stride[i] = patch[i] > 1 ? 1 : rest.stride[i];
+  const Folding images(image, patch);
+  const Folding weights(weight, patch);
   if (unknown == Unknown::kOutput)
-    return pointwise(unknown, patches.as_pixels(first), reshape(second, flat), point, dims);
-  if (unknown == Unknown::kWeight)
-    return reshape(pointwise(unknown, first, patches.as_pixels(second), point, flat), dims);
-  return patches.as_image(
-      pointwise(unknown, first, reshape(second, flat), point, patches.dims_as_pixels()));
+    return convolve(unknown, images.fold(first), weights.fold(second), rest, dims);
+  if (unknown == Unknown::kInput)
+    return images.unfold(
+        convolve(unknown, first, weights.fold(second), rest, images.folded_dims()));
+  return weights.unfold(convolve(unknown, first, images.fold(second), rest, weights.folded_dims()));
 }
 
 }  // namespace lockstep::cpu

@@ -1,5 +1,5 @@
-// A convolution whose windows cut an image into large patches, as a vision transformer's first
-// does, is a pointwise one over pixels that each hold a patch.
+// Where a convolution's windows cut an image into large patches, those can count as the channels of
+// a smaller image. A vision transformer's first does so, as does one that spans a word's embedding.
 #pragma once
 
 #include "graph/convolution.h"
@@ -9,10 +9,10 @@ namespace lockstep::cpu {
 using Convolve = graph::Value (*)(graph::Unknown, const graph::Value&, const graph::Value&,
                                   const graph::Window&, graph::IntSpan);
 
-// As graph::convolve, by `pointwise`. Nothing for a convolution of another kind, or of so many
-// channels that it is fast as it is.
+// As graph::convolve, by `convolve` on that image. Nothing for a convolution of another kind, or of
+// so many channels that it is fast as it is.
 graph::Value convolve_patches(graph::Unknown unknown, const graph::Value& first,
                               const graph::Value& second, const graph::Window& window,
-                              graph::IntSpan dims, Convolve pointwise);
+                              graph::IntSpan dims, Convolve convolve);
 
 }  // namespace lockstep::cpu

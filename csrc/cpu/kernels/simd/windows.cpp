@@ -7,8 +7,30 @@ namespace {
 
 std::vector<Region> sort_by_pattern(const Axis& axis, bool forward) {
   std::map<Pattern, std::vector<Pixel>> groups;
+  // Away from both ends, the patterns repeat.
+  const Pixel period = forward ? Pixel{1, axis.stride} : Pixel{axis.stride, 1};
+  const int64_t reach = (axis.taps - 1) * axis.dilation;
+  const auto is_inner = [&](int64_t target) {
+    const int64_t start =
+        forward ? (target * axis.stride) - axis.padding : target + axis.padding - reach;
+    return target >= 0 && start >= 0 &&
+           start + reach < (forward ? axis.input : axis.output * axis.stride);
+  };
+  struct Earlier {
+    std::vector<Pixel>* group;
+    int64_t source;
+  };
+  const int64_t targets = forward ? axis.output : axis.input;
+  std::vector<Earlier> in_last_period(std::min(period.target, targets));
   Pattern pattern;
-  for (int64_t target = 0; target < (forward ? axis.output : axis.input); ++target) {
+  for (int64_t target = 0, phase = 0; target < targets; ++target) {
+    Earlier& earlier = in_last_period[phase];
+    if (++phase == period.target) phase = 0;
+    if (is_inner(target) && is_inner(target - period.target)) {
+      earlier.source += period.source;
+      earlier.group->push_back({target, earlier.source});
+      continue;
+    }
     pattern.clear();
     int64_t first = 0;
     for (int64_t tap = 0; tap < axis.taps; ++tap) {
@@ -17,7 +39,8 @@ std::vector<Region> sort_by_pattern(const Axis& axis, bool forward) {
       if (pattern.empty()) first = source;
       pattern.emplace_back(tap, source - first);
     }
-    groups[pattern].push_back({target, first});
+    earlier = {&groups[pattern], first};
+    earlier.group->push_back({target, first});
   }
   std::vector<Region> regions;
   regions.reserve(groups.size());

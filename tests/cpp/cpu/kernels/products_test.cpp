@@ -295,8 +295,8 @@ Oracle in_groups(const Ints& image, int64_t width, const Ints& output,
 TEST_P(Convolutions, Depthwise) {
   for (int round = 0; round < 9; ++round) {
     // The last is split among threads.
-    const int64_t side = round == 8 ? 61 : 7;
-    const int64_t channels = round == 8 ? 19 : one_of({2, 8, 21});
+    const int64_t side = round == 8 ? 61 : one_of({7, 23});
+    const int64_t channels = round == 8 ? 19 : one_of({1, 2, 3, 8, 21});
     const int64_t stride = round == 8 ? 1 : one_of({1, 2});
     const ConvolutionParameters window{{1, 2, 2}, {stride, 1, 1}};
     Floats image = noise({2, side, side, channels});
