@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import torch_xla
-from models import assert_as_eager, assert_close, compiles, randn, seeded
+from models import assert_as_eager, assert_close, assert_differentiates, compiles, randn, seeded
 from torch_xla._rules import special_functions
 
 pytestmark = pytest.mark.usefixtures("no_fallback")
@@ -192,3 +192,11 @@ def test_an_op_that_no_one_has_is_a_clear_error():
     x = torch.ones(2, 3, device="xla")
     with pytest.raises(NotImplementedError, match="no kernel for the CPU either"):
         torch.ops.aten._thnn_fused_gru_cell(x, x, x)
+
+
+@pytest.mark.parametrize("outputs", [0, 1, 7, 300])
+def test_bilinear_takes_few_ops_however_many_its_outputs(outputs):
+    inputs = randn(130, 3) / 4, randn(130, 120, seed=1) / 8, randn(outputs, 3, 120, seed=2)
+    with torch_xla.explain(quiet=True) as report:
+        assert_differentiates([(nn.functional.bilinear, *inputs, randn(outputs))])
+    assert sum(cut.ops for cut in report.cuts) < 200

@@ -26,6 +26,7 @@ from torch_xla._rules import (  # noqa: F401  (Importing one fills the registry.
     loss_scaling,
     margin_losses,
     patches,
+    products,
     quantisation,
     rare_functions,
     registry,

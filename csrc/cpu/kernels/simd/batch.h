@@ -67,9 +67,9 @@ class Batch {
   template <class Element>
   MatrixOf<Element> matrix(const Array& array, graph::IntSpan strides, int64_t index) const {
     const auto* data = reinterpret_cast<const Element*>(array.data);
-    for (size_t dim = dims_.size(); dim-- > 0; index /= dims_[dim])
+    for (size_t dim = dims_.size(); dim-- > 1; index /= dims_[dim])
       data += (index % dims_[dim]) * strides[dim];
-    return {data, strides[dims_.size()], strides.back()};
+    return {data + (index * strides.front()), strides[dims_.size()], strides.back()};
   }
 
   // Into how many parts to cut the rows, if there are that many in all. A part reads all of its

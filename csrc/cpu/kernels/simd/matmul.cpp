@@ -2,7 +2,7 @@
 
 #include <unistd.h>
 
-#include "cpu/kernels/simd/batch.h"
+#include "cpu/kernels/simd/tiny_products.h"
 #include "cpu/kernels/simd/zeros.h"
 
 namespace lockstep::cpu::kernels::LOCKSTEP_ISA {
@@ -177,6 +177,10 @@ void matmul(const FloatCall& call) {
   if (call.operands[1].dtype == graph::DType::kBF16 ||
       (std::min(sizes.rows, sizes.columns) <= kThin && sizes.depth >= 4 * kLanes)) {
     multiply_batch_of_thin(call, batch);
+    return;
+  }
+  if (are_tiny(batch)) {
+    multiply_batch_of_tiny(call, batch);
     return;
   }
   batch.for_each_part(kTileRows, kPanelWidth, [&](const Batch::Part& part) {
