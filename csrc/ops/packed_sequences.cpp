@@ -41,12 +41,12 @@ std::optional<Packing> Packing::of(const Tensor& data, const Tensor& batch_sizes
   return packing;
 }
 
-std::vector<Tensor> Packing::run_layer(std::vector<Tensor> tensors, bool is_lstm, bool is_reversed,
-                                       at::ScalarType factor_type) const {
+std::vector<Tensor> Packing::run_layer(std::vector<Tensor> tensors, Recurrence kind,
+                                       bool is_reversed, at::ScalarType factor_type) const {
   const Tensor& places = places_.at(is_reversed ? 1 : 0);
   const Tensor rows = tensors.front();
   Tensor padded = rows.new_zeros({steps_ * batch_, rows.size(1)}).index_copy(0, places, rows);
-  if (is_lstm) {
+  if (kind == Recurrence::kLstm) {
     // One more feature marks the padding. It shuts the gate that admits and opens the one that
     // keeps, so the last cell is the one that the sequence ended with.
     constexpr double kSaturating = 3e4;
@@ -59,7 +59,7 @@ std::vector<Tensor> Packing::run_layer(std::vector<Tensor> tensors, bool is_lstm
     padded = at::cat({padded, rows.new_ones({padded.size(0), 1}).index_fill(0, places, 0)}, 1);
   }
   tensors.front() = padded.view({steps_, batch_, -1});
-  std::vector<Tensor> results = recurrent_layer(tensors, is_lstm, factor_type);
+  std::vector<Tensor> results = recurrent_layer(tensors, kind, factor_type);
   const Tensor hiddens = results.front().flatten(0, 1);
   results.front() = hiddens.index_select(0, lasts_);
   results.insert(results.begin(), hiddens.index_select(0, places));

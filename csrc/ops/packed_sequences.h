@@ -3,6 +3,8 @@
 
 #include <ATen/core/Tensor.h>
 
+#include "ops/recurrence.h"
+
 namespace lockstep::ops {
 
 class Packing {
@@ -14,8 +16,8 @@ class Packing {
 
   // As recurrent_layer, with the input and the first result packed. The results that follow are the
   // last states. If `is_reversed`, each sequence is read from its own end.
-  std::vector<at::Tensor> run_layer(std::vector<at::Tensor> tensors, bool is_lstm, bool is_reversed,
-                                    at::ScalarType factor_type) const;
+  std::vector<at::Tensor> run_layer(std::vector<at::Tensor> tensors, Recurrence kind,
+                                    bool is_reversed, at::ScalarType factor_type) const;
 
  private:
   int64_t steps_ = 0;

@@ -1,11 +1,12 @@
-// `nn.LSTM` and `nn.GRU`, as a loop or a kernel for each layer and direction. What those do not
-// take is left to PyTorch's decomposition, whose program grows with the sequence.
+// `nn.LSTM`, `nn.GRU` and `nn.RNN`, as a loop or a kernel for each layer and direction. What those
+// do not take is left to PyTorch's decomposition, whose program grows with the sequence.
 
 #include <ATen/autocast_mode.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/dropout.h>
 #include <ATen/ops/gru_native.h>
 #include <ATen/ops/lstm_native.h>
+#include <ATen/ops/rnn_tanh_native.h>
 #include <ATen/ops/stack.h>
 
 #include "ops/call_checks.h"
@@ -20,7 +21,7 @@ namespace {
 using at::TensorList;
 using Tensors = std::vector<Tensor>;
 
-// The arguments of `lstm` or `gru`. An LSTM has two states, and a GRU one.
+// The arguments of one of those ops. An LSTM has two states, and the others one.
 struct Stack {
   int64_t directions() const { return bidirectional ? 2 : 1; }
   size_t parameters_each() const { return has_biases ? 4 : 2; }
@@ -48,7 +49,7 @@ struct Stack {
       return false;
     }
     const int64_t width = states[0].size(2);
-    const int64_t gates = (states.size() == 2 ? 4 : 3) * width;
+    const int64_t gates = gate_count(kind) * width;
     for (size_t i = 0; i < parameters.size(); ++i) {
       const bool is_first = i < directions() * parameters_each();
       const std::array<Ints, 4> expected{
@@ -66,10 +67,9 @@ struct Stack {
 
   // These two return the output, and then the last states.
   Tensors run_layer(Tensors tensors, bool is_reversed) const {
-    const bool is_lstm = states.size() == 2;
-    if (packing) return packing->run_layer(std::move(tensors), is_lstm, is_reversed, factor_type());
+    if (packing) return packing->run_layer(std::move(tensors), kind, is_reversed, factor_type());
     if (is_reversed) tensors.front() = tensors.front().flip(0);
-    Tensors results = recurrent_layer(tensors, is_lstm, factor_type());
+    Tensors results = recurrent_layer(tensors, kind, factor_type());
     const Tensor hiddens = std::exchange(results.front(), results.front()[-1]);
     results.insert(results.begin(), is_reversed ? hiddens.flip(0) : hiddens);
     return results;
@@ -96,9 +96,14 @@ struct Stack {
     }
     Tensors results{batch_first ? sequence.transpose(0, 1) : sequence};
     for (const Tensors& each : last_states) results.push_back(at::stack(each));
+    // Under autocast a plain layer's results are those of products, as in eager.
+    if (has_one_gate(kind)) {
+      for (Tensor& each : results) each = each.to(factor_type());
+    }
     return results;
   }
 
+  Recurrence kind;
   const Tensor& input;
   TensorList states;
   TensorList parameters;
@@ -113,8 +118,8 @@ std::tuple<Tensor, Tensor, Tensor> lstm(const Tensor& input, TensorList states,
                                         TensorList parameters, bool has_biases, int64_t layers,
                                         double dropout, bool train, bool bidirectional,
                                         bool batch_first) {
-  const Stack stack{input,   states, parameters,    has_biases, layers,
-                    dropout, train,  bidirectional, batch_first};
+  const Stack stack{Recurrence::kLstm, input, states,        parameters, has_biases, layers,
+                    dropout,           train, bidirectional, batch_first};
   if (states.size() == 2 && stack.fits()) {
     const Tensors results = stack.run();
     return {results[0], results[1], results[2]};
@@ -123,17 +128,19 @@ std::tuple<Tensor, Tensor, Tensor> lstm(const Tensor& input, TensorList states,
                           bidirectional, batch_first);
 }
 
-std::tuple<Tensor, Tensor> gru(const Tensor& input, const Tensor& state, TensorList parameters,
-                               bool has_biases, int64_t layers, double dropout, bool train,
-                               bool bidirectional, bool batch_first) {
-  const Stack stack{input,   state, parameters,    has_biases, layers,
-                    dropout, train, bidirectional, batch_first};
+template <Recurrence kKind>
+std::tuple<Tensor, Tensor> of_one_state(const Tensor& input, const Tensor& state,
+                                        TensorList parameters, bool has_biases, int64_t layers,
+                                        double dropout, bool train, bool bidirectional,
+                                        bool batch_first) {
+  const Stack stack{kKind,  input,   state, parameters,    has_biases,
+                    layers, dropout, train, bidirectional, batch_first};
   if (stack.fits()) {
     const Tensors results = stack.run();
     return {results[0], results[1]};
   }
-  return at::native::gru(input, state, parameters, has_biases, layers, dropout, train,
-                         bidirectional, batch_first);
+  return decomposition_of(kKind)(input, state, parameters, has_biases, layers, dropout, train,
+                                 bidirectional, batch_first);
 }
 
 std::optional<Packing> packing_of(const Tensor& data, const Tensor& batch_sizes) {
@@ -144,8 +151,17 @@ std::tuple<Tensor, Tensor, Tensor> packed_lstm(const Tensor& data, const Tensor&
                                                TensorList states, TensorList parameters,
                                                bool has_biases, int64_t layers, double dropout,
                                                bool train, bool bidirectional) {
-  const Stack stack{data,    states, parameters,    has_biases, layers,
-                    dropout, train,  bidirectional, false,      packing_of(data, batch_sizes)};
+  const Stack stack{Recurrence::kLstm,
+                    data,
+                    states,
+                    parameters,
+                    has_biases,
+                    layers,
+                    dropout,
+                    train,
+                    bidirectional,
+                    false,
+                    packing_of(data, batch_sizes)};
   if (states.size() == 2 && stack.packing && stack.fits()) {
     const Tensors results = stack.run();
     return {results[0], results[1], results[2]};
@@ -154,25 +170,43 @@ std::tuple<Tensor, Tensor, Tensor> packed_lstm(const Tensor& data, const Tensor&
                           bidirectional);
 }
 
-std::tuple<Tensor, Tensor> packed_gru(const Tensor& data, const Tensor& batch_sizes,
-                                      const Tensor& state, TensorList parameters, bool has_biases,
-                                      int64_t layers, double dropout, bool train,
-                                      bool bidirectional) {
-  const Stack stack{data,    state, parameters,    has_biases, layers,
-                    dropout, train, bidirectional, false,      packing_of(data, batch_sizes)};
+using PackedStack = std::tuple<Tensor, Tensor>(const Tensor&, const Tensor&, const Tensor&,
+                                               TensorList, bool, int64_t, double, bool, bool);
+
+template <Recurrence kKind, PackedStack* kDecomposition>
+std::tuple<Tensor, Tensor> packed_of_one_state(const Tensor& data, const Tensor& batch_sizes,
+                                               const Tensor& state, TensorList parameters,
+                                               bool has_biases, int64_t layers, double dropout,
+                                               bool train, bool bidirectional) {
+  const Stack stack{kKind,
+                    data,
+                    state,
+                    parameters,
+                    has_biases,
+                    layers,
+                    dropout,
+                    train,
+                    bidirectional,
+                    false,
+                    packing_of(data, batch_sizes)};
   if (stack.packing && stack.fits()) {
     const Tensors results = stack.run();
     return {results[0], results[1]};
   }
-  return at::native::gru(data, batch_sizes, state, parameters, has_biases, layers, dropout, train,
-                         bidirectional);
+  return kDecomposition(data, batch_sizes, state, parameters, has_biases, layers, dropout, train,
+                        bidirectional);
 }
 
 void register_all(torch::Library& library) {
+  using enum Recurrence;
   library.impl("lstm.input", TORCH_FN(lstm));
-  library.impl("gru.input", TORCH_FN(gru));
+  library.impl("gru.input", of_one_state<kGru>);
+  library.impl("rnn_tanh.input", of_one_state<kTanh>);
+  library.impl("rnn_relu.input", of_one_state<kRelu>);
   library.impl("lstm.data", TORCH_FN(packed_lstm));
-  library.impl("gru.data", TORCH_FN(packed_gru));
+  library.impl("gru.data", packed_of_one_state<kGru, at::native::gru>);
+  // Not with ReLU, whose state could overflow in the padding and make gradients NaN.
+  library.impl("rnn_tanh.data", packed_of_one_state<kTanh, at::native::rnn_tanh>);
 }
 
 }  // namespace

@@ -2,6 +2,8 @@
 
 #include <ATen/ops/gru_native.h>
 #include <ATen/ops/lstm_native.h>
+#include <ATen/ops/rnn_relu_native.h>
+#include <ATen/ops/rnn_tanh_native.h>
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/custom_function.h>
 
@@ -20,8 +22,9 @@ using Tensors = std::vector<Tensor>;
 Value read_wide(const Tensor& x) { return to_math(tensor::read(x)); }
 
 struct Layer {
-  Layer(TensorList tensors, bool is_lstm, at::ScalarType factor_type)
-      : is_lstm(is_lstm),
+  Layer(TensorList tensors, Recurrence kind, at::ScalarType factor_type)
+      : kind(kind),
+        is_lstm(kind == Recurrence::kLstm),
         factor_type(factor_type),
         input(tensors.front()),
         states(tensors.slice(1, is_lstm ? 2 : 1)),
@@ -44,14 +47,14 @@ struct Layer {
                : graph::zeros({math_type(tensor::dtype_of(input)), {parameters[0].size(0)}});
   }
   Sweep stepwise() const {
-    return {as_factor(tensor::read(parameters[1])), read_wide(states[0]),
+    return {kind, as_factor(tensor::read(parameters[1])), read_wide(states[0]),
             is_lstm ? read_wide(states[1]) : Value()};
   }
 
   // Returns the traces of the sweep.
   Values forward() const {
     Value gates = product(rows(tensor::read(input)), tensor::read(parameters[0]), 1, 1);
-    gates = gates + broadcast(is_lstm ? bias(0) + bias(1) : bias(0), gates.dims());
+    gates = gates + broadcast(kind == Recurrence::kGru ? bias(0) : bias(0) + bias(1), gates.dims());
     gates = reshape(gates, Ints{steps, batch, gates.dim(1)});
     const Sweep layer = stepwise();
     if (Values traces = hooks::sweep(layer, gates, bias(1)); !traces.empty()) return traces;
@@ -78,8 +81,8 @@ struct Layer {
   Tensors decomposed() const {
     const bool has_biases = parameters.size() == 4;
     if (!is_lstm) {
-      return {std::get<0>(at::native::gru(input, states[0].unsqueeze(0), parameters, has_biases, 1,
-                                          0, false, false, false))};
+      return {std::get<0>(decomposition_of(kind)(input, states[0].unsqueeze(0), parameters,
+                                                 has_biases, 1, 0, false, false, false))};
     }
     const auto [hiddens, hidden, cell] =
         at::native::lstm(input, {states[0].unsqueeze(0), states[1].unsqueeze(0)}, parameters,
@@ -87,6 +90,7 @@ struct Layer {
     return {hiddens, cell.squeeze(0)};
   }
 
+  Recurrence kind;
   bool is_lstm;
   at::ScalarType factor_type;
   const Tensor& input;
@@ -95,7 +99,7 @@ struct Layer {
   int64_t steps, batch;
 };
 
-Tensors decomposed_backward(AutogradContext* context, TensorList tensors, bool is_lstm,
+Tensors decomposed_backward(AutogradContext* context, TensorList tensors, Recurrence kind,
                             const Tensors& grads) {
   const bool keeps_graph = at::GradMode::is_enabled();
   const at::AutoGradMode differentiable(true);
@@ -109,7 +113,7 @@ Tensors decomposed_backward(AutogradContext* context, TensorList tensors, bool i
     if (context->needs_input_grad(i)) wanted.push_back(alias);
     aliases.push_back(alias.to(type));
   }
-  const Tensors found = torch::autograd::grad(Layer(aliases, is_lstm, type).decomposed(), wanted,
+  const Tensors found = torch::autograd::grad(Layer(aliases, kind, type).decomposed(), wanted,
                                               grads, keeps_graph, keeps_graph);
   Tensors results(tensors.size());
   auto next = found.begin();
@@ -129,17 +133,18 @@ Values read_all(TensorList tensors) {
   return values;
 }
 
-struct Recurrence : torch::autograd::Function<Recurrence> {
-  static Tensors forward(AutogradContext* context, TensorList tensors, bool is_lstm,
+struct RecurrentLayer : torch::autograd::Function<RecurrentLayer> {
+  static Tensors forward(AutogradContext* context, TensorList tensors, Recurrence kind,
                          at::ScalarType factor_type) {
-    const Layer layer(tensors, is_lstm, factor_type);
+    const Layer layer(tensors, kind, factor_type);
     const Values traces = layer.forward();
     Tensors saved = tensors.vec();
     for (const Value& trace : traces) saved.push_back(tensor::holding(trace));
     context->save_for_backward(std::move(saved));
+    context->saved_data["kind"] = static_cast<int64_t>(kind);
     context->saved_data["factor_type"] = factor_type;
     Tensors outputs{holding_like(layer.states[0], traces[1])};
-    if (is_lstm) {
+    if (layer.is_lstm) {
       const Value cell = narrow(traces[2], 0, layer.steps - 1, 1);
       outputs.push_back(holding_like(layer.states[1], reshape(cell, layer.states[1].sizes())));
     }
@@ -147,15 +152,15 @@ struct Recurrence : torch::autograd::Function<Recurrence> {
   }
 
   static Tensors backward(AutogradContext* context, const Tensors& grads) {
-    const bool is_lstm = grads.size() == 2;
+    const auto kind = static_cast<Recurrence>(context->saved_data["kind"].toInt());
     const Tensors saved = context->get_saved_variables();
     const TensorList tensors = TensorList(saved).slice(0, saved.size() - 3);
     Tensors results(tensors.size());
     if (at::GradMode::is_enabled() || !std::ranges::all_of(grads, is_plain)) {
-      results = decomposed_backward(context, tensors, is_lstm, grads);
+      results = decomposed_backward(context, tensors, kind, grads);
     } else {
       const runtime::DeviceScope scope(tensors[0].get_device());
-      const Layer layer(tensors, is_lstm, context->saved_data["factor_type"].toScalarType());
+      const Layer layer(tensors, kind, context->saved_data["factor_type"].toScalarType());
       const Values values =
           layer.backward(read_all(TensorList(saved).slice(tensors.size())), read_all(grads));
       for (size_t i = 0; i < tensors.size(); ++i) {
@@ -169,8 +174,14 @@ struct Recurrence : torch::autograd::Function<Recurrence> {
 
 }  // namespace
 
-Tensors recurrent_layer(TensorList tensors, bool is_lstm, at::ScalarType factor_type) {
-  return Recurrence::apply(tensors, is_lstm, factor_type);
+OneStateStack decomposition_of(Recurrence kind) {
+  if (kind == Recurrence::kTanh) return at::native::rnn_tanh;
+  if (kind == Recurrence::kRelu) return at::native::rnn_relu;
+  return at::native::gru;
+}
+
+Tensors recurrent_layer(TensorList tensors, Recurrence kind, at::ScalarType factor_type) {
+  return RecurrentLayer::apply(tensors, kind, factor_type);
 }
 
 }  // namespace lockstep::ops

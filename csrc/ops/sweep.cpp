@@ -55,6 +55,31 @@ Values gru_step(const Value& of_input, const Value& of_hidden, const Value& hidd
 Value through_sigmoid(const Value& grad, const Value& y) { return grad * y * (1 - y); }
 Value through_tanh(const Value& grad, const Value& y) { return grad * (1 - square(y)); }
 
+Values sweep_plainly(const Sweep& layer, const Value& gates) {
+  const auto take_step = [&](const Value& step, const Values& last) {
+    const Value sum = at_step(gates, step) + by_weight(layer, last[1], 1);
+    const Value hidden = layer.kind == Recurrence::kTanh ? tanh(sum) : select(sum < 0, 0, sum);
+    return Values{with_step(last[0], step, hidden), hidden};
+  };
+  return Values(3,
+                graph::loop(gates.dim(0), {zeros(gates.shape()), layer.hidden}, take_step).front());
+}
+
+Values sweep_back_plainly(const Sweep& layer, const Value& hiddens, const Value& grads) {
+  const int64_t steps = hiddens.dim(0);
+  const auto take_step = [&](const Value& pass, const Values& later) {
+    const Value step = integer_constant(pass.dtype(), steps - 1) - pass;
+    const Value grad = at_step(grads, step) + later[1];
+    const Value hidden = at_step(hiddens, step);
+    const Value slope =
+        layer.kind == Recurrence::kTanh ? through_tanh(grad, hidden) : select(hidden <= 0, 0, grad);
+    return Values{with_step(later[0], step, slope), by_weight(layer, slope, 0)};
+  };
+  const Values found =
+      graph::loop(steps, {zeros(hiddens.shape()), zeros(layer.hidden.shape())}, take_step);
+  return {found[0], found[1], found[0]};
+}
+
 }  // namespace
 
 Value Sweep::earlier(const Value& first, const Value& sequence) {
@@ -62,6 +87,7 @@ Value Sweep::earlier(const Value& first, const Value& sequence) {
 }
 
 Values sweep(const Sweep& layer, const Value& gates, const Value& hidden_bias) {
+  if (has_one_gate(layer.kind)) return sweep_plainly(layer, gates);
   const int64_t steps = gates.dim(0);
   const Value blank =
       graph::zeros({gates.dtype(), graph::joined(Ints{steps}, layer.hidden.dims())});
@@ -85,6 +111,7 @@ Values sweep(const Sweep& layer, const Value& gates, const Value& hidden_bias) {
 }
 
 Values sweep_back(const Sweep& layer, const Values& traces, const Values& grads) {
+  if (has_one_gate(layer.kind)) return sweep_back_plainly(layer, traces[1], grads[0]);
   const int64_t steps = traces[0].dim(0);
   const Value blank = zeros(traces[0].shape());
   const Value earlier = layer.is_lstm() ? Sweep::earlier(layer.cell, traces[2])

@@ -3,6 +3,7 @@
 test_plain.py runs these again without the kernels, and with narrower vectors and more threads.
 """
 
+import functools
 import itertools
 import os
 import random
@@ -60,6 +61,19 @@ def test_matrix_products():
                 right if chance.random() < 0.5 else right.contiguous(),
             )
         )
+    assert_differentiates(cases)
+
+
+def test_many_tiny_products():
+    chance, cases = random.Random(0), []
+    for _ in range(16):
+        rows, depth, columns = (chance.choice([1, 2, 3, 4, 9]) for _ in range(3))
+        batch = chance.choice([(16,), (37,), (5, 7), (3000,)])
+        left = (
+            randn(*batch, depth, rows).mT if chance.random() < 0.5 else randn(*batch, rows, depth)
+        )
+        right = randn(*chance.choice([batch, batch[-1:]]), columns, depth, seed=1).mT
+        cases.append((torch.matmul, left, right if chance.random() < 0.5 else right.contiguous()))
     assert_differentiates(cases)
 
 
@@ -727,7 +741,15 @@ def recurrent_case(kind, steps, batch, width, scale=1, **options):
     return run, x, *states, *(each.detach() for each in layer.parameters())
 
 
-@pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU])
+RECURRENT_KINDS = [
+    torch.nn.LSTM,
+    torch.nn.GRU,
+    torch.nn.RNN,
+    functools.partial(torch.nn.RNN, nonlinearity="relu"),
+]
+
+
+@pytest.mark.parametrize("kind", RECURRENT_KINDS)
 def test_recurrent_layers(kind):
     assert_differentiates(
         [
@@ -740,19 +762,19 @@ def test_recurrent_layers(kind):
     )
 
 
-@pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU])
+@pytest.mark.parametrize("kind", RECURRENT_KINDS)
 def test_a_recurrent_layer_under_autocast_is_not_unrolled(kind):
     def ops_for(steps):
         function, *inputs = recurrent_case(kind, steps, 12, 20)
         on_device = [x.to("xla") for x in inputs]
         with torch_xla.explain(quiet=True) as report, torch.autocast("xla", torch.bfloat16):
-            assert_close(function(*on_device), function(*inputs), 3e-2)
+            assert_close(function(*on_device).float(), function(*inputs), 3e-2)
         return sum(cut.ops for cut in report.cuts)
 
     assert ops_for(40) == ops_for(9)
 
 
-@pytest.mark.parametrize("name", ["linear", "rms_norm", "LSTM", "GRU"])
+@pytest.mark.parametrize("name", ["linear", "rms_norm", "LSTM", "GRU", "RNN"])
 def test_second_forward_and_batched_gradients(name):
     function, *inputs = {
         "linear": list(linear_cases())[4],

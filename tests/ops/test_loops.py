@@ -29,7 +29,30 @@ def test_recurrent_layers_in_other_dtypes(kind, way):
     assert_as_eager(program, 1e-9 if way == "float64" else 3e-2)
 
 
-@pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU])
+@pytest.mark.parametrize("nonlinearity", ["tanh", "relu"])
+@pytest.mark.parametrize("is_cast", [False, True])
+def test_a_plain_recurrent_layer_gives_eagers_dtype(nonlinearity, is_cast):
+    def program(device):
+        layer = seeded(torch.nn.RNN(4, 6, 2, nonlinearity)).to(device)
+        with torch.autocast(device, torch.bfloat16, enabled=is_cast):
+            return layer(randn(5, 3, 4).to(device))
+
+    assert_as_eager(program, 3e-2 if is_cast else 1e-5)
+
+
+def test_a_short_packed_sequence_does_not_overflow_after_its_end():
+    def program(device):
+        layer = torch.nn.RNN(1, 1, nonlinearity="relu", bias=False).to(device)
+        torch.nn.init.constant_(layer.weight_ih_l0, 1)
+        torch.nn.init.constant_(layer.weight_hh_l0, 1e6)
+        x = torch.tensor([[[-1.0], [1.0]]] * 9, device=device)
+        output = layer(pack_padded_sequence(x, [9, 1]))[0].data
+        return output, torch.autograd.grad(output.sum(), list(layer.parameters()))
+
+    assert_as_eager(program)
+
+
+@pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU, torch.nn.RNN])
 def test_packed_sequences(kind):
     def program(device):
         layer = seeded(kind(3, 5, 2, bidirectional=True)).to(device)

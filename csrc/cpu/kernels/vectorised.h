@@ -192,6 +192,15 @@ inline constexpr const char* kLstmBackward = "lockstep.lstm_backward";
 //   grad, the hidden weight, gates, kGru's last result, the hidden before each step -> the
 //   gradients of the input's share of the gates, of the first hidden, and of the hidden's share
 inline constexpr const char* kGruBackward = "lockstep.gru_backward";
+// The same for a layer whose one gate is its hidden state.
+struct RnnParameters {
+  // Else it takes the tanh.
+  bool rectifies;
+};
+//   gates, the hidden weight transposed, first hidden -> hiddens
+inline constexpr const char* kRnn = "lockstep.rnn";
+//   grad, the hidden weight, hiddens -> the gradients of the gates and of the first hidden
+inline constexpr const char* kRnnBackward = "lockstep.rnn_backward";
 
 // These update all parameters and then each list of state in place. Their other operands are the
 // gradients, and numbers that start with the gradients' sign and the weight decay added to them.

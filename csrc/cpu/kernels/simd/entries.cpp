@@ -59,6 +59,8 @@ std::span<const Entry> entries() {
       {kLstmBackward, run<lstm_backward>},
       {kGru, run<gru>},
       {kGruBackward, run<gru_backward>},
+      {kRnn, run<rnn>},
+      {kRnnBackward, run<rnn_backward>},
       {kAdam, run<adam>},
       {kSgd, run<sgd>},
   };

@@ -107,6 +107,8 @@ void lstm(const FloatCall& call);
 void lstm_backward(const FloatCall& call);
 void gru(const FloatCall& call);
 void gru_backward(const FloatCall& call);
+void rnn(const FloatCall& call);
+void rnn_backward(const FloatCall& call);
 void adam(const FloatCall& call);
 void sgd(const FloatCall& call);
 

@@ -1,4 +1,4 @@
-// The steps of an LSTM or a GRU layer. Each task takes some samples through the whole sequence.
+// The steps of a recurrent layer. Each task takes some samples through the whole sequence.
 #include "cpu/kernels/simd/entries.h"
 #include "cpu/kernels/simd/matmul.h"
 
@@ -174,6 +174,42 @@ void gru_backward(const FloatCall& call) {
         part.put(grad_hidden, of_hidden * update);
       });
       samples.add_product(fed_back, grad_hidden);
+    }
+  });
+}
+
+void rnn(const FloatCall& call) {
+  const auto [input_share, weight, first_hidden] = call.inputs<3>();
+  const bool rectifies = encoding::decode<RnnParameters>(call.parameters).rectifies;
+  for_each_share(call, call.results[0], [&](const Samples& samples) {
+    for (int64_t step = 0; step < samples.steps; ++step) {
+      float* const hidden = samples.at(call.out(0), step);
+      samples.add_product(samples.before(call.out(0), step, first_hidden), hidden);
+      samples.for_each_part(1, [&](auto part, auto /*gate*/) {
+        const Vector sum = part.get(hidden);
+        part.put(hidden, rectifies ? (sum < 0 ? Vector{} : sum) : tanh(sum));
+      });
+    }
+  });
+}
+
+void rnn_backward(const FloatCall& call) {
+  const auto [grads, weight, hiddens] = call.inputs<3>();
+  const auto [all_slopes, of_first_hidden] = call.outputs<2>();
+  const bool rectifies = encoding::decode<RnnParameters>(call.parameters).rectifies;
+  for_each_share(call, call.operands[0], [&](const Samples& samples) {
+    float* const grad_hidden = samples.at(of_first_hidden, 0);
+    std::fill_n(grad_hidden, samples.count * samples.width, 0);
+    for (int64_t step = samples.steps - 1; step >= 0; --step) {
+      float* const slopes = samples.at(all_slopes, step);
+      samples.for_each_part(1, [&](auto part, auto /*gate*/) {
+        const Vector hidden = part.get(samples.at(hiddens, step));
+        const Vector grad = part.get(samples.at(grads, step)) + part.get(grad_hidden);
+        part.put(slopes,
+                 rectifies ? (hidden <= 0 ? Vector{} : grad) : grad * (1 - (hidden * hidden)));
+        part.put(grad_hidden, Vector{});
+      });
+      samples.add_product(slopes, grad_hidden);
     }
   });
 }

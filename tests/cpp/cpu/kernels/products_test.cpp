@@ -12,13 +12,17 @@ INSTANTIATE_TEST_SUITE_P(Each, Kernels, testing::Values("DEFAULT", "AVX2", "AVX5
                          [](const auto& each) { return each.param; });
 
 TEST_P(Kernels, Matmul) {
-  for (int round = 0; round < 48; ++round) {
+  for (int round = -12; round < 48; ++round) {
     // The last ones are split among threads.
     const bool is_large = round >= 45;
-    const int64_t batch = is_large ? 1 : one_of({1, 2});
-    const int64_t rows = is_large ? (round == 47 ? 37 : 2) : one_of({1, 5, 6, 13, 103});
-    const int64_t depth = is_large ? 261 : one_of({1, 7, 16, 35, 64, 83});
-    const int64_t columns = is_large ? (round == 47 ? 270 : 530) : one_of({1, 4, 17, 64, 67});
+    int64_t batch = is_large ? 1 : one_of({1, 2});
+    int64_t rows = is_large ? (round == 47 ? 37 : 2) : one_of({1, 5, 6, 13, 103});
+    int64_t depth = is_large ? 261 : one_of({1, 7, 16, 35, 64, 83});
+    int64_t columns = is_large ? (round == 47 ? 270 : 530) : one_of({1, 4, 17, 64, 67});
+    if (round < 0) {  // A lane for each product.
+      batch = one_of({16, 21, 45});
+      for (int64_t* side : {&rows, &depth, &columns}) *side = one_of({1, 3, 4, 9});
+    }
     const Ints left_strides =
         (round & 1) != 0 ? Ints{rows * depth, depth, 1} : Ints{rows * depth, 1, rows};
     const Ints right_strides =
@@ -521,6 +525,41 @@ TEST_P(Kernels, Recurrence) {
     }
     for (size_t i = 0; i < of_third.data.size(); ++i) third[i % third.size()] += of_third.data[i];
     expect_gradients(oracle, inputs, slope, {of_gates.wide(), of_first.wide(), third});
+  }
+}
+
+TEST_P(Kernels, RecurrenceOfOneGate) {
+  for (int round = 0; round < 6; ++round) {
+    const bool rectifies = round % 2 == 0;
+    const int64_t batch = one_of({1, 7});
+    const int64_t width = one_of({1, 16, 21});
+    Floats hiddens = noise({one_of({1, 9}), batch, width});
+    Floats weight = noise({width, width}, 0.3);
+    Floats transposed(weight.dims);
+    for (int64_t i = 0; i < width * width; ++i)
+      transposed.data[(i % width * width) + (i / width)] = weight.data[i];
+    Floats first = noise({batch, width});
+    const Inputs inputs{hiddens.wide(), first.wide()};
+    const Oracle oracle = [&](const Inputs& given) {
+      Doubles all = given[0];
+      for (int64_t i = 0; i < std::ssize(all); ++i) {
+        const int64_t row = i / width;
+        const double* before = row < batch ? &given[1][row * width] : &all[(row - batch) * width];
+        const double sum =
+            std::inner_product(before, before + width, &weight.data[i % width * width], all[i]);
+        all[i] = rectifies ? std::max(sum, 0.0) : std::tanh(sum);
+      }
+      return all;
+    };
+    const Ints parameters = encoding::encode(RnnParameters{rectifies});
+    call(kRnn, {&hiddens, &transposed, &first}, {&hiddens}, parameters);
+    expect_near(hiddens, oracle(inputs));
+
+    Floats grad = noise(hiddens.dims);
+    Floats of_gates(hiddens.dims);
+    Floats of_first(first.dims);
+    call(kRnnBackward, {&grad, &weight, &hiddens}, {&of_gates, &of_first}, parameters);
+    expect_gradients(oracle, inputs, grad.wide(), {of_gates.wide(), of_first.wide()});
   }
 }
 
