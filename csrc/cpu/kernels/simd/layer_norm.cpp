@@ -103,11 +103,15 @@ void layer_norm_backward(const FloatCall& call) {
   const auto centres = encoding::decode<bool>(call.parameters);
   const auto [grads, input, means, inverse_stds, weight] = call.inputs<5>();
   const auto [output, of_weight, of_bias] = call.outputs<3>();
-  std::vector<float> weight_shares(parts(rows, kBlock) * length);
+  const bool has_shares = rows > kBlock;
+  std::vector<float> weight_shares(has_shares ? parts(rows, kBlock) * length : 0);
   std::vector<float> bias_shares(weight_shares.size());
+  if (!has_shares) {
+    for (float* const sums : {of_weight, of_bias}) std::fill_n(sums, length, 0);
+  }
   call.for_each(parts(rows, kBlock), call.task_count(rows * length) > 1, [&](int64_t block) {
-    float* const grad_weight = weight_shares.data() + (block * length);
-    float* const grad_bias = bias_shares.data() + (block * length);
+    float* const grad_weight = has_shares ? &weight_shares[block * length] : of_weight;
+    float* const grad_bias = has_shares ? &bias_shares[block * length] : of_bias;
     const int64_t end = std::min(rows, (block + 1) * kBlock);
     for (int64_t first = block * kBlock; first < end; first += group) {
       const int64_t count = std::min(group, end - first);
@@ -145,6 +149,7 @@ void layer_norm_backward(const FloatCall& call) {
       }
     }
   });
+  if (!has_shares) return;
   add_up(weight_shares, std::span(of_weight, length));
   add_up(bias_shares, std::span(of_bias, length));
 }
