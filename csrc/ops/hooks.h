@@ -47,10 +47,10 @@ inline constexpr Hook<Values(const Heads&)> attention;
 // Returns the gradients of the query, the key and the value, and of the mask if that is wanted.
 inline constexpr Hook<Values(const Heads&, const AttentionGradient&)> attention_backward;
 
-// As graph::dot of two 16-bit matrices or batches of them, in their own dtype. Two matrices may
+// As graph::dot of two matrices or batches of them, in their own dtype. Two matrices may
 // have a bias for each column. The dims count from the matrix's first.
 inline constexpr Hook<Value(V left, V right, int64_t left_dim, int64_t right_dim, V bias)>
-    narrow_product;
+    matrix_product;
 
 // The same for `_grouped_mm` of a matrix, in any dtype. `ends` divides the left's rows if the right
 // is a batch, and else the terms. Rows past the last end give zeros.

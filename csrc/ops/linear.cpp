@@ -31,7 +31,7 @@ Value as_rows(const Tensor& x) {
 // As graph::dot, for two matrices.
 Value product(const Value& left, const Value& right, int64_t left_dim, int64_t right_dim,
               const Value& bias = {}) {
-  if (Value special = hooks::narrow_product(left, right, left_dim, right_dim, bias)) return special;
+  if (Value special = hooks::matrix_product(left, right, left_dim, right_dim, bias)) return special;
   const Value sums = wide_dot(left, right, 0, left_dim, right_dim);
   return bias ? sums + broadcast(to_math(bias), sums.dims()) : sums;
 }
@@ -47,7 +47,10 @@ Tensor linear(const Tensor& input, const Tensor& weight, const optional<Tensor>&
   const Value offsets = bias.defined() ? tensor::read(bias) : Value();
   at::DimVector sizes(input.sizes());
   sizes.back() = weight.size(0);
-  return result_like(input, product(as_rows(input), as_rows(weight), 1, 1, offsets), sizes);
+  // A kernel takes the weight as it lies in memory.
+  const bool is_turned = weight.stride(1) != 1 && weight.stride(0) == 1;
+  const Value matrix = is_turned ? transpose(as_rows(weight), Ints{1, 0}) : as_rows(weight);
+  return result_like(input, product(as_rows(input), matrix, 1, is_turned ? 0 : 1, offsets), sizes);
 }
 
 void route_linear(const c10::OperatorHandle& op, torch::jit::Stack* stack) {

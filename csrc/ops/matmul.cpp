@@ -47,7 +47,7 @@ Value product(const Value& a, const Value& b) {
 }
 
 // By the platform, if it will. It takes each matrix as that lies in memory.
-Value product_by(decltype(hooks::narrow_product)& hook, const Tensor& a, const Tensor& b,
+Value product_by(decltype(hooks::matrix_product)& hook, const Tensor& a, const Tensor& b,
                  const Value& third) {
   if (a.dtype() != b.dtype() || !hook.is_filled()) return {};
   const auto is_turned = [](const Tensor& x) { return x.stride(-1) != 1 && x.stride(-2) == 1; };
@@ -59,7 +59,7 @@ Value product_by(decltype(hooks::narrow_product)& hook, const Tensor& a, const T
 }
 
 Value narrow_product(const Tensor& a, const Tensor& b, const Value& bias = {}) {
-  return a.itemsize() == 2 ? product_by(hooks::narrow_product, a, b, bias) : Value();
+  return a.itemsize() == 2 ? product_by(hooks::matrix_product, a, b, bias) : Value();
 }
 
 Value matrix_product(const Tensor& a, const Tensor& b) {

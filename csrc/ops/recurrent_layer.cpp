@@ -37,7 +37,7 @@ struct Layer {
   Value product(const Value& left, const Value& right, int64_t left_dim, int64_t right_dim) const {
     const Value a = as_factor(left);
     const Value b = as_factor(right);
-    if (const Value special = hooks::narrow_product(a, b, left_dim, right_dim, {}))
+    if (const Value special = hooks::matrix_product(a, b, left_dim, right_dim, {}))
       return to_math(special);
     return wide_dot(a, b, 0, left_dim, right_dim, Product::kRecurrence);
   }

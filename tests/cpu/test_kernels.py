@@ -544,6 +544,22 @@ def test_products_of_a_few_vectors_with_a_matrix_in_bfloat16():
     assert_differentiates(cases, 2e-2)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_linear_layers_on_a_few_rows(dtype):
+    chance, cases = random.Random(0), []
+    for rows in [1, 2, 3, 5, 7, 9, 14, 19, 24, 25]:
+        depth, columns = chance.choice([70, 256, 301]), chance.choice([24, 61, 130])
+        weight = chance.choice([randn(columns, depth, seed=1), randn(depth, columns, seed=1).T])
+        cases.append((F.linear, randn(rows, depth), weight / 16, randn(columns)))
+    assert_differentiates_in(dtype, cases)
+
+
+def test_every_half_is_read_as_itself():
+    halves = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.float16)
+    weight = F.pad(halves[:, None], (64, 0))
+    assert_close(F.linear(torch.ones(65).half().to("xla"), weight.to("xla")), halves, 0)
+
+
 def test_cross_entropy():
     chance, cases = random.Random(0), []
     for reduction in ["mean", "sum", "none"] * 2:

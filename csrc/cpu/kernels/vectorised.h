@@ -12,9 +12,12 @@
 namespace lockstep::cpu::kernels {
 
 // left, right -> [batch..., rows, columns]
-// The right may be bf16 if the rows are no more than kThin, and no more than the columns.
-inline constexpr int64_t kThin = 8;
 inline constexpr const char* kMatmul = "lockstep.matmul";
+// The same for up to kMostVectors rows, and at least as many columns. It reads the right where that
+// lies, also in 16 bits. kMatmul does so by itself for up to kThin.
+inline constexpr const char* kThinMatmul = "lockstep.thin_matmul";
+inline constexpr int64_t kMostVectors = 24;
+inline constexpr int64_t kThin = 8;
 // left, right, bias? -> [batch..., rows, columns]
 // The left and the result are bf16. So is the right, or else it is rounded as it is read. The bias
 // has a number for each column. It needs `has_bfloat16_products`.

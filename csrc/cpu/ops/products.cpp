@@ -1,4 +1,6 @@
-// Products in bfloat16 that need not be widened first, and those of a mixture of experts.
+// Products that need not widen or pack a matrix first, and those of a mixture of experts.
+
+#include <ATen/Version.h>
 
 #include "cpu/ops/aten_lowering.h"
 #include "cpu/ops/patterns.h"
@@ -37,24 +39,37 @@ Value product_by_aten(const Value& left, const Value& right, int64_t left_dim, i
                      call)[0];
 }
 
-Value narrow_product(const Value& left, const Value& right, int64_t left_dim, int64_t right_dim,
-                     const Value& bias) {
+// As in generating tokens, which takes as long as reading the matrix does.
+bool suits_thin_kernel(const Value& right, int64_t right_dim, int64_t rows) {
   constexpr int64_t kLargeMatrix = 1 << 12;
+  constexpr int64_t kShortestSum = 64;
+  if (!suits_kernels(right) || right.rank() > 2 || right.size() < kLargeMatrix ||
+      right.dim(right_dim) < kShortestSum || rows > right.dim(1 - right_dim))
+    return false;
+  if (rows <= kernels::kThin) return right.dtype() != DType::kF32;
+  // More rows gain only by not transposing the matrix, and wider vectors let more gain.
+  static const int64_t most_rows =
+      kernels::kMostVectors / (at::get_cpu_capability() == "AVX512" ? 1 : 2);
+  return rows <= most_rows && right_dim == 1 && right.dim(1) >= 4 * kShortestSum &&
+         !(right.dtype() == DType::kBF16 && has_bfloat16_products());
+}
+
+Value matrix_product(const Value& left, const Value& right, int64_t left_dim, int64_t right_dim,
+                     const Value& bias) {
   constexpr int64_t kManyTerms = 1 << 22;
-  if (left.dtype() != DType::kBF16 || left.size() == 0 || right.size() == 0) return {};
+  if (left.size() == 0 || right.size() == 0) return {};
   const int64_t batch_rank = left.rank() - 2;
   const int64_t rows = left.dim(batch_rank + 1 - left_dim);
   const int64_t columns = right.dim(batch_rank + 1 - right_dim);
+  if (suits_thin_kernel(right, right_dim, rows)) {
+    const Value sums = product_by_kernel(kernels::kThinMatmul, {to_math(left), right}, left_dim,
+                                         right_dim, {DType::kF32, {rows, columns}});
+    return convert(bias ? sums + broadcast(to_math(bias), sums.dims()) : sums, left.dtype());
+  }
+  if (left.dtype() != DType::kBF16) return {};
   const graph::Shape shape(
       DType::kBF16,
       graph::joined(graph::IntSpan(left.dims()).first(batch_rank), Ints{rows, columns}));
-  // As in generating a token, which takes as long as reading the matrix does.
-  if (batch_rank == 0 && rows <= std::min(kernels::kThin, columns) &&
-      right.size() >= kLargeMatrix) {
-    const Value sums = product_by_kernel(kernels::kMatmul, {to_math(left), right}, left_dim,
-                                         right_dim, shape.with(DType::kF32));
-    return convert(bias ? sums + broadcast(to_math(bias), sums.dims()) : sums, DType::kBF16);
-  }
   if (has_matrix_unit() && left.size() * columns >= kManyTerms)
     return product_by_aten(left, right, left_dim, right_dim, bias, shape);
   if (!has_bfloat16_products() || std::min(rows, columns) <= kernels::kThin) return {};
@@ -92,7 +107,7 @@ Value grouped_product(const Value& left, const Value& right, int64_t left_dim, i
 void specialise_products(KernelPlatform& platform) {
   platform.specialise(hooks::grouped_product, grouped_product);
   if (platform.settings().partitions) return;  // cpu/xla/splitting.cpp cannot split these calls.
-  platform.specialise(hooks::narrow_product, narrow_product);
+  platform.specialise(hooks::matrix_product, matrix_product);
 }
 
 }  // namespace lockstep::cpu

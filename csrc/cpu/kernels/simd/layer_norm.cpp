@@ -11,18 +11,6 @@ namespace {
 // stay in the nearest cache meanwhile, and whose statistics are the lanes of one vector.
 int64_t rows_in_group(int64_t length) { return std::clamp<int64_t>(2048 / length, 1, kLanes); }
 
-// Lane i gets the sum of vector i, by halves.
-template <int64_t kWidth = kLanes / 2>
-[[gnu::always_inline]] inline Vector sum_each(std::array<Vector, kLanes>& vectors) {
-#pragma GCC unroll 8
-  for (int64_t row = 0; row < kWidth; ++row) {
-    const auto [low, high] = swap_corners<kWidth>(vectors[row], vectors[row + kWidth]);
-    vectors[row] = low + high;
-  }
-  if constexpr (kWidth > 1) return sum_each<kWidth / 2>(vectors);
-  return vectors.front();
-}
-
 // The mean of `terms_of(row)(part)` along each of `count` rows. It sums in blocks, so that rounding
 // errors do not grow with the length.
 template <class TermsOf>

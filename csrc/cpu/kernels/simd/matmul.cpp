@@ -106,6 +106,8 @@ void multiply_batch_of_thin(const FloatCall& call, const Batch& batch) {
     auto* const out = batch.out<float>(part);
     if (call.operands[1].dtype == graph::DType::kBF16) {
       multiply_thin(left, batch.right<BFloat16>(part), part.sizes, out, sizes.columns, 1);
+    } else if (call.operands[1].dtype == graph::DType::kF16) {
+      multiply_thin(left, batch.right<Half>(part), part.sizes, out, sizes.columns, 1);
     } else if (left_is_thin) {
       multiply_thin(left, batch.right<float>(part), part.sizes, out, sizes.columns, 1);
     } else {
@@ -171,11 +173,12 @@ void RepeatedFactor::add_product(const float* left, int64_t rows, float* out) co
                    true);
 }
 
+void thin_matmul(const FloatCall& call) { multiply_batch_of_thin(call, Batch(call)); }
+
 void matmul(const FloatCall& call) {
   const Batch batch(call);
   const Sizes sizes = batch.sizes();
-  if (call.operands[1].dtype == graph::DType::kBF16 ||
-      (std::min(sizes.rows, sizes.columns) <= kThin && sizes.depth >= 4 * kLanes)) {
+  if (std::min(sizes.rows, sizes.columns) <= kThin && sizes.depth >= 4 * kLanes) {
     multiply_batch_of_thin(call, batch);
     return;
   }

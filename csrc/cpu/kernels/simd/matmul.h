@@ -27,7 +27,7 @@ struct MatrixOf {
 };
 using Matrix = MatrixOf<float>;
 
-// As `part.get`, for either kind of element.
+// As `part.get`, for each kind of element.
 Vector terms_at(auto part, const float* row) { return part.get(row); }
 
 Vector terms_at(auto part, const BFloat16* row) {
@@ -41,6 +41,21 @@ Vector terms_at(auto part, const BFloat16* row) {
   const IntVector wide = __builtin_convertvector(bits, IntVector);
 #endif
   return std::bit_cast<Vector>(wide << 16);
+}
+
+Vector terms_at(auto part, const Half* row) {
+#if LOCKSTEP_LANES == 16
+  const __m256i bits = _mm256_maskz_loadu_epi16((1U << part.count) - 1, row + part.offset);
+  return _mm512_maskz_cvtph_ps(0xffff, bits);
+#else
+  std::array<Half, kLanes> narrow{};
+  std::copy_n(row + part.offset, part.count, narrow.begin());
+#if LOCKSTEP_LANES == 8
+  return _mm256_cvtph_ps(std::bit_cast<__m128i>(narrow));
+#else
+  return Vector{widened(narrow[0]), widened(narrow[1]), widened(narrow[2]), widened(narrow[3])};
+#endif
+#endif
 }
 
 // As `part.put`.
@@ -110,7 +125,7 @@ class RepeatedFactor {
   std::vector<Block> blocks_;
 };
 
-// As `multiply`, faster where the left has no more than kThin rows. The right is float or BFloat16.
+// As `multiply`, faster where the left has few rows. The right is float, BFloat16 or Half.
 template <class Element>
 void multiply_thin(Matrix vectors, MatrixOf<Element> matrix, Sizes sizes, float* out,
                    int64_t row_stride, int64_t column_stride, bool accumulate = false);

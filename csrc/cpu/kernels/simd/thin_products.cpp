@@ -7,6 +7,7 @@
 
 #include "cpu/kernels/simd/matmul.h"
 #include "cpu/kernels/simd/numbers.h"
+#include "cpu/kernels/vectorised.h"
 
 namespace lockstep::cpu::kernels::LOCKSTEP_ISA {
 namespace {
@@ -42,42 +43,65 @@ struct Product {
 };
 
 // The rows of a group lie far apart, so that each follows on from the last group's. The processor
-// fetches such long streams a quarter faster than it does when told to.
-template <int64_t kVectors, class Element>
-void dot_with_rows(const Product<Element>& product, int64_t first_vector, int64_t first_row) {
+// fetches such long streams a quarter faster than it does when told to. But it would wait while
+// further vectors pass over them, so each such pass fetches `kFetched` rows of the next group.
+template <int64_t kVectors, int64_t kFetched, class Element>
+void dot_with_rows(const Product<Element>& product, int64_t first_vector, int64_t first_row,
+                   int64_t first_fetched) {
   const auto row_at = [&](int64_t j) { return first_row + (j * parts(product.length, kGroup)); };
+  const auto start_of = [&](int64_t row) {
+    return product.matrix.at(std::min(row, product.length - 1), 0);
+  };
   std::array<const Element*, kGroup> rows;
-  for (int64_t j = 0; j < kGroup; ++j)
-    rows[j] = product.matrix.at(std::min(row_at(j), product.length - 1), 0);
+  for (int64_t j = 0; j < kGroup; ++j) rows[j] = start_of(row_at(j));
+  std::array<const Element*, kFetched> next;
+  for (const Element*& row : next) row = start_of(row_at(first_fetched++) + 1);
   const float* const vectors = product.vectors + (first_vector * product.depth);
   const int64_t depth = product.depth;
-  std::array<std::array<Vector, kGroup>, kVectors> sums{};
-  along(depth, [&](auto part) {
+  std::array<std::array<Vector, kLanes>, parts(kVectors * kGroup, kLanes)> sums{};
+  along(depth, [&](auto part) __attribute__((always_inline)) {
+    for (const Element* row : next) __builtin_prefetch(row + part.offset, 0, 2);
 #pragma GCC unroll 4
     for (int64_t j = 0; j < kGroup; ++j) {
       const Vector terms = terms_at(part, rows[j]);
 #pragma GCC unroll 4
-      for (int64_t i = 0; i < kVectors; ++i)
-        sums[i][j] = add_product(sums[i][j], part.get(vectors + (i * depth)), terms);
+      for (int64_t i = 0; i < kVectors; ++i) {
+        Vector& sum = sums[i * kGroup / kLanes][((i * kGroup) + j) % kLanes];
+        sum = add_product(sum, part.get(vectors + (i * depth)), terms);
+      }
     }
   });
-#pragma GCC unroll 4
-  for (int64_t i = 0; i < kVectors; ++i) {
-#pragma GCC unroll 4
-    for (int64_t j = 0; j < kGroup; ++j) {
-      if (row_at(j) < product.length)
-        product.put(first_vector + i, row_at(j), across(sums[i][j], std::plus<>()));
-    }
+  std::array<float, sums.size() * kLanes> totals;
+#pragma GCC unroll 2
+  for (size_t i = 0; i < sums.size(); ++i) store(&totals[i * kLanes], sum_each(sums[i]));
+  for (int64_t j = 0; j < kGroup && row_at(j) < product.length; ++j) {
+    for (int64_t i = 0; i < kVectors; ++i)
+      product.put(first_vector + i, row_at(j), totals[(i * kGroup) + j]);
   }
 }
 
 template <class Element>
 void multiply_by_rows(const Product<Element>& product) {
+  static constexpr auto kKernels = []<size_t... I>(std::index_sequence<I...>) {
+    return std::array{&dot_with_rows<(I % kVectorsAtOnce) + 1, I / kVectorsAtOnce, Element>...};
+  }(std::make_index_sequence<kVectorsAtOnce*((kGroup / 2) + 1)>());
+  struct Pass {
+    typename decltype(kKernels)::value_type kernel;
+    int64_t first_vector, first_fetched;
+  };
+  const int64_t count = parts(product.count, kVectorsAtOnce);
+  std::array<Pass, parts(kMostVectors, kVectorsAtOnce)> passes;
+  for (int64_t i = 0; i < count; ++i) {
+    const auto share = [&](int64_t total) {
+      return (total * (i + 1) / count) - (total * i / count);
+    };
+    const int64_t fetched = count > 1 ? share(kGroup) : 0;
+    passes.at(i) = {kKernels[(fetched * kVectorsAtOnce) + share(product.count) - 1],
+                    product.count * i / count, kGroup * i / count};
+  }
   for (int64_t row = 0; row < parts(product.length, kGroup); ++row) {
-    int64_t vector = 0;
-    for (; vector + kVectorsAtOnce <= product.count; vector += kVectorsAtOnce)
-      dot_with_rows<kVectorsAtOnce>(product, vector, row);
-    for (; vector < product.count; ++vector) dot_with_rows<1>(product, vector, row);
+    for (const Pass& pass : std::span(passes).first(count))
+      pass.kernel(product, pass.first_vector, row, pass.first_fetched);
   }
 }
 
@@ -91,7 +115,12 @@ void add_columns(const Product<Element>& product, int64_t k, int64_t first_row, 
     std::array<Vector, kTerms> factors;
     for (int64_t t = 0; t < kTerms; ++t)
       factors[t] = splat(product.vectors[(i * product.depth) + k + (t * kLanes)]);
+    // As with rows, memory would wait while further vectors pass over these.
+    const Element* const next =
+        product.matrix.at(first_row, k + ((kTerms + (i % kTerms)) * kLanes));
+    const bool fetches = i < kTerms && product.count > 2;
     along(width, [&](auto part) {
+      if (fetches) __builtin_prefetch(next + part.offset, 0, 2);
       Vector sum = load(sums + part.offset);
 #pragma GCC unroll 4
       for (int64_t t = 0; t < kTerms; ++t)
@@ -157,5 +186,6 @@ void multiply_thin(Matrix vectors, MatrixOf<Element> matrix, Sizes sizes, float*
 
 template void multiply_thin(Matrix, Matrix, Sizes, float*, int64_t, int64_t, bool);
 template void multiply_thin(Matrix, MatrixOf<BFloat16>, Sizes, float*, int64_t, int64_t, bool);
+template void multiply_thin(Matrix, MatrixOf<Half>, Sizes, float*, int64_t, int64_t, bool);
 
 }  // namespace lockstep::cpu::kernels::LOCKSTEP_ISA

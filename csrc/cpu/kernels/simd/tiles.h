@@ -82,6 +82,18 @@ template <int64_t kWidth = kLanes / 2>
   if constexpr (kWidth > 1) transpose_square<kWidth / 2>(rows);
 }
 
+// Lane i gets the sum of vector i, by halves as `across` takes it.
+template <int64_t kWidth = kLanes / 2>
+[[gnu::always_inline]] inline Vector sum_each(std::array<Vector, kLanes>& vectors) {
+#pragma GCC unroll 8
+  for (int64_t row = 0; row < kWidth; ++row) {
+    const auto [low, high] = swap_corners<kWidth>(vectors[row], vectors[row + kWidth]);
+    vectors[row] = low + high;
+  }
+  if constexpr (kWidth > 1) return sum_each<kWidth / 2>(vectors);
+  return vectors.front();
+}
+
 // Sets `to(column)[row]` to `from[row * stride + column]`.
 template <class To>
 void transpose(const float* from, int64_t stride, int64_t rows, int64_t columns, const To to) {

@@ -47,17 +47,17 @@ TEST_P(Kernels, Matmul) {
   }
 }
 
-TEST_P(Kernels, VectorsTimesBFloat16) {
-  for (int round = 0; round < 8; ++round) {
-    const int64_t rows = one_of({1, 3, 8});
+TEST_P(Kernels, ThinMatmul) {
+  for (int round = 0; round < 24; ++round) {
+    const int64_t rows = round + 1;
     const int64_t depth = one_of({1, 21, 83});
-    const int64_t columns = one_of({8, 22, 70});
+    const int64_t columns = one_of({24, 27, 70});
     const Ints strides = round % 2 == 0 ? Ints{columns, 1} : Ints{1, depth};
     Floats left = noise({rows, depth});
     Floats right = noise({depth * columns});
     Floats pairs = as_bfloat16(right);
     Floats product({rows, columns});
-    call(kMatmul, {&left, &pairs}, {&product},
+    call(kThinMatmul, {&left, round % 3 == 0 ? &right : &pairs}, {&product},
          MatmulParameters{depth, Ints{depth, 1}, strides}.encode());
 
     Doubles expected(product.data.size());
