@@ -86,7 +86,9 @@ Value grouped_product(const Value& left, const Value& right, int64_t left_dim, i
   if (!suits_kernels(left)) return {};
   const int64_t depth = left.dim(left_dim);
   Ints dims{left.dim(1 - left_dim), right.dim(right.rank() - 1 - right_dim)};
-  const bool is_bfloat16 = left.dtype() == DType::kBF16;
+  // As in generating tokens, where most experts have a few rows or none.
+  const bool is_thin = right.rank() == 3 && dims[0] <= kernels::kThin * ends.size();
+  const bool is_bfloat16 = left.dtype() == DType::kBF16 && !is_thin;
   // ATen takes only rows of a multiple of 16 bytes.
   if (is_bfloat16 && has_matrix_unit() && depth % 8 == 0 && dims[1] % 8 == 0) return {};
   if (right.rank() == 2) dims.insert(dims.begin(), ends.size());
@@ -96,7 +98,8 @@ Value grouped_product(const Value& left, const Value& right, int64_t left_dim, i
   const Ints parameters = kernels::MatmulParameters{depth, strides_of(left, left_dim == 0),
                                                     graph::IntSpan(right_strides).last(2)}
                               .encode();
-  Values operands{convert(left, shape.dtype()), convert(right, shape.dtype()), ends};
+  Values operands{convert(left, shape.dtype()), is_thin ? right : convert(right, shape.dtype()),
+                  ends};
   return convert(
       custom_call(kernels::kGroupedMatmul, std::move(operands), {&shape, 1}, parameters)[0],
       left.dtype());

@@ -35,6 +35,8 @@ void grouped_matmul(const FloatCall& call) {
     } else if (result.dtype == graph::DType::kBF16) {
       matmul_bfloat16(product);
 #endif
+    } else if (operands[1].dtype != result.dtype) {
+      thin_matmul(product);
     } else {
       matmul(product);
     }

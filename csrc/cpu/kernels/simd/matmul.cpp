@@ -87,21 +87,20 @@ void multiply_block(Matrix left, const Panels& panels, Sizes sizes, float* out, 
   }
 }
 
-// Either side of the product may be the thin one. The other is shared out among the threads.
-void multiply_batch_of_thin(const FloatCall& call, const Batch& batch) {
+// The side that is not the thin one is shared out among the threads.
+void multiply_batch_of_thin(const FloatCall& call, const Batch& batch, bool left_is_thin) {
   const Sizes sizes = batch.sizes();
-  const int64_t length = std::max(sizes.rows, sizes.columns);
+  const auto [count, length] =
+      left_is_thin ? std::pair(sizes.rows, sizes.columns) : std::pair(sizes.columns, sizes.rows);
   const int64_t wanted = call.task_count(batch.count() * length * sizes.depth);
   const int64_t share = round_up(parts(length, parts(wanted, batch.count())), kLanes);
   const int64_t shares = parts(length, share);
-  const bool left_is_thin = sizes.rows <= sizes.columns;
   call.for_each(batch.count() * shares, wanted > 1, [&](int64_t task) {
     const int64_t first = task % shares * share;
-    const Batch::Part part{
-        task / shares,
-        left_is_thin ? 0 : first,
-        left_is_thin ? first : 0,
-        {std::min(sizes.rows, sizes.columns), sizes.depth, std::min(share, length - first)}};
+    const Batch::Part part{task / shares,
+                           left_is_thin ? 0 : first,
+                           left_is_thin ? first : 0,
+                           {count, sizes.depth, std::min(share, length - first)}};
     const Matrix left = batch.left<float>(part);
     auto* const out = batch.out<float>(part);
     if (call.operands[1].dtype == graph::DType::kBF16) {
@@ -173,13 +172,13 @@ void RepeatedFactor::add_product(const float* left, int64_t rows, float* out) co
                    true);
 }
 
-void thin_matmul(const FloatCall& call) { multiply_batch_of_thin(call, Batch(call)); }
+void thin_matmul(const FloatCall& call) { multiply_batch_of_thin(call, Batch(call), true); }
 
 void matmul(const FloatCall& call) {
   const Batch batch(call);
   const Sizes sizes = batch.sizes();
   if (std::min(sizes.rows, sizes.columns) <= kThin && sizes.depth >= 4 * kLanes) {
-    multiply_batch_of_thin(call, batch);
+    multiply_batch_of_thin(call, batch, sizes.rows <= sizes.columns);
     return;
   }
   if (are_tiny(batch)) {

@@ -162,6 +162,12 @@ void multiply_by_columns(const Product<Element>& product) {
 template <class Element>
 void multiply_thin(Matrix vectors, MatrixOf<Element> matrix, Sizes sizes, float* out,
                    int64_t row_stride, int64_t column_stride, bool accumulate) {
+  for (; sizes.rows > kMostVectors; sizes.rows -= kMostVectors) {
+    multiply_thin(vectors, matrix, {kMostVectors, sizes.depth, sizes.columns}, out, row_stride,
+                  column_stride, accumulate);
+    vectors = vectors.from(kMostVectors, 0);
+    out += kMostVectors * row_stride;
+  }
   // Long sums are taken in blocks, so that rounding errors do not grow with the length.
   constexpr int64_t kBlock = 8192;
   thread_local Scratch scratch;
