@@ -496,6 +496,20 @@ def test_grouped_products(dtype, divided):
         assert_exact_in(dtype, multiply, laid_out(chance, left), laid_out(chance, right))
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("ends", [[0, 1, 1, 2, 3, 8, 8], [0, 0, 53, 53, 53, 55, 56]])
+def test_grouped_products_of_a_few_tokens(dtype, ends):
+    def multiply(a, b):
+        if a.is_xla:
+            return torch._grouped_mm(a, b, torch.tensor(ends).int().to("xla"))
+        return torch.cat(
+            [part @ each for part, each in zip(a.tensor_split(ends[:-1]), b, strict=True)]
+        )
+
+    for right in (whole_numbers(7, 72, 16, seed=1), whole_numbers(7, 40, 72, seed=1).mT):
+        assert_exact_in(dtype, multiply, whole_numbers(ends[-1], 72), right)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_max_pooling_of_many_channels(dtype):
     chance = random.Random(0)
@@ -965,3 +979,37 @@ def test_attention_with_shared_heads_and_masks_that_hide_whole_blocks(dtype):
         return attend, *(randn(2, *each, width, seed=i) for i, each in enumerate(shapes))
 
     assert_differentiates_in(dtype, map(case, ["causal", "window", "padding", "nothing seen"] * 3))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_attention_of_one_query(dtype):
+    chance, cases = random.Random(0), []
+    for turn in range(12):
+        keys, shared = chance.choice([1, 63, 200, 1100]), chance.choice([1, 3, 11])
+        width, value_width = (chance.choice([5, 32, 72]) for _ in "kv")
+        q = randn(2, 2 * shared, 1, width)
+        k = randn(2, keys, 2, width, seed=1).transpose(1, 2)
+        v = randn(2, 2, keys, value_width, seed=2)
+        options = {"enable_gqa": True, "is_causal": turn == 0}
+        mask = None
+        if turn % 3 > 0:
+            mask = whole_numbers(2, 1 if turn % 3 == 1 else 2 * shared, 1, keys)
+            mask[0, 0, :, : keys // 2] = mask[0, -1, :, keys // 2 + 70 :] = mask[1, 0] = -torch.inf
+
+        def attend(q, k, v, mask=mask, options=options):
+            given = None if mask is None else mask.to(q)
+            return F.scaled_dot_product_attention(q, k, v, given, **options)
+
+        cases.append((attend, q, k, v))
+    assert_differentiates_in(dtype, cases)
+
+
+def test_one_query_gets_the_same_bits_whether_or_not_its_heads_are_seen_to_repeat():
+    def attend(is_cut):
+        q, k, v = (randn(2, *sizes, 40).to("xla") for sizes in [(6, 1), (2, 300), (2, 300)])
+        k, v = (x[:, :, None].expand(-1, -1, 3, -1, -1).flatten(1, 2) for x in (k, v))
+        if is_cut:
+            torch_xla.sync()
+        return F.scaled_dot_product_attention(q, k, v).cpu()
+
+    assert torch.equal(attend(False), attend(True))

@@ -13,8 +13,8 @@ namespace lockstep::cpu::kernels {
 
 // left, right -> [batch..., rows, columns]
 inline constexpr const char* kMatmul = "lockstep.matmul";
-// The same for up to kMostVectors rows, and at least as many columns. It reads the right where that
-// lies, also in 16 bits. kMatmul does so by itself for up to kThin.
+// The same for a few rows. It reads the right where that lies, also in 16 bits, once for every
+// kMostVectors of them. kMatmul does so by itself for up to kThin.
 inline constexpr const char* kThinMatmul = "lockstep.thin_matmul";
 inline constexpr int64_t kMostVectors = 24;
 inline constexpr int64_t kThin = 8;
@@ -35,6 +35,7 @@ struct MatmulParameters {
 // left, right, ends -> products, with the strides of one matrix. The ends are i32, and divide the
 // left's rows among a batch of right matrices, or else the depth of two matrices among a batch of
 // results. What no group has is zeros. With `has_bfloat16_products` the other three may be bf16.
+// Or a batch alone may be in 16 bits, and is then read as by kThinMatmul.
 inline constexpr const char* kGroupedMatmul = "lockstep.grouped_matmul";
 
 // [..., length, width] -> [..., width]. The dims may be split in any way.
@@ -134,6 +135,7 @@ struct AttentionParameters {
   bool normalises = false;
 };
 //   query, key, value, scale, kept, draws, mask? -> output, log totals
+//   For one query in f32 and no dropout, the key and the value may be of any one 16-bit dtype.
 inline constexpr const char* kAttention = "lockstep.attention";
 inline constexpr size_t kPlaceOfMask = attention_operand::kDraws + 1;
 //   query, key, value, scale, kept, draws, grad, output, log totals, mask? -> the first three's

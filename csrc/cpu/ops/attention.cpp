@@ -34,9 +34,11 @@ Values call(const char* kernel, const Heads& heads, const Values& more,
   constexpr int64_t kFewestQueries = 8;
   const bool stays_narrow = heads.q.dtype() == DType::kBF16 && has_bfloat16_products() &&
                             heads.q.dim(2) >= kFewestQueries;
+  const bool reads_any_cache = more.empty() && heads.q.dim(2) == 1 && heads.dropout == 0;
   for (size_t i = 0; i < operands.size(); ++i) {
+    const bool stays = stays_narrow || (reads_any_cache && (i == kKey || i == kValue));
     operands[i] =
-        transpose(stays_narrow ? operands[i] : to_math(operands[i]), order(i, operands[i].rank()));
+        transpose(stays ? operands[i] : to_math(operands[i]), order(i, operands[i].rank()));
   }
   if (heads.mask) {
     Ints dims = heads.mask.dims();

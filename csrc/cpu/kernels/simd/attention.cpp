@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "cpu/kernels/simd/attention_problem.h"
+#include "cpu/kernels/simd/lone_query.h"
 #include "cpu/kernels/simd/pairs.h"
 #include "cpu/kernels/simd/random.h"
 
@@ -352,7 +352,13 @@ void with_terms([[maybe_unused]] const FloatCall& call, const Visit& visit) {
 }  // namespace
 
 void attention(const FloatCall& call) {
-  with_terms(call, [&]<class Terms>(Terms) { attend<Terms>(Problem(call, kPlaceOfMask)); });
+  const Problem problem(call, kPlaceOfMask);
+  if (problem.queries == 1 && problem.kept == 1 &&
+      call.operands[kQuery].dtype == graph::DType::kF32) {
+    attend_with_lone_queries(problem);
+    return;
+  }
+  with_terms(call, [&]<class Terms>(Terms) { attend<Terms>(problem); });
 }
 
 void attention_backward(const FloatCall& call) {

@@ -68,6 +68,19 @@ void AttentionMask::apply(int64_t matrix, const Tile& tile, float* scores) const
     along(key, [&](auto part) { part.put(scores + (key * kSide), splat(-kInfinity)); });
 }
 
+std::pair<int64_t, int64_t> AttentionMask::keys_of_lone_query(int64_t matrix) const {
+  std::pair<int64_t, int64_t> seen;
+  for (int64_t key = 0; key < keys_; key += kSide) {
+    if (const int64_t count = tile_at(matrix, 0, key).keys; count > 0)
+      seen = {seen.second > 0 ? seen.first : key, key + count};
+  }
+  return seen;
+}
+
+const float* AttentionMask::first_row(int64_t matrix, int64_t first_key) const {
+  return mask_ != nullptr ? numbers_at(matrix, whole_tile(0, first_key)).data : nullptr;
+}
+
 Matrix AttentionMask::numbers_at(int64_t matrix, const Tile& tile) const {
   const int64_t rows = mask_->dims[2];
   const Matrix whole{reinterpret_cast<const float*>(mask_->data) + (matrix * rows * keys_),

@@ -29,6 +29,12 @@ class AttentionMask {
 
   void apply(int64_t matrix, const Tile& tile, float* scores) const;
 
+  bool differs_between_heads() const { return mask_ != nullptr && mask_->dims[1] > 1; }
+  // From the first tile that is not hidden to the last key that is not.
+  std::pair<int64_t, int64_t> keys_of_lone_query(int64_t matrix) const;
+  // From that key on. Null if there is no mask.
+  const float* first_row(int64_t matrix, int64_t first_key) const;
+
  private:
   Matrix numbers_at(int64_t matrix, const Tile& tile) const;
   Tile whole_tile(int64_t first_query, int64_t first_key) const;

@@ -81,7 +81,6 @@ struct Problem {
   std::vector<Lookahead> wanted_after(int64_t head, int64_t first) const {
     const bool is_backward = call.results.size() > kValue;
     std::vector<Lookahead> wanted;
-    if (queries == 1) return wanted;  // Its products are thin, and those fetch nothing.
     const auto want_queries = [&](const Array& array) {
       wanted.push_back(query_rows(array, head, first).lookahead(std::min(kSide, queries - first)));
     };

@@ -387,7 +387,7 @@ TEST_P(Kernels, Attention) {
   for (int round = 0; round < 9; ++round) {
     // The last has enough queries for its keys to be brought together.
     const Attention oracle{{(round & 1) != 0, (round & 2) != 0, round % 3 != 0},
-                           round == 8 ? 131 : one_of({1, 7, 67}),
+                           round == 8 ? 131 : one_of({1, 1, 7, 67}),
                            one_of({1, 18, 67}),
                            one_of({3, 16, 21})};
     const auto heads = [&](bool are_inner, int64_t length) {
