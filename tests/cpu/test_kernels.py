@@ -511,13 +511,15 @@ def test_grouped_products_of_a_few_tokens(dtype, ends):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_max_pooling_of_many_channels(dtype):
+def test_max_pooling(dtype):
     chance = random.Random(0)
     for seed in range(8):
         window = [chance.choice([1, 2, 3, 5]) for _ in "yx"]
         options = {"stride": chance.choice([None, 1, 2, (3, 1)]), "ceil_mode": seed % 2 == 0}
         options["padding"] = [chance.randint(0, side // 2) for side in window]
-        image = whole_numbers(2, chance.choice([8, 19, 45]), 9, chance.randrange(5, 12), seed=seed)
+        image = whole_numbers(
+            2, chance.choice([3, 8, 19, 45]), 9, chance.randrange(5, 12), seed=seed
+        )
         pool = with_options(F.max_pool2d, window, **options)
         assert_exact_in(dtype, pool, laid_out(chance, image))
         image[0, 1], image[1, 2, 2:4, 3], image[1, 0, 4] = -torch.inf, torch.nan, torch.inf
@@ -1013,3 +1015,20 @@ def test_one_query_gets_the_same_bits_whether_or_not_its_heads_are_seen_to_repea
         return F.scaled_dot_product_attention(q, k, v).cpu()
 
     assert torch.equal(attend(False), attend(True))
+
+
+@pytest.mark.parametrize("channels", [1, 2, 3, 7])
+def test_losses_on_a_convolution_to_few_channels(channels):
+    losses = [
+        lambda y: (y * y.mean((2, 3), keepdim=True) + y.amax(1, keepdim=True)).log_softmax(1),
+        lambda y: F.interpolate(y, scale_factor=2).cos() + y.sum(2)[:, :, :1, None],
+        lambda y: F.interpolate(y, (25, 31), mode="bilinear"),
+        lambda y: F.interpolate(y, (7, 9), mode="bilinear", antialias=True),
+        lambda y: F.interpolate(y, (25, 11), mode="bicubic"),
+        lambda y: F.max_pool2d(y, 3, 2, 1) + F.avg_pool2d(y, 3, 2, 1),
+        lambda y: F.adaptive_avg_pool2d(y, 5) + F.adaptive_max_pool2d(y, 5),
+    ]
+    image, weight = randn(2, 4, 19, 37), randn(channels, 4, 1, 1, seed=1) / 4
+    assert_differentiates(
+        [(lambda x, w, loss=loss: loss(F.conv2d(x, w)), image, weight) for loss in losses]
+    )

@@ -105,6 +105,16 @@ Strided copied(const Processor& processor, const Strided& x, IntSpan order) {
 
 }  // namespace
 
+Words order_of_formula(std::span<const Strided> leaves, IntSpan dims) {
+  constexpr int64_t kShortRow = 8;
+  Words order = common_order(leaves, dims.size());
+  if (std::ranges::is_sorted(order) || dims[order.back()] >= kShortRow ||
+      dims.back() < 2 * kShortRow)
+    return order;
+  const bool has_short_rows = axes_of(leaves, dims, order, 1).back().size < kShortRow;
+  return has_short_rows ? row_major_order(dims.size()) : order;
+}
+
 Strided apply(const Processor& processor, const Formula& formula, Arrays& leaves, DType dtype,
               IntSpan dims, IntSpan order) {
   const auto spare = std::ranges::find_if(leaves, [&](const Strided& leaf) {

@@ -6,6 +6,10 @@
 
 namespace lockstep::cpu::evaluator {
 
+// As `common_order`, but row-major where that would give rows of a few elements, such as the
+// colours of a channels-last image.
+Words order_of_formula(std::span<const Strided> leaves, IntSpan dims);
+
 // The result lies in that order, in a spare leaf's memory if it can. It has elements.
 Strided apply(const Processor& processor, const Formula& formula, Arrays& leaves, DType dtype,
               IntSpan dims, IntSpan order);

@@ -157,7 +157,8 @@ Strided Evaluation::compute(const Step& step) {
   const auto order = [&] {
     return plan_.fates[record.first_result()].is_wanted_row_major
                ? row_major_order(dims.size())
-               : common_order(operands_, dims.size());
+           : step.has_formula() ? order_of_formula(operands_, dims)
+                                : common_order(operands_, dims.size());
   };
   switch (record.op()) {
     case Op::kReduce:

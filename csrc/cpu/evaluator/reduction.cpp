@@ -11,6 +11,7 @@ using kernels::kFoldLanes;
 
 constexpr int64_t kBlockTerms = 1024 * kFoldLanes;
 // How many results are worked on side by side.
+constexpr int64_t kFewestAcross = 4;
 constexpr int64_t kMostResults = 256;
 constexpr int64_t kBytesOfLanes = kFoldLanes * kMostResults * sizeof(std::complex<double>) * 2;
 
@@ -33,7 +34,8 @@ class Reduction {
     auto moving = std::views::reverse(order) |
                   std::views::filter([&](int64_t dim) { return arrays.back().dims[dim] > 1; });
     const bool results_are_inner = !moving.empty() && std::ranges::count(kept, moving.front()) > 0;
-    is_across_ = results_.size >= 4 && (results_are_inner || terms_.size < 2 * kFoldLanes);
+    is_across_ =
+        results_.size >= kFewestAcross && (results_are_inner || terms_.size < 2 * kFoldLanes);
     const int64_t most = formula.tile_size();
     if (is_across_) {
       // Whole rows are read the fastest, but each thread needs some columns.
@@ -136,14 +138,15 @@ class Reduction {
 Strided reduce(const Processor& processor, const Formula& formula, Arrays& leaves, IntSpan dims,
                const graph::op::Reduce& how, graph::Shape shape) {
   const Words order = common_order(leaves, dims.size());
-  Words kept;
+  Words kept = order;
+  std::erase_if(kept, [&](int64_t dim) { return std::ranges::binary_search(how.dims, dim); });
+  // The innermost results are worked on side by side, which a picture's colours are too few for.
+  if (kept.size() > 1 && dims[kept.back()] < kFewestAcross && dims[kept.end()[-2]] >= kFoldLanes &&
+      axes_of(leaves, dims, kept, 1).back().size < kFewestAcross)
+    std::swap(kept.back(), kept.end()[-2]);
   Words result_order;
-  for (const int64_t dim : order) {
-    const auto later = std::ranges::lower_bound(how.dims, dim);
-    if (later != how.dims.end() && *later == dim) continue;
-    kept.push_back(dim);
-    result_order.push_back(dim - (later - how.dims.begin()));
-  }
+  for (const int64_t dim : kept)
+    result_order.push_back(dim - (std::ranges::lower_bound(how.dims, dim) - how.dims.begin()));
   Strided result = Strided::allocate(shape.dtype(), shape.dims(), result_order);
   Strided totals{result.dtype, dims, Words(dims.size()), result.base};
   for (size_t i = 0; i < kept.size(); ++i)

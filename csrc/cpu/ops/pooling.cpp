@@ -5,6 +5,8 @@
 namespace lockstep::cpu {
 namespace {
 
+constexpr int64_t kFewestForKernel = 3;
+// With fewer, other ways of pooling are faster row-major.
 constexpr int64_t kFewestChannels = 8;
 constexpr Layout kLayout = Layout::kChannelsLast;
 
@@ -20,7 +22,7 @@ optional<Ints> max_pool_parameters(const Tensor& input, Arguments options) {
   const auto [window, stride, padding] = window_in(options);
   const Ints dilation = options[3].toIntVector();
   if ((input.scalar_type() != at::kFloat && input.scalar_type() != at::kBFloat16) ||
-      input.dim() != 4 || input.size(1) < kFewestChannels ||
+      input.dim() != 4 || input.size(1) < kFewestForKernel ||
       input.size(2) * input.size(3) > INT32_MAX || std::ranges::max(dilation) > 1)
     return std::nullopt;
   return encoding::encode(kernels::PoolParameters{
@@ -82,8 +84,10 @@ bool pooling(const c10::OperatorName& op, Arguments arguments, Outputs& out, int
       average_tiles(arguments, out, op.name.ends_with("backward")))
     return true;
   // Only the kernels of two-dimensional pooling have a channels-last form, or all take 16 bits.
+  const bool has_few_channels = rank == 2 && out[0].size(-3) < kFewestChannels;
   call_aten(op, arguments, out,
-            rank == 2 ? Formats() : Formats{.images = Layout::kRowMajor, .is_wide = true});
+            {.images = rank == 2 && !has_few_channels ? kLayout : Layout::kRowMajor,
+             .is_wide = rank != 2});
   return true;
 }
 

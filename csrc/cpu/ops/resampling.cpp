@@ -5,10 +5,17 @@
 namespace lockstep::cpu {
 namespace {
 
+// A vector runs along them. The more taps, the slower the portable gathers are beside that.
+int64_t fewest_channels(int64_t taps) {
+  if (taps > 2) return 1;
+  return taps == 2 ? 3 : 8;
+}
+
 Value resample(const Value& image, const Values& taps, graph::IntSpan sizes, bool is_transposed) {
-  constexpr int64_t kFewestChannels = 8;
   const int64_t channels = image.dims().back();
-  if (!suits_kernels(image) || graph::product(sizes) == 0 || channels < kFewestChannels) return {};
+  if (!suits_kernels(image) || graph::product(sizes) == 0 ||
+      channels < fewest_channels(taps.back().dim(0)))
+    return {};
   Values operands{image.dtype() == DType::kBF16 ? image : to_math(image)};
   for (int64_t dim = 0; dim < std::ssize(sizes); ++dim) {
     const Value& weights = taps[(2 * dim) + 1];
