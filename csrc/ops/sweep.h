@@ -1,5 +1,5 @@
-// The part of a recurrent layer that goes step by step. Sequences are [step, batch,
-// feature], and all values but the weight are widened.
+// The part of a recurrent layer that goes step by step. Sequences are [step, batch, feature], and
+// all values but the weight are widened.
 #pragma once
 
 #include "graph/node.h"

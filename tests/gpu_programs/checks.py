@@ -135,7 +135,7 @@ def test_a_data_parallel_step_is_one_program(gpu, wrap):
     assert not re.search(r"= \(?[su]64\S* all-reduce", hlo)
 
 
-@pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU])
+@pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU, torch.nn.RNN])
 def test_a_recurrent_layer_does_not_grow_with_its_length(gpu, kind):
     sizes = []
     for length in (16, 1024):

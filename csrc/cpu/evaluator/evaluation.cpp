@@ -155,10 +155,9 @@ Strided Evaluation::compute(const Step& step) {
   const graph::Shape shape = record.shape();
   const IntSpan dims = shape.dims();
   const auto order = [&] {
-    return plan_.fates[record.first_result()].is_wanted_row_major
-               ? row_major_order(dims.size())
-           : step.has_formula() ? order_of_formula(operands_, dims)
-                                : common_order(operands_, dims.size());
+    if (plan_.fates[record.first_result()].is_wanted_row_major) return row_major_order(dims.size());
+    return step.has_formula() ? order_of_formula(operands_, dims)
+                              : common_order(operands_, dims.size());
   };
   switch (record.op()) {
     case Op::kReduce:

@@ -140,8 +140,11 @@ Strided reduce(const Processor& processor, const Formula& formula, Arrays& leave
   const Words order = common_order(leaves, dims.size());
   Words kept = order;
   std::erase_if(kept, [&](int64_t dim) { return std::ranges::binary_search(how.dims, dim); });
-  // The innermost results are worked on side by side, which a picture's colours are too few for.
-  if (kept.size() > 1 && dims[kept.back()] < kFewestAcross && dims[kept.end()[-2]] >= kFoldLanes &&
+  const int64_t terms = graph::product(dims) / shape.size();
+  // Short sums need their innermost results side by side, which a picture's colours are too few
+  // for.
+  if (terms < 2 * kFoldLanes && kept.size() > 1 && dims[kept.end()[-2]] >= kFoldLanes &&
+      dims[kept.back()] < kFewestAcross &&
       axes_of(leaves, dims, kept, 1).back().size < kFewestAcross)
     std::swap(kept.back(), kept.end()[-2]);
   Words result_order;
@@ -153,7 +156,7 @@ Strided reduce(const Processor& processor, const Formula& formula, Arrays& leave
     totals.strides[kept[i]] = result.strides[result_order[i]];
 
   const kernels::Folds folds = processor.loops.folds(how.combiner, shape.dtype());
-  const int64_t blocks = ((graph::product(dims) / shape.size()) + kBlockTerms - 1) / kBlockTerms;
+  const int64_t blocks = (terms + kBlockTerms - 1) / kBlockTerms;
   const int64_t block_bytes = shape.size() * byte_size(folds.dtype);
   runtime::Memory partial;
   if (blocks > 1) {

@@ -37,7 +37,7 @@ const Kernels* kernels_for(DType dtype, graph::IntSpan weight, const graph::Wind
     if (width == 1) return &kDepthwise;
     if (kernels::has_narrow_groups(at::get_cpu_capability(), width)) return &kNarrowGroups;
   }
-  // ATen is faster where groups or their windows are smaller, and by bfloat16's own instructions.
+  // ATen is faster where groups or their windows are smaller, and has bfloat16's own instructions.
   constexpr int64_t kFewestOutputs = 12;
   const bool is_wide = graph::product(weight.subspan(2)) > 9 ? width >= 16 : width > 16;
   if (!is_wide || weight[0] < kFewestOutputs * window.groups) return nullptr;

@@ -84,10 +84,9 @@ bool pooling(const c10::OperatorName& op, Arguments arguments, Outputs& out, int
       average_tiles(arguments, out, op.name.ends_with("backward")))
     return true;
   // Only the kernels of two-dimensional pooling have a channels-last form, or all take 16 bits.
-  const bool has_few_channels = rank == 2 && out[0].size(-3) < kFewestChannels;
+  const bool is_channels_last = rank == 2 && out[0].size(-3) >= kFewestChannels;
   call_aten(op, arguments, out,
-            {.images = rank == 2 && !has_few_channels ? kLayout : Layout::kRowMajor,
-             .is_wide = rank != 2});
+            {.images = is_channels_last ? kLayout : Layout::kRowMajor, .is_wide = rank != 2});
   return true;
 }
 

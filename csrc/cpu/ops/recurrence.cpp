@@ -1,5 +1,5 @@
-// The steps of a recurrent layer as one call. It computes in float32, and so
-// does not round the hidden state to a 16-bit weight's dtype.
+// The steps of a recurrent layer as one call. It computes in float32, and so does not round the
+// hidden state to a 16-bit weight's dtype.
 
 #include "cpu/ops/registry.h"
 #include "ops/sweep.h"

@@ -3,6 +3,7 @@
 
 #include <cmath>
 
+#include "cpu/kernels/simd/attention_problem.h"
 #include "cpu/kernels/simd/lone_query.h"
 #include "cpu/kernels/simd/pairs.h"
 #include "cpu/kernels/simd/random.h"

@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include "cpu/kernels/simd/batch.h"
 #include "cpu/kernels/simd/tiny_products.h"
 #include "cpu/kernels/simd/zeros.h"
 
