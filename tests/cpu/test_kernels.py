@@ -103,7 +103,7 @@ def test_convolutions(rank, transposed):
     assert_differentiates(cases)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_convolutions_in_wide_groups(dtype):
     chance, cases = random.Random(0), []
     for _ in range(10):
@@ -127,7 +127,7 @@ def test_convolutions_in_wide_groups(dtype):
     assert_differentiates_in(dtype, cases)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_convolutions_whose_windows_are_patches(dtype):
     cases = []
     for channels, patch, counts in [

@@ -125,6 +125,23 @@ def test_each_kernel_takes_split_operands(samples):
 
 
 @in_spmd_mode
+def test_patches_wide_groups_and_complex_views_take_split_samples():
+    line = mesh(data=4)
+
+    def gradients(device):
+        convolutions = nn.Conv2d(3, 40, 6, 6), nn.Conv2d(40, 24, 3, groups=2)
+        model = seeded(nn.Sequential(*convolutions, nn.Flatten(2), nn.RNN(6, 4))).to(device)
+        x = randn(8, 3, 24, 30).to(device)
+        y = model(sharded(x, line, "data", None, None, None) if device == "xla" else x)[0]
+        turned = torch.view_as_real(torch.view_as_complex(y.unflatten(2, (2, 2))) * 1j)
+        found = torch.autograd.grad(turned.sin().sum(), [*model.parameters()])
+        torch_xla.sync()
+        return turned, found
+
+    assert_close(gradients("xla"), gradients("cpu"), 1e-3)
+
+
+@in_spmd_mode
 def test_explain_names_the_line_and_the_bytes_of_a_collective():
     line = mesh(a=4)
     x, weight = sharded(randn(8, 16), line, "a", None), randn(16, 4).to("xla").requires_grad_()
