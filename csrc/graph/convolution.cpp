@@ -33,10 +33,21 @@ Value convolve(Unknown unknown, const Value& first, const Value& second, const W
                       shape, {second, first});
   }
   Ints margins;
-  for (size_t i = 0; i < stride.size(); ++i)
-    margins.push_back(((second.dims()[i + 2] - 1) * dilation[i]) - padding[i]);
-  return Node::make(op::Convolution{unknown, groups, ones, margins, stride, dilation, precision},
-                    shape, {first, reverse(regrouped(second, groups), range(2, second.rank()))});
+  Ints computed(dims.begin(), dims.end());
+  for (size_t i = 0; i < stride.size(); ++i) {
+    const int64_t taps = second.dims()[i + 2];
+    margins.push_back(((taps - 1) * dilation[i]) - padding[i]);
+    // XLA takes two taps over every other element, with no padding, for a dim of groups. It then
+    // aborts if it swaps the operands. One more element takes padding.
+    if (taps == 2 && stride[i] == 2 && margins.back() == 0 &&
+        dims[i + 2] == 2 * (first.dims()[i + 2] - 1))
+      ++computed[i + 2];
+  }
+  const Value result =
+      Node::make(op::Convolution{unknown, groups, ones, margins, stride, dilation, precision},
+                 {first.dtype(), computed},
+                 {first, reverse(regrouped(second, groups), range(2, second.rank()))});
+  return slice(result, Ints(dims.size()), dims);
 }
 
 }  // namespace lockstep::graph

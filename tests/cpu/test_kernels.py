@@ -154,6 +154,19 @@ def test_convolutions_whose_windows_are_patches(dtype):
     assert_differentiates_in(dtype, cases)
 
 
+@pytest.mark.parametrize("side", [2, 3, 4])
+def test_two_taps_with_a_stride_of_two_and_padding(side):
+    """Beside a window that is larger than its image, XLA's simplifier would abort on these."""
+    upsample = with_options(F.conv_transpose2d, None, (3, 2), 1, (1, 0))
+    convolve = with_options(F.conv2d, None, (5, 2), (2, 1), (2, 1))
+    assert_differentiates(
+        [
+            (upsample, randn(2, 3, 1, side), randn(3, 4, 3, 2, seed=1)),
+            (convolve, randn(2, 1, 16, 2 * side - 2), randn(4, 1, 5, 2, seed=1)),
+        ]
+    )
+
+
 @pytest.mark.parametrize("channels", [1, 2, 3, 5, 8])
 def test_filters_on_few_channels(channels):
     chance, cases = random.Random(channels), []
