@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "cpu/kernels/simd/softmax.h"
+
 namespace lockstep::cpu::kernels::LOCKSTEP_ISA {
 namespace {
 
@@ -12,16 +14,8 @@ using enum attention_operand::Place;
 float weigh(float* scores, const float* mask, int64_t keys) {
   if (mask != nullptr)
     along(keys, [&](auto part) { part.put(scores, part.get(scores) + part.get(mask)); });
-  float top = greatest(scores, keys);
-  if (top == -kInfinity) top = 0;
-  const float total = sum_along(keys, [&](auto part) {
-    const Vector weights = exp(part.get(scores) - top);
-    part.put(scores, weights);
-    return weights;
-  });
-  if (total == 0) return 0;
-  along(keys, [&, share = 1 / total](auto part) { part.put(scores, part.get(scores) * share); });
-  return top + std::log(total);
+  const auto [top, sum] = softmax_along(Softmax::kSafe, scores, keys, scores);
+  return sum == 0 ? 0 : top + std::log(sum);
 }
 
 // Adds a block of weighted values to `sums`, and fetches the next block. Not inlined, so that every

@@ -1,8 +1,8 @@
-#include <cmath>
+#include "cpu/kernels/simd/softmax.h"
+
 #include <vector>
 
 #include "cpu/kernels/simd/entries.h"
-#include "cpu/kernels/simd/vector.h"
 
 namespace lockstep::cpu::kernels::LOCKSTEP_ISA {
 namespace {
@@ -27,22 +27,7 @@ void softmax(const FloatCall& call) {
   const float* const input = call.in(0);
   float* const output = call.out(0);
   call.for_each_row(call.results[0].size() / length, length, [&](int64_t row) {
-    const float* const x = input + (row * length);
-    float* const y = output + (row * length);
-    float top = greatest(x, length);
-    if (kind == Softmax::kSafe && top == -kInfinity) top = 0;
-    const float sum = sum_along(length, [&](auto part) {
-      // The next row, since memory would be idle during this pass.
-      __builtin_prefetch(x + length + part.offset, 0, 2);
-      const Vector weights = exp(part.get(x) - top);
-      if (kind != Softmax::kLog) part.put(y, weights);
-      return weights;
-    });
-    if (kind == Softmax::kLog) {
-      along(length, [&, log = std::log(sum)](auto part) { part.put(y, part.get(x) - top - log); });
-    } else if (sum != 0) {
-      along(length, [&, share = 1 / sum](auto part) { part.put(y, part.get(y) * share); });
-    }
+    softmax_along(kind, input + (row * length), length, output + (row * length));
   });
 }
 
