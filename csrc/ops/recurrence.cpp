@@ -33,6 +33,7 @@ struct Stack {
   }
 
   bool fits() const {
+    if (states.size() != (kind == Recurrence::kLstm ? 2 : 1)) return false;
     // A fake tensor must not start the runtime.
     if (!is_plain(input) || !input.is_floating_point()) return false;
     const at::ScalarType factors = factor_type();
@@ -120,7 +121,7 @@ std::tuple<Tensor, Tensor, Tensor> lstm(const Tensor& input, TensorList states,
                                         bool batch_first) {
   const Stack stack{Recurrence::kLstm, input, states,        parameters, has_biases, layers,
                     dropout,           train, bidirectional, batch_first};
-  if (states.size() == 2 && stack.fits()) {
+  if (stack.fits()) {
     const Tensors results = stack.run();
     return {results[0], results[1], results[2]};
   }
@@ -143,29 +144,23 @@ std::tuple<Tensor, Tensor> of_one_state(const Tensor& input, const Tensor& state
                                  bidirectional, batch_first);
 }
 
-std::optional<Packing> packing_of(const Tensor& data, const Tensor& batch_sizes) {
-  return is_plain(data) ? Packing::of(data, batch_sizes) : std::nullopt;
+// Nothing, unless the stack takes these arguments.
+Tensors run_packed(Recurrence kind, const Tensor& data, const Tensor& batch_sizes,
+                   TensorList states, TensorList parameters, bool has_biases, int64_t layers,
+                   double dropout, bool train, bool bidirectional) {
+  Stack stack{kind,   data,    states, parameters,    has_biases,
+              layers, dropout, train,  bidirectional, false};
+  if (is_plain(data)) stack.packing = Packing::of(data, batch_sizes);
+  return stack.packing && stack.fits() ? stack.run() : Tensors();
 }
 
 std::tuple<Tensor, Tensor, Tensor> packed_lstm(const Tensor& data, const Tensor& batch_sizes,
                                                TensorList states, TensorList parameters,
                                                bool has_biases, int64_t layers, double dropout,
                                                bool train, bool bidirectional) {
-  const Stack stack{Recurrence::kLstm,
-                    data,
-                    states,
-                    parameters,
-                    has_biases,
-                    layers,
-                    dropout,
-                    train,
-                    bidirectional,
-                    false,
-                    packing_of(data, batch_sizes)};
-  if (states.size() == 2 && stack.packing && stack.fits()) {
-    const Tensors results = stack.run();
-    return {results[0], results[1], results[2]};
-  }
+  const Tensors results = run_packed(Recurrence::kLstm, data, batch_sizes, states, parameters,
+                                     has_biases, layers, dropout, train, bidirectional);
+  if (!results.empty()) return {results[0], results[1], results[2]};
   return at::native::lstm(data, batch_sizes, states, parameters, has_biases, layers, dropout, train,
                           bidirectional);
 }
@@ -178,21 +173,9 @@ std::tuple<Tensor, Tensor> packed_of_one_state(const Tensor& data, const Tensor&
                                                const Tensor& state, TensorList parameters,
                                                bool has_biases, int64_t layers, double dropout,
                                                bool train, bool bidirectional) {
-  const Stack stack{kKind,
-                    data,
-                    state,
-                    parameters,
-                    has_biases,
-                    layers,
-                    dropout,
-                    train,
-                    bidirectional,
-                    false,
-                    packing_of(data, batch_sizes)};
-  if (stack.packing && stack.fits()) {
-    const Tensors results = stack.run();
-    return {results[0], results[1]};
-  }
+  const Tensors results = run_packed(kKind, data, batch_sizes, state, parameters, has_biases,
+                                     layers, dropout, train, bidirectional);
+  if (!results.empty()) return {results[0], results[1]};
   return kDecomposition(data, batch_sizes, state, parameters, has_biases, layers, dropout, train,
                         bidirectional);
 }

@@ -24,14 +24,14 @@ Value read_wide(const Tensor& x) { return to_math(tensor::read(x)); }
 struct Layer {
   Layer(TensorList tensors, Recurrence kind, at::ScalarType factor_type)
       : kind(kind),
-        is_lstm(kind == Recurrence::kLstm),
         factor_type(factor_type),
         input(tensors.front()),
-        states(tensors.slice(1, is_lstm ? 2 : 1)),
+        states(tensors.slice(1, is_lstm() ? 2 : 1)),
         parameters(tensors.slice(1 + states.size())),
         steps(input.size(0)),
         batch(input.size(1)) {}
 
+  bool is_lstm() const { return kind == Recurrence::kLstm; }
   Value as_factor(const Value& x) const { return convert(x, tensor::to_dtype(factor_type)); }
   Value rows(const Value& x) const { return reshape(x, Ints{steps * batch, x.dims().back()}); }
   Value product(const Value& left, const Value& right, int64_t left_dim, int64_t right_dim) const {
@@ -48,7 +48,7 @@ struct Layer {
   }
   Sweep stepwise() const {
     return {kind, as_factor(tensor::read(parameters[1])), read_wide(states[0]),
-            is_lstm ? read_wide(states[1]) : Value()};
+            is_lstm() ? read_wide(states[1]) : Value()};
   }
 
   // Returns the traces of the sweep.
@@ -67,10 +67,10 @@ struct Layer {
     Values slopes = hooks::sweep_back(layer, traces, grads);
     if (slopes.empty()) slopes = sweep_back(layer, traces, grads);
     const Value of_input = rows(slopes[0]);
-    const Value of_hidden = is_lstm ? of_input : rows(slopes[2]);
+    const Value of_hidden = is_lstm() ? of_input : rows(slopes[2]);
     Values results{reshape(product(of_input, tensor::read(parameters[0]), 1, 0), input.sizes()),
                    slopes[1]};
-    if (is_lstm) results.push_back(slopes[2]);
+    if (is_lstm()) results.push_back(slopes[2]);
     results.push_back(product(of_input, rows(tensor::read(input)), 0, 0));
     results.push_back(product(of_hidden, rows(Sweep::earlier(layer.hidden, traces[1])), 0, 0));
     for (const Value& side : {of_input, of_hidden}) results.push_back(sum(side, Ints{0}));
@@ -80,7 +80,7 @@ struct Layer {
   // In differentiable ops, for a gradient of the gradient.
   Tensors decomposed() const {
     const bool has_biases = parameters.size() == 4;
-    if (!is_lstm) {
+    if (!is_lstm()) {
       return {std::get<0>(decomposition_of(kind)(input, states[0].unsqueeze(0), parameters,
                                                  has_biases, 1, 0, false, false, false))};
     }
@@ -91,7 +91,6 @@ struct Layer {
   }
 
   Recurrence kind;
-  bool is_lstm;
   at::ScalarType factor_type;
   const Tensor& input;
   TensorList states;
@@ -144,7 +143,7 @@ struct RecurrentLayer : torch::autograd::Function<RecurrentLayer> {
     context->saved_data["kind"] = static_cast<int64_t>(kind);
     context->saved_data["factor_type"] = factor_type;
     Tensors outputs{holding_like(layer.states[0], traces[1])};
-    if (layer.is_lstm) {
+    if (layer.is_lstm()) {
       const Value cell = narrow(traces[2], 0, layer.steps - 1, 1);
       outputs.push_back(holding_like(layer.states[1], reshape(cell, layer.states[1].sizes())));
     }
