@@ -8,14 +8,6 @@
 namespace lockstep::graph {
 namespace {
 
-// Puts equally shaped values side by side along a new last dim.
-Value stack_last(const Values& parts) {
-  const Ints column = joined(parts.front().dims(), Ints{1});
-  Values columns;
-  for (const Value& part : parts) columns.push_back(reshape(part, column));
-  return concatenate(columns, parts.front().rank());
-}
-
 Shape gathered_shape(const Value& x, const Values& indices, IntSpan dims) {
   expect(!indices.empty() && indices.size() == dims.size(), "one index for each indexed dim");
   return {x.dtype(), joined(indices.front().dims(), pick(x.dims(), other_dims(x.rank(), dims)))};
@@ -178,6 +170,13 @@ Value concatenate(const Values& parts, int64_t dim) {
   }
   dims[dim] = length;
   return Node::make(op::Concatenate{dim}, {parts.front().dtype(), dims}, parts);
+}
+
+Value stack_last(const Values& parts) {
+  const Ints column = joined(parts.front().dims(), Ints{1});
+  Values columns;
+  for (const Value& part : parts) columns.push_back(reshape(part, column));
+  return concatenate(columns, parts.front().rank());
 }
 
 Value reinterpret(const Value& vector, DType dtype) {

@@ -43,6 +43,8 @@ Value dynamic_slice(const Value& x, const Values& starts, IntSpan sizes);
 Value dynamic_update_slice(const Value& x, const Value& update, const Values& starts);
 Value pad(const Value& x, const Value& fill, IntSpan low, IntSpan high);
 Value concatenate(const Values& parts, int64_t dim);
+// Puts equally shaped values side by side along a new last dim.
+Value stack_last(const Values& parts);
 
 // Reads the bytes of a vector as a vector of another type.
 Value reinterpret(const Value& vector, DType dtype);

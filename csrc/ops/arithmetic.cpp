@@ -34,17 +34,23 @@
 #include "ops/flooring.h"
 #include "ops/hooks.h"
 #include "ops/pointwise.h"
+#include "ops/sparse_rows.h"
 
 namespace lockstep::ops {
 namespace {
 
 Value add(const Value& a, const Value& b, const Alpha& alpha) {
   const Value term = alpha.times(b);
+  if (Value sum = with_sparse_rows(a, term, false)) return sum;
   if (Value sum = hooks::add(a, term)) return sum;
   return a + term;
 }
 
-Value sub(const Value& a, const Value& b, const Alpha& alpha) { return a - alpha.times(b); }
+Value sub(const Value& a, const Value& b, const Alpha& alpha) {
+  const Value term = alpha.times(b);
+  if (Value difference = with_sparse_rows(a, term, true)) return difference;
+  return a - term;
+}
 
 Value addcmul(const Value& x, const Value& a, const Value& b, const Alpha& scale) {
   return x + scale.times(a) * b;

@@ -2,6 +2,7 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/autograd/python_variable.h>
 
+#include "ops/call_checks.h"
 #include "python/bindings.h"
 #include "runtime/process.h"
 #include "tensor/allocation.h"
@@ -53,11 +54,35 @@ void upload_zeros(const std::vector<at::Tensor>& tensors) {
   }
 }
 
+// Nothing unless `gradient` is the sparse one of an embedding.
+std::optional<graph::SparseRows> find_sparse_rows(const at::Tensor& gradient) {
+  if (gradient.dim() != 2 || !ops::is_plain(gradient) || gradient.is_neg()) return std::nullopt;
+  return tensor::owner_of(gradient).inspect([&] {
+    const graph::SparseRows* sparse =
+        tensor::storage_of(gradient)->sparse_rows(tensor::view_of(gradient));
+    return sparse != nullptr ? std::optional(*sparse) : std::nullopt;
+  });
+}
+
+bool is_any_sparse(const std::vector<at::Tensor>& gradients) {
+  return std::ranges::any_of(
+      gradients, [](const at::Tensor& each) { return find_sparse_rows(each).has_value(); });
+}
+
+std::optional<std::pair<at::Tensor, at::Tensor>> indices_and_rows(const at::Tensor& gradient) {
+  const std::optional<graph::SparseRows> sparse = find_sparse_rows(gradient);
+  if (!sparse || !sparse->rows) return std::nullopt;
+  const runtime::DeviceScope scope(gradient.get_device());
+  return std::pair(tensor::holding(sparse->indices), tensor::holding(sparse->rows));
+}
+
 }  // namespace
 
 void bind_optimizers(py::module_& module) {
   module.def("are_float32_on_one_device", are_float32_on_one_device);
   module.def("count_step", count_step);
+  module.def("is_any_sparse", is_any_sparse);
+  module.def("indices_and_rows", indices_and_rows, WithoutGil());
   module.def("upload_zeros", upload_zeros, WithoutGil());
 }
 

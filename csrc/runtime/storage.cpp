@@ -71,6 +71,7 @@ Value Storage::read(const View& view) {
 }
 
 Value Storage::read_unmarked(const View& view) {
+  if (const graph::SparseRows* sparse = sparse_rows(view)) return sparse->whole();
   if (const auto segment = segment_holding(view)) {
     return read_view(segment->value, view.relative_to(segment->begin),
                      fixes_offsets(segment->value));
@@ -88,7 +89,26 @@ Value Storage::read_unmarked(const View& view) {
   return read_view(merged.value, view.relative_to(merged.begin));
 }
 
+const graph::SparseRows* Storage::sparse_rows(const View& view) const {
+  const bool is_table = sparse_ && view.dtype == sparse_->shape.dtype() && view.offset == 0 &&
+                        std::ranges::equal(view.sizes, sparse_->shape.dims()) &&
+                        view.is_contiguous();
+  return is_table ? sparse_.get() : nullptr;
+}
+
+bool Storage::write_sparse(const View& view, const Value& value) {
+  std::optional<graph::SparseRows> sparse = graph::SparseRows::of(value);
+  if (has_been_sparse_ && graph::SparseRows::suits(value.shape()) && is_zeros(value))
+    sparse = {.shape = value.shape(), .was_zeroed = true};
+  if (!sparse || !is_all(view) || !view.is_contiguous()) return false;
+  segments_ = {{0, sparse->whole()}};
+  sparse_ = std::make_unique<graph::SparseRows>(*std::move(sparse));
+  has_been_sparse_ = true;
+  return true;
+}
+
 void Storage::write(const View& view, const Value& value) {
+  if (write_sparse(view, value)) return;
   const Segments old = overlapping(view.begin(), view.end());
   const bool has_room = !old.empty() || segments_.size() < kMaxSegments;
   if (has_room && lie_within(old, view.begin(), view.end()) && view.is_dense()) {
@@ -166,15 +186,23 @@ void Storage::set_mark(const View& view, const graph::Tiling* tiling) {
 
 void Storage::reset(Value value) {
   marks_.clear();
+  sparse_.reset();
   segments_ = {{0, std::move(value)}};
 }
 
 void Storage::resize(int64_t bytes) {
   bytes_ = bytes;
+  sparse_.reset();
   std::erase_if(segments_, [&](const Segment& segment) { return segment.begin >= bytes; });
 }
 
 void Storage::append_pending(Values& values) const {
+  if (sparse_) {
+    for (const Value& part : {sparse_->indices, sparse_->rows}) {
+      if (part && part.is_pending()) values.push_back(part);
+    }
+    return;
+  }
   for (const Segment& segment : segments_) {
     if (segment.value.is_pending()) values.push_back(segment.value);
   }
@@ -203,6 +231,7 @@ Segment Storage::merge(int64_t begin, int64_t end, DType dtype) const {
 }
 
 void Storage::replace(Segments old, Segment segment) {
+  sparse_.reset();
   const auto first = segments_.begin() + (old.data() - segments_.data());
   if (old.size() == 1) {
     if (keeps_tilings.load(std::memory_order_relaxed)) keep_tiling(*first, segment);

@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include "graph/sparse_rows.h"
 #include "graph/view.h"
 #include "runtime/device.h"
 
@@ -19,6 +20,9 @@ struct Segment {
 // Holds disjoint segments, usually one. A write that covers whole segments replaces them, so the
 // gradients in a DDP bucket stay separate values that never depend on the bucket's old contents.
 // Bytes in no segment are undefined and read as zero.
+//
+// Of a sparse gradient, a cut computes only the rows. Each read of all of it gets a table of its
+// own, so that what ops make of it does not depend on whether one was ever computed.
 //
 // Not thread-safe: use it under its device's mutex.
 class Storage final : public Holder {
@@ -51,6 +55,9 @@ class Storage final : public Holder {
   // Forgets all marks, and makes `value` the only segment, whatever its tiling.
   void reset(graph::Value value);
 
+  // Null unless it holds a sparse gradient, and `view` is that.
+  const graph::SparseRows* sparse_rows(const graph::View& view) const;
+
   // Keeps the contents, as far as they fit.
   void resize(int64_t bytes);
 
@@ -67,6 +74,7 @@ class Storage final : public Holder {
   };
 
   graph::Value read_unmarked(const graph::View& view);
+  bool write_sparse(const graph::View& view, const graph::Value& value);
 
   Segments overlapping(int64_t begin, int64_t end) const;
   Segment merge(int64_t begin, int64_t end, graph::DType dtype) const;
@@ -75,6 +83,10 @@ class Storage final : public Holder {
   int64_t bytes_;
   std::vector<Segment, graph::Recycler<Segment>> segments_;  // In order of position.
   std::vector<Mark> marks_;
+  // What the one segment is made of.
+  std::unique_ptr<graph::SparseRows> sparse_;
+  // Then zeros are a gradient that awaits its next rows.
+  bool has_been_sparse_ = false;
 };
 
 }  // namespace lockstep::runtime

@@ -218,6 +218,50 @@ def test_gathers_and_scatters_on_values_in_any_order_in_memory():
     assert_as_eager(program)
 
 
+def sums_of_rows(device):
+    chance, results = random.Random(0), []
+    for seed in range(40):
+        width, count = chance.choice([8, 13, 16, 32, 64, 100, 128]), chance.randrange(2100, 2600)
+        table, source = (randn(chance.choice([1, 50, 5000]), width, seed=seed + i) for i in (0, 1))
+        table, source = table.to(device), source.to(device)
+        source = chance.choice([source, table, source.t().contiguous().t(), source.repeat(1, 2)])
+        targets, places = (chance.choices(range(len(x)), k=count) for x in (table, source))
+        targets = torch.tensor(chance.choice([list, sorted])(targets), device=device)
+        rows = source[:, :width][torch.tensor(places, device=device)]
+        factors = [1e-39, randn(count, 1).to(device), randn(width).to(device)]
+        factor = chance.choice([None, *factors])
+        if factor is not None:
+            rows = chance.choice([rows * factor, factor * rows])
+        start = chance.choice([table, torch.zeros_like(table)])
+        results.append(start.index_add(0, targets, rows))
+        results += chance.choice([[], [], [], [rows]])
+    return on_cpu(results)
+
+
+def _sums_of_rows_on(threads):
+    torch.set_num_threads(threads)
+    return sums_of_rows("xla")
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_rows_that_are_summed_where_they_lie_give_eagers_bits(threads):
+    assert_close(ranks.in_process(_sums_of_rows_on, threads), sums_of_rows("cpu"), 0)
+
+
+def _weighted_bags():
+    table, indices = randn(1 << 15, 64).to("xla"), torch.arange(1 << 14).view(-1, 64).to("xla")
+    weights = torch.ones(indices.shape).to("xla")
+    return rise_of_the_peak(
+        lambda: F.embedding_bag(indices, table, mode="sum", per_sample_weights=weights)
+    )
+
+
+def test_a_bag_never_holds_its_rows():
+    sums, rise = ranks.in_process(_weighted_bags)
+    assert rise < MB
+    assert_close(sums, randn(1 << 15, 64)[: 1 << 14].view(-1, 64, 64).sum(1))
+
+
 def bits(x):
     return x.cpu().view({2: torch.int16, 4: torch.int32, 8: torch.int64}[x.itemsize])
 

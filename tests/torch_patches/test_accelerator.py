@@ -116,26 +116,6 @@ def test_torchvisions_ops_under_autocast():
     assert_as_eager(pool)
 
 
-@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.Adagrad, torch.optim.SparseAdam])
-def test_sparse_embeddings(kind, no_fallback):
-    def train(device):
-        tables = [
-            nn.Embedding(9, 3, padding_idx=4, sparse=True),
-            nn.EmbeddingBag(9, 3, sparse=True),
-        ]
-        words, bags = seeded(nn.ModuleList(tables)).to(device)
-        optimizer = kind([words.weight, bags.weight], lr=0.1)
-        for step in range(4):
-            rows = torch.tensor([[0, 1], [1, 4]], device=device) + step
-            optimizer.zero_grad()
-            # The first row is looked up, but has no gradient.
-            (words(rows).flatten(0, 1)[1:].square().sum() + bags(rows).square().sum()).backward()
-            optimizer.step()
-        return words.weight, bags.weight
-
-    assert_as_eager(train)
-
-
 def train_sharded(rank, offloads):
     dist.init_process_group(device_id=torch.device("xla", rank), init_method="xla://")
     assert dist.get_backend() == "xla"

@@ -38,7 +38,7 @@ print(json.dumps({
     "profiler": "_disable_profiler()" in inspect.getsource(torch.autograd.profiler.profile),
     "serialization": "xla" not in inspect.getsource(torch.serialization),
     "sharding": "xla" in torch.distributed.DeviceMesh.__init__.__code__.co_consts,
-    "sparse_adam": "not p.grad.is_sparse" in inspect.getsource(torch.optim.SparseAdam),
+    "sparse_gradients": "not p.grad.is_sparse" in inspect.getsource(torch.optim.SparseAdam),
     "tensor_types": not hasattr(torch.Tensor, "xla"),
     "tracing": not fake_tensor._is_indexed_device_type("xla"),
 }))

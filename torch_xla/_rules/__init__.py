@@ -32,7 +32,6 @@ from torch_xla._rules import (  # noqa: F401  (Importing one fills the registry.
     registry,
     resampling,
     segments,
-    sparse_gradients,
 )
 
 _running = threading.local()

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from torch_xla._rules.registry import checked, rule, widened
-from torch_xla._rules.sparse_gradients import mark_absent_rows
 
+aten = torch.ops.aten
 _SUM, _MEAN, _MAX = range(3)
 
 
@@ -80,9 +80,12 @@ def embedding_bag_backward(
     rows = (slopes / sizes.clamp(min=1)[:, None] if mode == _MEAN else slopes)[bag_of]
     if weights is not None:
         rows = rows * weights[:, None]
-    rows = rows.masked_fill((indices == padding_row)[:, None], 0)
-    table = table.index_add_(0, indices, rows).to(grad.dtype)
-    return mark_absent_rows(table, indices, padding_row) if sparse else table
+    if sparse:
+        table = aten.embedding_sparse_backward(rows, indices, row_count, padding_row, False)
+        return table.to(grad.dtype)
+    if padding_row >= 0:
+        rows = rows.masked_fill((indices == padding_row)[:, None], 0)
+    return table.index_add_(0, indices, rows).to(grad.dtype)
 
 
 @rule("_embedding_bag_per_sample_weights_backward")

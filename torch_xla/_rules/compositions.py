@@ -274,3 +274,8 @@ def instance_norm(
         return torch.native_group_norm(x.contiguous(), weight, bias, *sizes, epsilon)[0]
     result: Tensor = op_named("instance_norm").decompose(x, weight, bias, *statistics_and_options)
     return result
+
+
+@kernel("_gather_sparse_backward", above_autograd=True)
+def gather_backward(x: Tensor, dim: int, index: Tensor, grad: Tensor) -> Tensor:
+    return grad.new_zeros(x.shape).scatter_add(dim, index, grad)

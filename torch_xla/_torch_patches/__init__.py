@@ -18,7 +18,7 @@ from torch_xla._torch_patches import (
     profiler,
     serialization,
     sharding,
-    sparse_adam,
+    sparse_gradients,
     tensor_types,
     tracing,
 )
@@ -40,7 +40,7 @@ def apply() -> None:
         profiler,
         serialization,
         sharding,
-        sparse_adam,
+        sparse_gradients,
         tensor_types,
         tracing,
     ):

@@ -40,6 +40,8 @@ def _fusing(by_lists: Callable[..., None], fused: Callable[..., None]) -> Callab
             and not torch.is_grad_enabled()
             and not any(torch.is_tensor(value) for value in options.values())
             and _C.are_float32_on_one_device(list(params))
+            # A plain sum adds only the rows of such a gradient.
+            and not _C.is_any_sparse(grads)
             # Fused SGD starts all of its velocities or none.
             and len({each is None for each in state}) < 2
         )

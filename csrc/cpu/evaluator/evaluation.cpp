@@ -6,6 +6,7 @@
 #include "cpu/evaluator/elementwise.h"
 #include "cpu/evaluator/placement.h"
 #include "cpu/evaluator/reduction.h"
+#include "cpu/evaluator/row_sums.h"
 #include "cpu/kernels/denormals.h"
 #include "runtime/array.h"
 
@@ -178,6 +179,7 @@ Strided Evaluation::compute(const Step& step) {
       return gather(processor_, first(), std::span(operands_).subspan(1), dims,
                     record.as<op::Gather>().dims);
     case Op::kScatter:
+      if (sums_rows(record, operands_)) return sum_rows(processor_, operands_);
       return scatter(processor_, first(), std::span(operands_).subspan(1, operands_.size() - 2),
                      std::move(operands_.back()), record.as<op::Scatter>());
     default:

@@ -131,6 +131,26 @@ struct Window {
     }
   }
 
+  // The same, but a run of a cache line or more is fetched from `x` while a few before it are
+  // visited.
+  template <class Visit>
+  void fetch_each_run(const Strided& x, Offsets offsets, int64_t first, int64_t last,
+                      Visit visit) const {
+    constexpr int64_t kLine = 64;
+    const int64_t bytes = byte_size(x.dtype);
+    const int64_t fetched = std::min(run * bytes, 16 * kLine);
+    if (fetched < kLine || Cursor::places(axes) > 1)
+      return for_each_run(offsets, first, last, visit);
+    const int64_t lead = 2 + (64 * kLine / (fetched + kLine));
+    const std::byte* const data = x.data();
+    for_each_run(offsets, first, last, [&](int64_t offset, int64_t number) {
+      const int64_t next = offsets.values[std::min(number - offsets.first + lead, last - 1)];
+      for (int64_t i = 0; i < fetched && next != kNowhere; i += kLine)
+        __builtin_prefetch(data + (next * bytes) + i, 0, 2);
+      visit(offset, number);
+    });
+  }
+
   Axes axes;
   int64_t run = 1;
   // Of the gathered array's dims. The runs then follow each other by their numbers.
@@ -165,10 +185,10 @@ void scatter_at(const Processor& processor, const Strided& x, const Window& wind
   };
   const auto update_with = [&](auto element_bytes, auto run_bytes, auto update) {
     share_out([&](int64_t first, int64_t last) {
-      window.for_each_run(offsets, first * count, last * count,
-                          [=](int64_t offset, int64_t number) {
-                            update(to + (offset * element_bytes), from + (number * run_bytes));
-                          });
+      window.fetch_each_run(x, offsets, first * count, last * count,
+                            [=](int64_t offset, int64_t number) {
+                              update(to + (offset * element_bytes), from + (number * run_bytes));
+                            });
     });
   };
   if (combiner && window.run == 1) {
@@ -248,7 +268,7 @@ Strided gather(const Processor& processor, Strided x, std::span<Strided> indices
     const int64_t runs = Cursor::places(window.axes) * std::ssize(offsets.values);
     with_sizes(bytes, window.run, [&](auto element_bytes, auto run_bytes) {
       processor.for_each_share(runs, runs * window.run, [&](int64_t first, int64_t last) {
-        window.for_each_run(offsets, first, last, [=](int64_t offset, int64_t number) {
+        window.fetch_each_run(x, offsets, first, last, [=](int64_t offset, int64_t number) {
           std::memcpy(to + (number * run_bytes), from + (offset * element_bytes), run_bytes);
         });
       });

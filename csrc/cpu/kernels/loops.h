@@ -80,6 +80,21 @@ inline constexpr int64_t kNowhere = INT64_MIN;
 // Combines `to[offsets[i]]` with `terms[i]`, for one i after the other.
 using ScatterLoop = void (*)(void* to, const void* terms, const int64_t* offsets, int64_t count);
 
+// For one i after the other, a row of the source, times its weight if there are any, is added to
+// row `indices[i]` of the table. That is row i, or if there are places, `places[i]` once it is
+// clamped.
+struct RowSums {
+  float* table;
+  const float* source;
+  int64_t width;
+  int64_t source_stride;
+  int64_t last_place;
+  graph::IntSpan indices;
+  const int64_t* places;
+  const float* weights;
+  int64_t weight_step;
+};
+
 // In elements.
 struct Steps {
   int64_t row;
@@ -103,6 +118,8 @@ struct Loops {
   int64_t (*run_chain)(const Instruction* instructions, const Register* registers, int64_t count);
   Folds (*folds)(graph::Combiner combiner, graph::DType terms);
   ScatterLoop (*scatter)(graph::Combiner combiner, graph::DType terms);
+  // Only for the indices from `first` up to `last`.
+  void (*add_rows)(RowSums sums, int64_t first, int64_t last);
   void (*copy)(std::byte* to, Steps to_steps, const std::byte* from, Steps from_steps, int64_t rows,
                int64_t columns, int64_t element_bytes);
   // Writes `first + row * steps.row + column * steps.column`, row by row.

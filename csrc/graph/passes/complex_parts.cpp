@@ -5,10 +5,7 @@
 namespace lockstep::graph {
 namespace {
 
-Value as_parts(const Value& vector) {
-  const Ints column{vector.size(), 1};
-  return concatenate({reshape(real(vector), column), reshape(imag(vector), column)}, 1);
-}
+Value as_parts(const Value& vector) { return stack_last({real(vector), imag(vector)}); }
 
 Value as_numbers(const Value& pairs) {
   return flatten(complex(narrow(pairs, 1, 0, 1), narrow(pairs, 1, 1, 1)));

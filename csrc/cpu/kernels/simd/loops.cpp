@@ -100,17 +100,10 @@ void add_steps(std::span<int64_t> offsets, const int64_t* indices, int64_t last,
 }  // namespace
 
 const Loops& loops() {
-  static const Loops kLoops{elementwise_loop,
-                            compare_loop,
-                            transcendental_loop,
-                            round_to_bfloat16,
-                            links_of,
-                            link_through_loop(),
-                            run_chain,
-                            folds,
-                            scatter_loop,
-                            copy,
-                            count,
+  static const Loops kLoops{elementwise_loop,  compare_loop, transcendental_loop,
+                            round_to_bfloat16, links_of,     link_through_loop(),
+                            run_chain,         folds,        scatter_loop,
+                            add_indexed_rows,  copy,         count,
                             add_steps};
   return kLoops;
 }

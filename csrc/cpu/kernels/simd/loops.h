@@ -14,5 +14,6 @@ Link link_through_loop();
 int64_t run_chain(const Instruction* instructions, const Register* registers, int64_t count);
 Folds folds(graph::Combiner combiner, graph::DType terms);
 ScatterLoop scatter_loop(graph::Combiner combiner, graph::DType terms);
+void add_indexed_rows(RowSums sums, int64_t first, int64_t last);
 
 }  // namespace lockstep::cpu::kernels::LOCKSTEP_ISA

@@ -187,8 +187,15 @@ void matmul(const FloatCall& call) {
     return;
   }
   batch.for_each_part(kTileRows, kPanelWidth, [&](const Batch::Part& part) {
-    multiply(batch.left<float>(part), batch.right<float>(part), part.sizes, batch.out<float>(part),
-             sizes.columns);
+    const Matrix left = batch.left<float>(part);
+    const Matrix right = batch.right<float>(part);
+    // One column would fill one lane. As a row it has the same sums, and the same layout.
+    if (sizes.columns == 1 && left.column_stride != 1) {
+      multiply(right.transposed(), left.transposed(), {1, sizes.depth, part.sizes.rows},
+               batch.out<float>(part), part.sizes.rows);
+    } else {
+      multiply(left, right, part.sizes, batch.out<float>(part), sizes.columns);
+    }
   });
 }
 

@@ -125,6 +125,33 @@ TEST_P(Kernels, NoDivisionOfIntegersTraps) {
             (Ints{INT64_MIN, -1, -3}));
 }
 
+TEST_P(Kernels, RowsAreAddedInOrderWithinTheirShareOfTheTable) {
+  constexpr int64_t kRows = 6;
+  constexpr int64_t kTerms = 700;
+  std::vector<int64_t> indices;
+  std::vector<int64_t> places;
+  for (int64_t i = 0; i < kTerms; ++i) {
+    indices.push_back((i / 3 % (kRows + 2)) - 1);
+    places.push_back((i * 5 % (kRows + 2)) - 1);
+  }
+  const std::vector<float> weights = noise({kTerms}).data;
+  for (const int64_t width : {8, 16, 21, 32, 64, 128}) {
+    const std::vector<float> source = noise({kRows, width}).data;
+    std::vector<float> got = noise({kRows, width}).data;
+    std::vector<float> want = got;
+    for (int64_t i = 0; i < kTerms; ++i) {
+      const int64_t place = std::clamp<int64_t>(places[i], 0, kRows - 1);
+      for (int64_t j = 0; j < width && indices[i] >= 2 && indices[i] < kRows; ++j)
+        want[(indices[i] * width) + j] += source[(place * width) + j] * weights[i];
+    }
+    vectorised_loops(GetParam())
+        .add_rows({got.data(), source.data(), width, width, kRows - 1, indices, places.data(),
+                   weights.data(), 1},
+                  2, kRows);
+    EXPECT_EQ(got, want) << width;
+  }
+}
+
 TEST_P(Kernels, CopiesTranspose) {
   for (int round = 0; round < 20; ++round) {
     const int64_t rows = one_of({1, 4, 16, 19, 32});
