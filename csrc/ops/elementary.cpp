@@ -68,6 +68,11 @@ Value log_in_base(const Value& x, double base, const char* op) {
   return select(pow(constant_like(x, base), nearest) == x, nearest, estimate);
 }
 
+Value power_of_two(const Value& x) {
+  const Values found = hooks::in_fewer_passes({"aten::exp2", "out"}, x, {}, std::array{x.shape()});
+  return found.empty() ? pow(constant_like(x, 2), x) : found.front();
+}
+
 Value sin_over(const Value& x) { return select(x == 0, 1, sin(x) / x); }
 
 // `size` is the logarithm of the base.
@@ -176,7 +181,7 @@ TORCH_LIBRARY_IMPL(aten, XLA, m) {
   pointwise<structured_atan2>(
       m, "atan2", kFloats, [](V y, V x) { return graph::elementwise(Primitive::kAtan2, {y, x}); });
   pointwise<structured_hypot>(m, "hypot", kFloats, hypot);
-  pointwise<structured_exp2>(m, "exp2", kFloats, [](V x) { return pow(constant_like(x, 2), x); });
+  pointwise<structured_exp2>(m, "exp2", kFloats, power_of_two);
   pointwise<structured_log2>(m, "log2", kFloats,
                              [](V x) { return log_in_base(x, 2, "aten::log2"); });
   pointwise<structured_log10>(m, "log10", kFloats,

@@ -262,6 +262,22 @@ def test_a_bag_never_holds_its_rows():
     assert_close(sums, randn(1 << 15, 64)[: 1 << 14].view(-1, 64, 64).sum(1))
 
 
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64])
+def test_sorts_of_integers_are_stable_however_they_are_spread(dtype):
+    def program(device):
+        chance, source, results = random.Random(0), torch.Generator().manual_seed(0), []
+        for _ in range(40):
+            dims = chance.sample([1, 3, chance.choice([2, 16, 17, 300, 9000])], 3)
+            x = torch.randint(-(1 << 63), (1 << 63) - 1, dims, generator=source)
+            skewed = x >> torch.randint(64, dims, generator=source)
+            x = chance.choice([x, x >> chance.randrange(64), x % 3, x & (255 << 40), skewed])
+            options = {"dim": dims.index(max(dims)), "descending": chance.random() < 0.5}
+            results.append(list(x.to(dtype).to(device).sort(stable=True, **options)))
+        return results
+
+    assert_as_eager(program, 0)
+
+
 def bits(x):
     return x.cpu().view({2: torch.int16, 4: torch.int32, 8: torch.int64}[x.itemsize])
 

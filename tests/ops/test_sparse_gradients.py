@@ -159,7 +159,7 @@ def _with_and_without_reading():
 
 @pytest.mark.timeout(100)
 def test_reading_a_gradient_changes_no_bit():
-    evaluated = {"LOCKSTEP_COMPILE": "never", "LOCKSTEP_HOST_KERNELS": 1}
+    evaluated = {"LOCKSTEP_COMPILE": "never", "LOCKSTEP_HOST_KERNELS": 1, "LOCKSTEP_DUMP_DIR": ""}
     assert_close(*ranks.in_process(_with_and_without_reading, **evaluated), 0)
 
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "cpu/evaluator/elementwise.h"
+#include "cpu/evaluator/integer_sort.h"
 #include "cpu/kernels/denormals.h"
 #include "cpu/kernels/vectorised.h"
 
@@ -193,7 +194,10 @@ Arrays call_library(const Processor& processor, const graph::Record& record, Arr
   for (Strided& operand : operands) operand = for_library(processor, std::move(operand));
   Arrays results = allocate_results(record);
   const Library& library = *processor.library;
-  if (record.op() == graph::Op::kSort) {
+  if (record.op() == graph::Op::kSort && !is_float(operands[0].dtype)) {
+    sort_integers(processor, operands[0].array(), record.as<graph::op::Sort>(), results[0].array(),
+                  results[1].array());
+  } else if (record.op() == graph::Op::kSort) {
     library.sort(operands[0].array(), record.as<graph::op::Sort>(), results[0].array(),
                  results[1].array());
   } else if (record.op() == graph::Op::kFft) {

@@ -12,7 +12,7 @@ namespace lockstep::cpu::evaluator {
 // Every result has elements.
 Strided dot(const Processor& processor, Strided left, Strided right, const graph::op::Dot& how,
             graph::Shape shape);
-// For a sort, an FFT, or an elementwise node that has no loop.
+// For a sort, an FFT, or an elementwise node that has no loop. Only integers are sorted without it.
 Arrays call_library(const Processor& processor, const graph::Record& record, Arrays& operands);
 
 struct CalledKernel {

@@ -23,7 +23,7 @@ bool needs_library_threads(const Processor& processor, const graph::Record& reco
     case graph::Op::kCustomCall:
       return processor.library_kernels.contains(record.as<graph::op::CustomCall>().target);
     case graph::Op::kDot: return record.shape().dtype() != DType::kF32;
-    case graph::Op::kSort:
+    case graph::Op::kSort: return is_float(record.shape().dtype());
     case graph::Op::kFft: return true;
     default: return false;
   }

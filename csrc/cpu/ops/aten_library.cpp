@@ -103,19 +103,7 @@ class AtenLibrary final : public evaluator::Library {
     const PlainDispatch plain;
     at::Tensor values = borrow(sorted);
     at::Tensor indices = borrow(origins);
-    if (x.dtype == graph::DType::kBool || values.is_signed() || values.itemsize() == 1) {
-      at::sort_out(values, indices, borrow(x), true, how.dim, how.descending);
-      return;
-    }
-    // ATen sorts no long row of these. With the top bit flipped, signed numbers have their order.
-    const at::ScalarType as_signed = values.itemsize() == 8   ? at::kLong
-                                     : values.itemsize() == 4 ? at::kInt
-                                                              : at::kShort;
-    const int64_t top_bit = INT64_MIN >> (64 - (8 * values.itemsize()));
-    values = values.view(as_signed);
-    at::sort_out(values, indices, borrow(x).view(as_signed).bitwise_xor(top_bit), true, how.dim,
-                 how.descending);
-    values.bitwise_xor_(top_bit);
+    at::sort_out(values, indices, borrow(x), true, how.dim, how.descending);
   }
 
   void fft(const Array& x, const Array& result) const override {
