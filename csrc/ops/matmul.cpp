@@ -46,11 +46,12 @@ Value product(const Value& a, const Value& b) {
   return wide_dot(a, b, batch_rank, a.rank() - 1, batch_rank);
 }
 
+bool is_turned(const Tensor& x) { return x.stride(-1) != 1 && x.stride(-2) == 1; }
+
 // By the platform, if it will. It takes each matrix as that lies in memory.
 Value product_by(decltype(hooks::matrix_product)& hook, const Tensor& a, const Tensor& b,
                  const Value& third) {
   if (a.dtype() != b.dtype() || !hook.is_filled()) return {};
-  const auto is_turned = [](const Tensor& x) { return x.stride(-1) != 1 && x.stride(-2) == 1; };
   const auto as_it_lies = [&](const Tensor& x) {
     const Value value = tensor::read(x);
     return is_turned(x) ? transpose(value, x.dim() == 2 ? Ints{1, 0} : Ints{0, 2, 1}) : value;
@@ -58,12 +59,15 @@ Value product_by(decltype(hooks::matrix_product)& hook, const Tensor& a, const T
   return hook(as_it_lies(a), as_it_lies(b), is_turned(a) ? 0 : 1, is_turned(b) ? 1 : 0, third);
 }
 
-Value narrow_product(const Tensor& a, const Tensor& b, const Value& bias = {}) {
-  return a.itemsize() == 2 ? product_by(hooks::matrix_product, a, b, bias) : Value();
+// A platform can spare a pass where the portable product would widen or turn a matrix.
+Value special_product(const Tensor& a, const Tensor& b, const Value& bias = {}) {
+  return a.itemsize() == 2 || (b.dim() == 2 && is_turned(b))
+             ? product_by(hooks::matrix_product, a, b, bias)
+             : Value();
 }
 
 Value matrix_product(const Tensor& a, const Tensor& b) {
-  if (Value special = narrow_product(a, b)) return special;
+  if (Value special = special_product(a, b)) return special;
   return product(tensor::read(a), tensor::read(b));
 }
 
@@ -86,7 +90,7 @@ Value add_product(const Value& bias, const Value& a, const Value& b, const Scala
 Value add_matrix_product(const Value& bias, const Tensor& a, const Tensor& b, const Scalar& beta,
                          const Scalar& alpha) {
   if (is_default(beta) && is_default(alpha) && bias.dims() == Ints{b.size(1)}) {
-    if (Value special = narrow_product(a, b, bias)) return special;
+    if (Value special = special_product(a, b, bias)) return special;
   }
   return add_product(bias, tensor::read(a), tensor::read(b), beta, alpha);
 }

@@ -580,6 +580,7 @@ def test_linear_layers_on_a_few_rows(dtype):
         depth, columns = chance.choice([70, 256, 301]), chance.choice([24, 61, 130])
         weight = chance.choice([randn(columns, depth, seed=1), randn(depth, columns, seed=1).T])
         cases.append((F.linear, randn(rows, depth), weight / 16, randn(columns)))
+        cases.append((lambda x, weight: x @ weight.T, randn(rows, depth), weight / 16))
     assert_differentiates_in(dtype, cases)
 
 
