@@ -93,8 +93,10 @@ add_layer(cpu_evaluator cpu/evaluator USES runtime cpu_kernels)
 add_layer(cpu cpu USES cpu_xla cpu_evaluator)
 # This takes only torch's header-only number types.
 add_layer(transport transport USES Threads::Threads)
-# -O2 does not vectorise loops of unknown length.
-set_source_files_properties(csrc/transport/reduction.cpp PROPERTIES COMPILE_OPTIONS -O3)
+# -O2 does not vectorise loops of unknown length, nor does -O3 the conversions of float16 if they may
+# trap.
+set_source_files_properties(csrc/transport/reduction.cpp PROPERTIES COMPILE_OPTIONS
+                            "-O3;-fno-trapping-math")
 
 if(LOCKSTEP_TESTS)
   enable_testing()
