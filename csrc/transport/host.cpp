@@ -3,36 +3,47 @@
 namespace lockstep::transport {
 namespace {
 
-// A short letter travels in its packet, a long one in memory of its own.
-Packet pack(const Letter::Envelope& envelope, const Stream& contents) {
-  const bool fits = sizeof(envelope) + contents.size() <= Packet::kMaxBytes;
-  Packet packet{std::vector<std::byte>(sizeof(envelope) + (fits ? contents.size() : 0))};
-  std::memcpy(packet.bytes.data(), &envelope, sizeof(envelope));
+// How a packet begins.
+struct Label {
+  Letter::Envelope envelope;
+  std::optional<uint64_t> place_in_depot;
+};
+
+}  // namespace
+
+// A short letter travels in its packet. A long one waits in this rank's depot, or if that has no
+// room, in memory of its own.
+Packet Host::pack(const Letter::Envelope& envelope, const Stream& contents) {
+  const bool fits = sizeof(Label) + contents.size() <= Packet::kMaxBytes;
+  const Label label{envelope, fits ? std::nullopt : depots_.leave(contents)};
+  Packet packet{std::vector<std::byte>(sizeof(label) + (fits ? contents.size() : 0))};
+  std::memcpy(packet.bytes.data(), &label, sizeof(label));
   if (fits) {
-    contents.read(0, std::span(packet.bytes).subspan(sizeof(envelope)));
-  } else {
+    contents.read(0, std::span(packet.bytes).subspan(sizeof(label)));
+  } else if (!label.place_in_depot) {
     packet.attachment = create_memory(contents.size());
     contents.read(0, {map_memory(packet.attachment, contents.size()).get(), contents.size()});
   }
   return packet;
 }
 
-Letter unpack(int sender, Packet packet) {
-  Letter letter{.sender = sender};
-  std::memcpy(&letter.envelope, packet.bytes.data(), sizeof(letter.envelope));
-  if (packet.attachment) {
+Letter Host::unpack(int sender, Packet packet) {
+  Label label{};
+  std::memcpy(&label, packet.bytes.data(), sizeof(label));
+  Letter letter{.sender = sender, .envelope = label.envelope};
+  if (label.place_in_depot) {
+    depots_.fetch(sender - place_.first_local_rank, *label.place_in_depot, letter);
+  } else if (packet.attachment) {
     Mapping mapping = map_memory(packet.attachment, letter.envelope.bytes);
     letter.contents = {mapping.get(), letter.envelope.bytes};
     letter.owner = std::move(mapping);
   } else {
     auto bytes = std::make_shared<std::vector<std::byte>>(std::move(packet.bytes));
-    letter.contents = std::span(*bytes).subspan(sizeof(letter.envelope));
+    letter.contents = std::span(*bytes).subspan(sizeof(label));
     letter.owner = std::move(bytes);
   }
   return letter;
 }
-
-}  // namespace
 
 Host::Host(const Placement& place, Deadline& deadline)
     : place_(place),

@@ -1,6 +1,7 @@
 // This rank's connection to the other ranks of its host.
 #pragma once
 
+#include "transport/depots.h"
 #include "transport/link.h"
 #include "transport/sockets.h"
 
@@ -25,11 +26,14 @@ class Host final : public Link {
   void close_sockets() noexcept { sockets_.close_all(); }
 
  private:
+  Packet pack(const Letter::Envelope& envelope, const Stream& contents);
+  Letter unpack(int sender, Packet packet);
   RankStatus& status_of(int rank) const { return area_.status(rank - place_.first_local_rank); }
 
   Placement place_;
   Sockets sockets_;
   SharedArea area_;
+  Depots depots_{area_, place_.rank - place_.first_local_rank};
   std::mutex letters_mutex_;
   std::list<Letter> letters_;
 };

@@ -109,15 +109,20 @@ class LaneArea {
   int ranks_;
 };
 
-// The keys of the lanes in use, the status of each rank, and then the lanes.
+// The keys of the lanes in use, the status of each rank, the ranks' depots, and then the lanes.
+// Only what has been written takes memory.
 class SharedArea {
  public:
+  static constexpr size_t kDepotBytes = size_t{128} << 20;
+
   static size_t bytes(size_t ranks);
 
   // `memory` must outlive this.
   SharedArea(const Descriptor& memory, int ranks);
 
   RankStatus& status(int index) const;
+  // See depots.h.
+  Mapping depot(int index) const;
   // The first rank to ask for a key claims an area for it.
   LaneArea lane(uint64_t key) const;
 
