@@ -12,6 +12,19 @@ from torch_xla._rules import library
 from torch_xla._rules.registry import checked, kernel, op_named, rule, widened
 
 
+def _suits_search_kernel(x: Tensor) -> bool:
+    """The library has none for booleans and most unsigned integers."""
+    has_kernel = library.suits_batches() and x.dtype.is_signed and not x.is_complex()
+    return has_kernel and x.numel() > 0
+
+
+def _select(name: str, x: Tensor, *options: Any) -> list[Tensor] | None:
+    """By the library, which need not sort."""
+    if not _suits_search_kernel(x):
+        return None
+    return library.call(name, library.outputs_of(name, (x, *options), {}), x.contiguous(), *options)
+
+
 def _pick_in_order(x: Tensor, dim: int, keepdim: bool, place: Tensor | int) -> list[Tensor]:
     """The element that is at `place` once `dim` is sorted, and where it came from."""
     ordered = torch.atleast_1d(x).sort(dim=dim, stable=True)
@@ -24,12 +37,16 @@ def _pick_in_order(x: Tensor, dim: int, keepdim: bool, place: Tensor | int) -> l
 
 @rule("kthvalue")
 def kthvalue(x: Tensor, k: int, dim: int, keepdim: bool) -> list[Tensor] | None:
-    return _pick_in_order(x, dim, keepdim, k - 1) if k >= 1 and x.dtype != torch.bool else None
+    if not 1 <= k <= torch.atleast_1d(x).size(dim) or x.dtype == torch.bool:
+        return None
+    return _select("kthvalue", x, k, dim, keepdim) or _pick_in_order(x, dim, keepdim, k - 1)
 
 
 def _median(x: Tensor, dim: int, keepdim: bool, skips_nan: bool) -> list[Tensor] | None:
     if x.numel() == 0 or x.dtype == torch.bool:
         return None
+    if found := _select("nanmedian.dim" if skips_nan else "median.dim", x, dim, keepdim):
+        return found
     is_nan = torch.atleast_1d(x).isnan()
     numbers = (~is_nan).sum(dim, keepdim=True)
     place = (numbers - 1).clamp(min=0) // 2
@@ -57,12 +74,6 @@ def mode(x: Tensor, dim: int, keepdim: bool) -> list[Tensor]:
     starts = torch.where(ordered != ordered.roll(1, -1), places, 0).cummax(-1).values
     place = (places - starts).argmax(-1, keepdim=True).movedim(-1, dim)
     return _pick_in_order(x, dim, keepdim, place)
-
-
-def _suits_search_kernel(x: Tensor) -> bool:
-    """The library has none for booleans and most unsigned integers."""
-    has_kernel = library.suits_batches() and x.dtype.is_signed and not x.is_complex()
-    return has_kernel and x.numel() > 0
 
 
 @rule("searchsorted.Tensor")
