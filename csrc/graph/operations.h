@@ -28,6 +28,7 @@ enum class Op : uint8_t {
   kSlice,
   kDynamicSlice,
   kDynamicUpdateSlice,
+  kStrided,
   kPad,
   kConcatenate,
   kReduce,
@@ -151,6 +152,14 @@ struct Reverse {
 struct Slice {
   static constexpr Op kOp = Op::kSlice;
   IntSpan starts;
+};
+
+// A view with any strides, of the first operand in row-major order. That is made of rows, of which
+// the view takes only whole ones, and the second operand numbers the row where it starts.
+struct Strided {
+  static constexpr Op kOp = Op::kStrided;
+  IntSpan strides;
+  int64_t row_length;
 };
 
 // The second operand is the fill.

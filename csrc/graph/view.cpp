@@ -1,10 +1,10 @@
 #include "graph/view.h"
 
 #include <algorithm>
-#include <numeric>
 #include <optional>
 
 #include "graph/arithmetic.h"
+#include "graph/view_positions.h"
 
 namespace lockstep::graph {
 namespace {
@@ -64,6 +64,11 @@ std::optional<Box> find_box(const View& view, const Ints& dims, const Value& mem
   }
   // The last row of the grid may reach past the end of the memory.
   int64_t extent = (memory_size + strides.front() - 1) / strides.front() * strides.front();
+  // Padding copies all of it, which takes longer than indexing long rows, or a diagonal.
+  constexpr int64_t kMany = 8;
+  if (extent != memory_size && !dims.empty() &&
+      (kMany * product(box.sizes) < memory_size || row_length(memory, view, dims) >= kMany))
+    return std::nullopt;
   int64_t offset = view.offset;
   for (size_t i = 0; i < strides.size(); ++i) {
     if (extent % strides[i] != 0) return std::nullopt;
@@ -80,31 +85,6 @@ Value as_grid(const Value& memory, const Box& box) {
   const int64_t missing = product(box.grid) - memory.size();
   if (missing == 0) return reshape(memory, box.grid);
   return reshape(pad(flatten(memory), constant_like(memory, 0), Ints{0}, Ints{missing}), box.grid);
-}
-
-Value positions(const View& view, const Ints& dims) {
-  const Shape shape(DType::kI64, pick(view.sizes, dims));
-  Value position = broadcast(index_scalar(view.offset), shape.dims());
-  for (int64_t i = 0; i < shape.rank(); ++i) {
-    position = position + iota(shape, i) * integer_constant(shape.dtype(), view.strides[dims[i]]);
-  }
-  return position;
-}
-
-// A view that is no box, such as one of overlapping windows, may still be made of whole rows of its
-// memory, if that is cut finely enough.
-Value gather_in_rows(const Value& memory, const View& view, const Ints& dims) {
-  const int64_t inner = dims.back();
-  int64_t row = view.strides[inner] == 1 ? std::gcd(view.sizes[inner], memory.size()) : 1;
-  for (const int64_t dim : IntSpan(dims).first(dims.size() - 1))
-    row = std::gcd(row, view.strides[dim]);
-  if (row == 1 || view.offset % row != 0)
-    return gather(flatten(memory), {positions(view, dims)}, Ints{0});
-  Ints sizes(view.sizes.begin(), view.sizes.end());
-  Ints strides(view.strides.begin(), view.strides.end());
-  for (const int64_t dim : dims) (dim == inner ? sizes : strides)[dim] /= row;
-  return gather(reshape(memory, Ints{memory.size() / row, row}),
-                {positions({view.dtype, sizes, strides, view.offset / row}, dims)}, Ints{0});
 }
 
 // The length of the run of memory that a view should be taken from, or 0 for all of it. One that is
@@ -200,7 +180,7 @@ Value read_view(const Value& memory, const View& view, bool fixes_offsets) {
     return read_view(read_box(memory, run_of(view, length, memory.size()), fixes_offsets),
                      view.relative_to(view.begin()), fixes_offsets);
   }
-  Value elements = box ? read_box(memory, *box, fixes_offsets) : gather_in_rows(memory, view, dims);
+  Value elements = box ? read_box(memory, *box, fixes_offsets) : strided_view(memory, view, dims);
   const Ints order = sorting_permutation(dims);
   elements = transpose(reshape(elements, pick(view.sizes, dims)), order);
   if (elements.size() == product(view.sizes)) return reshape(elements, view.sizes);
@@ -224,9 +204,8 @@ Value write_view(const Value& memory, const View& view, const Value& value, bool
   elements =
       transpose(reshape(elements, pick(distinct, pick(dims, order))), inverse_permutation(order));
 
-  if (box) return write_box(memory, *box, elements, fixes_offsets);
-  return reshape(scatter(flatten(memory), {positions(view, dims)}, Ints{0}, elements),
-                 memory.dims());
+  return box ? write_box(memory, *box, elements, fixes_offsets)
+             : scatter_view(memory, view, dims, elements);
 }
 
 }  // namespace lockstep::graph

@@ -13,6 +13,7 @@
 
 #include "ops/flooring.h"
 #include "ops/lowering.h"
+#include "runtime/process.h"
 
 namespace lockstep::ops {
 namespace {
@@ -71,18 +72,46 @@ graph::Combiner combiner_called(std::string_view name) {
 // Where `updates` go in `x`, as graph::scatter takes it.
 struct Scatter {
   Value overwrite() const { return scatter(x, positions, dims, updates); }
-  Value add() const { return scatter_add(x, positions, dims, updates); }
+  // The updates may have been widened.
+  Value add() const {
+    constexpr int64_t kFewestParts = 8;
+    const bool widens_too_much = math_type(x.dtype()) != x.dtype() && updates.size() > 0 &&
+                                 kFewestParts * updates.size() <= x.size() &&
+                                 !runtime::platform().settings().partitions;
+    return widens_too_much ? add_to_copies() : scatter_add(x, positions, dims, updates);
+  }
+
+  // Widens only what is updated. All updates of one place are added to the first one's copy of it.
+  Value add_to_copies() const {
+    const int64_t count = positions.front().size();
+    const Value numbers = reshape(graph::iota({DType::kI64, {count}}, 0), positions.front().dims());
+    const Value none = broadcast(highest(DType::kI64), graph::pick(x.dims(), dims));
+    const Ints all = graph::range(0, none.rank());
+    const Value first = gather(scatter_reduce(graph::Combiner::kMin, none, positions, all, numbers),
+                               positions, all);
+    const Ints by_number =
+        graph::joined(Ints{count}, graph::IntSpan(updates.dims()).subspan(first.rank()));
+    const Value copies = reshape(gather(x, positions, dims), by_number);
+    const Value totals = scatter_add(copies, {first}, Ints{0}, updates);
+    return scatter(x, positions, dims, gather(totals, {first}, Ints{0}));
+  }
+
+  // For each place in the indexed dims.
+  Value count_updates() const {
+    const Value none = graph::zeros({DType::kI64, graph::pick(x.dims(), dims)});
+    return scatter_add(none, positions, graph::range(0, none.rank()),
+                       broadcast(integer_constant(DType::kI64, 1), positions.front().dims()));
+  }
 
   Value reduce(std::string_view name, bool include_self) const {
     require(!is_complex(x.dtype()) && (name != "mean" || x.dtype() != DType::kBool), kDType);
     const graph::Combiner combiner = combiner_called(name);
-    const Value counts = scatter_add(zeros(x.shape().with(DType::kI64)), positions, dims,
-                                     broadcast(integer_constant(DType::kI64, 1), updates.dims()));
     const Value wide = to_math(x);
-    const Value start =
-        include_self ? wide : select(counts > 0, neutral_element(combiner, wide.dtype()), wide);
+    const Value neutral = broadcast(neutral_element(combiner, wide.dtype()), updates.dims());
+    const Value start = include_self ? wide : scatter(wide, positions, dims, neutral);
     Value result = scatter_reduce(combiner, start, positions, dims, to_math(updates));
     if (name != "mean") return result;
+    const Value counts = broadcast_in_dims(count_updates(), x.dims(), dims);
     // In a short integer the count wraps round, as eager's does.
     const Value count = convert(include_self ? counts + 1 : counts, result.dtype());
     const Value divisor = select(count == 0, 1, count);
@@ -116,7 +145,7 @@ Value index_add(const Value& self, int64_t dim, const Value& index, const Value&
   // As in `add`, only the default is left out: a float may be 1 for just this step.
   if (!alpha.isIntegral(false) || !alpha.equal(1))
     terms = terms * tensor::checked_scalar(alpha, terms.dtype());
-  return slices(to_math(self), dim, index, terms, "index_add").add();
+  return slices(self, dim, index, terms, "index_add").add();
 }
 
 Value index_copy(const Value& self, int64_t dim, const Value& index, const Value& source) {
@@ -284,8 +313,8 @@ Value index_put(const Tensor& target, const IndexList& indices, const Value& giv
   require(at::is_expandable_to(given.dims(), sizes), kShapes);
   const Value updates =
       transpose(broadcast(given, sizes), graph::inverse_permutation(selection.order));
-  return (accumulate ? graph::scatter_add : graph::scatter)(self, selection.indices, selection.dims,
-                                                            updates);
+  const Scatter where{self, selection.indices, selection.dims, updates};
+  return accumulate ? where.add() : where.overwrite();
 }
 
 }  // namespace

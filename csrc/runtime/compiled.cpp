@@ -9,6 +9,7 @@
 #include "graph/passes/partitioning.h"
 #include "graph/passes/precision.h"
 #include "graph/passes/scalars.h"
+#include "graph/passes/strided_views.h"
 #include "graph/passes/wrong_splits.h"
 #include "pjrt/compile_options.h"
 #include "runtime/diagnosis/metrics.h"
@@ -18,8 +19,13 @@
 namespace lockstep::runtime {
 namespace {
 
+// With only the nodes that StableHLO has for what the evaluator does in one step.
+graph::Function spelt_out(const graph::Function& function) {
+  return spell_out_complex_parts(spell_out_strided_views(function));
+}
+
 graph::Function lower(const Platform& platform, const graph::Function& given, bool is_partitioned) {
-  const graph::Function function = spell_out_complex_parts(given);
+  const graph::Function function = spelt_out(given);
   if (!is_partitioned) return platform.lower(function);
   const int64_t devices = platform.partition_count();
   const graph::Function lowered = platform.lower(hide_fills(batch_indexing(function)));
@@ -253,7 +259,7 @@ std::string stablehlo_of(const Platform& platform, const graph::Function& functi
 }
 
 std::string exported_stablehlo_of(const graph::Function& function) {
-  return stablehlo::print(narrow_products(sink_transposes(spell_out_complex_parts(function))),
+  return stablehlo::print(narrow_products(sink_transposes(spelt_out(function))),
                           graph::Ints(function.parameters.size(), -1));
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "graph/builder.h"
+#include "graph/view_positions.h"
 
 namespace lockstep::runtime {
 namespace {
@@ -118,9 +119,11 @@ void Storage::write(const View& view, const Value& value) {
   }
   std::optional<Segment> target = segment_holding(view);
   if (!target) target = merge(0, std::max(bytes_, view.end()), view.dtype);
-  replace(overlapping(target->begin, target->end()),
-          {target->begin, write_view(target->value, view.relative_to(target->begin), value,
-                                     fixes_offsets(target->value))});
+  const View within = view.relative_to(target->begin);
+  // Positions would run across the tiles of a partitioned value.
+  Value updated = keeps_tilings ? Value() : scatter_within_view(target->value, within, value);
+  if (!updated) updated = write_view(target->value, within, value, fixes_offsets(target->value));
+  replace(overlapping(target->begin, target->end()), {target->begin, std::move(updated)});
 }
 
 std::optional<Segment> Storage::segment_holding(const View& view) const {

@@ -329,6 +329,7 @@ Syntax syntax(const Node& node) {
     case Op::kData:
     case Op::kScalar:
     case Op::kParameter:
+    case Op::kStrided:
     case Op::kLoopStart:
     case Op::kCheck: break;
   }

@@ -428,6 +428,28 @@ def test_a_window_is_copied_within_its_own_array_in_place():
     assert_close(padded, F.pad(randn(8, 16, 126, 126), (1, 1, 1, 1), "circular").flatten(), 0)
 
 
+def small_work_on_a_large_buffer(x):
+    places, rows = torch.tensor([9, 400, 3], device=x.device), randn(3, 64).to(x)
+    earlier = x[1, 5:8].clone()
+    x[1, 5:8] = rows
+    x[0][places] = x[1].unfold(0, 20, 1)[places].amax(-1)
+    x[1, ::3].index_add_(0, places, rows)
+    x.view(2048, 2048).diagonal().neg_()
+    return earlier, x[:, ::5, ::3][:, places], x[0].index_select(0, places), x[1, :30].clone()
+
+
+def _small_work_on_the_device(dtype):
+    x = randn(2, 1 << 15, 64).to("xla", dtype)
+    return rise_of_the_peak(lambda: small_work_on_a_large_buffer(x))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_small_work_never_copies_a_large_buffer(dtype):
+    results, rise = ranks.in_process(_small_work_on_the_device, dtype)
+    assert rise < MB
+    assert_close(results, small_work_on_a_large_buffer(randn(2, 1 << 15, 64).to(dtype)), 0)
+
+
 def _heads_of_one_of_a_stack():
     product = randn(64, 16, 3, 256).to("xla")
 

@@ -28,7 +28,7 @@ def assert_no_host_call(folder):
         "ops/test_opinfo.py",
         "ops/test_training.py ops/test_long_tail.py",
         "ops/test_attention.py ops/test_loops.py ops/test_speech_and_bags.py",
-        "ops/test_sparse_gradients.py",
+        "ops/test_sparse_gradients.py ops/test_indexing.py",
         OF_ROUNDING,
     ],
 )

@@ -47,8 +47,7 @@ const Input* origin_of(const Plan& plan, const Step& step, int32_t result) {
     const auto [target, in_place, parameters] = record.as<graph::op::CustomCall>();
     if (!kernels::may_overwrite_operand(target))
       return result < in_place && gives_way(inputs[result]) ? &inputs[result] : nullptr;
-  } else if (!step.has_formula() && record.op() != Op::kScatter &&
-             record.op() != Op::kDynamicUpdateSlice) {
+  } else if (!step.has_formula() && !is_update(record.op())) {
     return nullptr;
   }
   const auto found = std::ranges::find_if(inputs, gives_way);
@@ -75,9 +74,12 @@ runtime::Evaluator::Estimate estimate(const Plan& plan, const Processor& process
   for (const Step& step : plan.steps) {
     const graph::Record& record = step.record;
     if (is_view(record.op())) continue;
-    int64_t largest = record.shape().size();
+    // These two pass over only a part of their first operand.
+    const std::span<const Input> inputs = plan.inputs_of(step);
+    const bool is_in_place = is_update(record.op()) && inputs.front().is_last_use;
+    int64_t largest = is_in_place ? 0 : record.shape().size();
     int64_t elements = largest;
-    for (const Input& input : plan.inputs_of(step)) {
+    for (const Input& input : inputs.subspan(is_in_place || record.op() == Op::kGather ? 1 : 0)) {
       elements += plan.fates[input.id].shape.size();
       largest = std::max(largest, plan.fates[input.id].shape.size());
     }

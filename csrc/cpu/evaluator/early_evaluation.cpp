@@ -61,7 +61,8 @@ bool EarlyEvaluation::can_afford(const Step& step) {
   for (const auto [id, is_last_use] : plan_.inputs_of(step)) {
     const std::shared_ptr<Block>& block = evaluation_.value(id).block;
     const bool is_donated = block && block->shape;
-    if (is_last_use && is_donated && block.use_count() == 2) affordable_bytes_ -= block->bytes;
+    const bool would_be_spare = block.use_count() == 2 || is_update(step.record.op());
+    if (is_last_use && is_donated && would_be_spare) affordable_bytes_ -= block->bytes;
   }
   return affordable_bytes_ >= 0;
 }

@@ -145,6 +145,9 @@ Strided Evaluation::view(const Record& record) {
     case Op::kSlice: return slice(first(), dims, record.as<op::Slice>().starts);
     case Op::kDynamicSlice:
       return dynamic_slice(processor_, first(), dims, std::span(operands_).subspan(1));
+    case Op::kStrided:
+      return strided_view(processor_, first(), std::move(operands_[1]), record.as<op::Strided>(),
+                          dims);
     case Op::kCheck: check(record); return first();
     case Op::kBarrier: return first();
     default: throw std::logic_error("a node that computes was planned as a view");
@@ -173,12 +176,14 @@ Strided Evaluation::compute(const Step& step) {
     case Op::kPad:
       return pad(processor_, operands_[0], operands_[1], dims, record.as<op::Pad>().low);
     case Op::kDynamicUpdateSlice:
-      return dynamic_update_slice(processor_, first(), std::move(operands_[1]),
+      copy_out_small_views(processor_, operands_, values_);
+      return dynamic_update_slice(processor_, first(), operands_[1],
                                   std::span(operands_).subspan(2));
     case Op::kGather:
       return gather(processor_, first(), std::span(operands_).subspan(1), dims,
                     record.as<op::Gather>().dims);
     case Op::kScatter:
+      copy_out_small_views(processor_, operands_, values_);
       if (sums_rows(record, operands_)) return sum_rows(processor_, operands_);
       return scatter(processor_, first(), std::span(operands_).subspan(1, operands_.size() - 2),
                      std::move(operands_.back()), record.as<op::Scatter>());

@@ -245,12 +245,19 @@ Strided dynamic_slice(const Processor& processor, Strided x, IntSpan dims,
   return slice(std::move(x), dims, numbers);
 }
 
-Strided dynamic_update_slice(const Processor& processor, Strided x, Strided update,
+Strided strided_view(const Processor& processor, Strided x, Strided first_row,
+                     const graph::op::Strided& how, IntSpan dims) {
+  first_row = as_indices(processor, std::move(first_row));
+  x = row_major(processor, std::move(x));
+  x.offset += *reinterpret_cast<const int64_t*>(first_row.data()) * how.row_length;
+  x.dims = dims;
+  x.strides.assign(how.strides.begin(), how.strides.end());
+  return x;
+}
+
+Strided dynamic_update_slice(const Processor& processor, Strided x, const Strided& update,
                              std::span<Strided> starts) {
   const Words numbers = clamped_starts(processor, starts, x.dims, update.dims);
-  // One that is a view of `x` would keep all of that from being overwritten.
-  if (update.block == x.block && x.block.use_count() == 2)
-    update = writable(processor, std::move(update));
   Strided result = updatable(processor, std::move(x));
   copy(processor, update, slice(result, update.dims, numbers));
   return result;
@@ -294,6 +301,24 @@ Strided scatter(const Processor& processor, Strided x, std::span<Strided> indice
     scatter_at(processor, result, window, offsets, updates, how.combiner);
   });
   return result;
+}
+
+void copy_out_small_views(const Processor& processor, std::span<Strided> operands,
+                          std::span<Strided> values) {
+  // Looking at a value takes as long as copying that many bytes.
+  constexpr int64_t kLook = 32;
+  const std::shared_ptr<Block>& block = operands.front().block;
+  if (block.use_count() < 2 || block->bytes < kLook * std::ssize(values)) return;
+  std::vector<Strided*> views;
+  int64_t bytes = 0;
+  for (const std::span<Strided> others : {operands.subspan(1), values}) {
+    for (Strided& other : others) {
+      if (other.block == block)
+        bytes += views.emplace_back(&other)->size() * byte_size(other.dtype);
+    }
+  }
+  if (bytes >= block->bytes || block.use_count() != 1 + std::ssize(views)) return;
+  for (Strided* view : views) *view = writable(processor, std::move(*view));
 }
 
 }  // namespace lockstep::cpu::evaluator

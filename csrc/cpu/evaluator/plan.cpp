@@ -117,7 +117,7 @@ class Planner {
     const bool fuses =
         node.loop != nullptr || record.op() == Op::kReduce || (!joins && is_large_join(record));
     const bool wants_row_major =
-        record.op() == Op::kCustomCall ||
+        record.op() == Op::kCustomCall || record.op() == Op::kStrided ||
         (record.op() == Op::kReshape && plan_.fates[record.first_result()].is_wanted_row_major);
     for (const int64_t operand : record.operands()) {
       int32_t& users = users_[operand];
@@ -244,6 +244,7 @@ bool is_view(Op op) {
     case Op::kReverse:
     case Op::kSlice:
     case Op::kDynamicSlice:
+    case Op::kStrided:
     case Op::kBarrier:
     case Op::kCheck: return true;
     default: return false;

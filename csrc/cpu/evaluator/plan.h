@@ -100,5 +100,9 @@ kernels::Loop loop_of(const graph::Record& record, const Plan& plan, const kerne
 
 // Whether its result is its first operand's memory, or needs none.
 bool is_view(graph::Op op);
+// Whether it changes a part of its first operand, in that one's memory if it can.
+inline bool is_update(graph::Op op) {
+  return op == graph::Op::kScatter || op == graph::Op::kDynamicUpdateSlice;
+}
 
 }  // namespace lockstep::cpu::evaluator

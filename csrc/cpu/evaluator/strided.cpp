@@ -84,8 +84,7 @@ bool Strided::repeats_elements() const {
 
 bool Strided::is_spare() const {
   return block.use_count() == 1 && size() * byte_size(dtype) == block->bytes &&
-         !repeats_elements() &&
-         std::ranges::none_of(strides, [](int64_t step) { return step < 0; });
+         is_dense_in(order_of(*this));
 }
 
 // An array that is not row-major came so from a kernel, and the next kernel most likely wants the

@@ -69,6 +69,7 @@ std::string name_of(const Node* node) {
     case Op::kCollective: return "a collective";
     case Op::kRetile: return "a sharding";
     case Op::kSlice:
+    case Op::kStrided:
     case Op::kDynamicSlice: return "a slice";
     case Op::kGather:
     case Op::kScatter: return "indexing";
