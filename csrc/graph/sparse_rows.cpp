@@ -10,17 +10,24 @@ namespace {
 constexpr double kAbsent = -0.0;
 
 // A user's numbers are scalars, so only `whole` makes this constant.
-bool is_all_absent(const Value& x) {
-  if (x.node().op != Op::kBroadcast) return false;
-  const Node& fill = x.node().operands.front().node();
-  return fill.op == Op::kConstant &&
-         fill.as<op::Constant>().word == std::bit_cast<int64_t>(kAbsent);
+bool is_absent(const Value& x) {
+  return x.node().op == Op::kConstant &&
+         x.node().as<op::Constant>().word == std::bit_cast<int64_t>(kAbsent);
+}
+
+std::optional<SparseRows> filled(const Node& node) {
+  if (node.op != Op::kBroadcast) return std::nullopt;
+  const Node& fill = node.operands.front().node();
+  const bool was_zeroed =
+      fill.op == Op::kElementwise && fill.as<op::Elementwise>().primitive == Primitive::kNegate;
+  if (!is_absent((was_zeroed ? fill : node).operands.front())) return std::nullopt;
+  return SparseRows{.shape = node.shape(), .was_zeroed = was_zeroed};
 }
 
 std::optional<SparseRows> scattered(const Node& node) {
   const auto how = node.as<op::Scatter>();
   const Value& rows = node.operands[2];
-  const bool matches = is_all_absent(node.operands[0]) && how.combiner == Combiner::kSum &&
+  const bool matches = filled(node.operands[0].node()) && how.combiner == Combiner::kSum &&
                        how.dims.front() == 0 && how.dims.size() == 1 && rows.rank() == 2 &&
                        2 * rows.size() <= node.shape().size();
   if (!matches) return std::nullopt;
@@ -51,12 +58,14 @@ std::optional<SparseRows> SparseRows::of(const Value& x) {
   switch (x.node().op) {
     case Op::kScatter: return scattered(x.node());
     case Op::kElementwise: return scaled(x.node());
-    default: return is_all_absent(x) ? std::optional(SparseRows{x.shape()}) : std::nullopt;
+    default: return filled(x.node());
   }
 }
 
 Value SparseRows::whole() const {
-  return added_to(broadcast(constant(shape.dtype(), was_zeroed ? 0 : kAbsent), shape.dims()));
+  const Value absent = constant(shape.dtype(), kAbsent);
+  // Other zeros, such as a new weight's, must not be taken for these.
+  return added_to(broadcast(was_zeroed ? -absent : absent, shape.dims()));
 }
 
 Value SparseRows::added_to(const Value& table) const {

@@ -44,7 +44,6 @@ Value with_sparse_rows(const Value& a, const Value& b, bool subtracts) {
     std::optional<SparseRows> term = SparseRows::of(b);
     if (!term) return {};
     if (subtracts && term->rows) term->rows = -term->rows;
-    if (is_zeros(a)) return term->whole();
     const std::optional<SparseRows> total = SparseRows::of(a);
     return total && may_grow(*total) ? total->followed_by(*term).whole() : term->added_to(a);
   });

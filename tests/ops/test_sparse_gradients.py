@@ -60,7 +60,8 @@ def test_accumulating_into_a_zeroed_gradient(kind):
     [
         (optim.SGD, {"momentum": 0.9, "nesterov": True}),
         (optim.SGD, {"maximize": True, "foreach": False}),
-        (optim.Adagrad, {"maximize": True, "lr_decay": 0.5, "foreach": False}),
+        (optim.Adagrad, {"maximize": True, "lr_decay": 0.5}),
+        (optim.Adagrad, {"foreach": False}),
         (optim.SparseAdam, {"maximize": True}),
     ],
     ids=str,
@@ -103,6 +104,14 @@ def test_a_gradient_that_is_written_to_in_part_is_a_table():
     gradient[7] = want[7] = 3
     assert_close(model.words.weight + gradient, model.words.weight.cpu() + want, 0)
     assert not gradient.zero_().signbit().any()
+
+
+def test_a_weight_that_starts_as_zeros_stays_a_table():
+    words = nn.Embedding(LARGE, 12, sparse=True, _weight=torch.zeros(LARGE, 12, device="xla"))
+    words(torch.tensor([3], device="xla")).sum().backward()
+    optim.SGD(words.parameters(), lr=1, maximize=True).step()
+    assert not words.weight.signbit().any()
+    assert (words.weight / 0).isnan().sum() == (LARGE - 1) * 12
 
 
 def test_a_gradient_has_a_gradient():

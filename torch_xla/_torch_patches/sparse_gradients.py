@@ -122,5 +122,5 @@ def apply() -> None:
     adam: Any = torch.optim.SparseAdam
     adam.step = _sparse_adam_on_xla_too(adam.step)
     steps = vars(import_module("torch.optim.adagrad"))
-    for name in ("_single_tensor_adagrad", "_multi_tensor_adagrad"):
-        steps[name] = _adagrad_on_rows(steps[name])
+    # Not the step for `foreach=False`, which TorchScript must be able to compile.
+    steps["_multi_tensor_adagrad"] = _adagrad_on_rows(steps["_multi_tensor_adagrad"])
