@@ -14,6 +14,18 @@ from models import assert_close, mlp
 pytestmark = pytest.mark.timeout(100)
 
 
+def long_messages_wait_for_their_receiver(rank):
+    """The second finds no room in what the sender keeps for them, and the third does."""
+    sizes = dict(enumerate([70 << 20, 70 << 20, 1 << 20]))
+    if rank == 0:
+        for tag, size in sizes.items():
+            dist.send(torch.full((size,), tag + 1, dtype=torch.uint8), 1, tag=tag)
+        return
+    for tag, size in reversed(sizes.items()):
+        dist.recv(x := torch.empty(size, dtype=torch.uint8), 0, tag=tag)
+        assert x.min() == x.max() == tag + 1
+
+
 def messages_stay_in_their_group(rank):
     groups = [dist.group.WORLD, dist.new_group(), dist.new_group()]
     for device in ("xla", "cpu"):
@@ -96,6 +108,7 @@ def a_future_does_not_wait(rank):
     "program",
     [
         messages_stay_in_their_group,
+        long_messages_wait_for_their_receiver,
         host_calls_go_in_any_order,
         one_group_keeps_its_order_across_devices,
         a_second_thread_has_a_group,

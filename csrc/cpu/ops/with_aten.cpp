@@ -1,5 +1,5 @@
-// The ops that ATen's kernels serve best: running totals and extremes, Fourier transforms, log2
-// and log10, and whatever the rules ask for, such as LAPACK's factorisations.
+// The ops that ATen's kernels serve best: running totals and extremes, Fourier transforms, exp2,
+// log2 and log10, and whatever the rules ask for, such as LAPACK's factorisations.
 
 #include "cpu/ops/aten_lowering.h"
 #include "ops/call_checks.h"
