@@ -73,19 +73,16 @@ def embedding_bag_backward(
     if scale_by_frequency or bag_of.shape != indices.shape:
         return None
     slopes = widened(grad)
-    table = slopes.new_zeros(row_count, grad.shape[1])
     if mode == _MAX:
+        table = slopes.new_zeros(row_count, grad.shape[1])
         table.scatter_add_(0, sources.long(), torch.where(sizes[:, None] > 0, slopes, 0))
         return table.to(grad.dtype)
     rows = (slopes / sizes.clamp(min=1)[:, None] if mode == _MEAN else slopes)[bag_of]
     if weights is not None:
         rows = rows * weights[:, None]
-    if sparse:
-        table = aten.embedding_sparse_backward(rows, indices, row_count, padding_row, False)
-        return table.to(grad.dtype)
-    if padding_row >= 0:
-        rows = rows.masked_fill((indices == padding_row)[:, None], 0)
-    return table.index_add_(0, indices, rows).to(grad.dtype)
+    add_up = aten.embedding_sparse_backward if sparse else aten.embedding_dense_backward
+    gradient: Tensor = add_up(rows, indices, row_count, padding_row, False)
+    return gradient.to(grad.dtype)
 
 
 @rule("_embedding_bag_per_sample_weights_backward")
