@@ -205,7 +205,7 @@ void magnitudes(void* out, const void* a, const void* /*b*/, const void* /*c*/, 
     const double imaginary = x[(2 * i) + 1];
     const double size = std::sqrt((real * real) + (imaginary * imaginary));
     // Even beside a NaN.
-    const bool is_infinite = std::isinf(x[2 * i]) | std::isinf(x[(2 * i) + 1]);
+    const bool is_infinite = std::isinf(real) || std::isinf(imaginary);
     static_cast<float*>(out)[i] = is_infinite ? INFINITY : static_cast<float>(size);
   }
 }
