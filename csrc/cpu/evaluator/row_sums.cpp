@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "cpu/evaluator/elementwise.h"
+#include "cpu/evaluator/makers.h"
 
 namespace lockstep::cpu::evaluator {
 namespace {
@@ -31,41 +32,27 @@ bool adds_many_rows(const Record& record, const Plan& plan) {
 class Rewriter {
  public:
   Rewriter(std::span<const Record> records, Plan& plan)
-      : given_(records), plan_(plan), values_(plan.fates.size()) {
-    for (const Record& record : given_) {
-      for (const int64_t operand : record.operands()) ++values_[operand].uses;
-      for (int32_t i = 0; i < record.result_count(); ++i)
-        values_[record.first_result() + i] = {&record, record.is_flagged(i) ? 1 : 0};
-    }
-  }
+      : given_(records), plan_(plan), makers_(records, plan) {}
 
   std::vector<Record> run() && {
     for (const Record& record : given_) {
       if (!adds_many_rows(record, plan_) || !rewrite(record)) records_.push_back(record);
     }
-    std::erase_if(records_,
-                  [&](const Record& record) { return values_[record.first_result()].is_taken_in; });
-    return std::move(records_);
+    return makers_.without_dropped(std::move(records_));
   }
 
  private:
-  struct Value {
-    const Record* record = nullptr;
-    int32_t uses = 0;
-    bool is_taken_in = false;
-  };
-
   graph::Shape shape_of(int64_t id) const { return plan_.fates[id].shape; }
 
   // Null unless the value is made so, and has one use.
   const Record* sole(int64_t id, Op op) const {
-    return values_[id].uses == 1 && values_[id].record->op() == op ? values_[id].record : nullptr;
+    return makers_.has_one_use(id) && makers_.of(id).op() == op ? &makers_.of(id) : nullptr;
   }
 
   // The one number for each row, or for all, that `factor` repeats.
   std::optional<int64_t> weights_in(int64_t factor, graph::Shape indices) const {
     if (shape_of(factor).rank() == 0) return factor;
-    const Record& maker = *values_[factor].record;
+    const Record& maker = makers_.of(factor);
     if (maker.op() != Op::kBroadcast) return std::nullopt;
     const int64_t weights = maker.operands().front();
     const IntSpan placement = maker.as<graph::op::Broadcast>().placement;
@@ -101,14 +88,15 @@ class Rewriter {
       return false;
     graph::Ints taken = graph::joined(operands.first(kSource), gather->operands());
     if (weights) taken.push_back(*weights);
-    values_[gather->first_result()].is_taken_in = values_[operands.back()].is_taken_in = true;
+    makers_.drop(gather->first_result());
+    makers_.drop(operands.back());
     plan_.add_record(records_, Op::kScatter, scatter.words(), scatter.shape(), taken, &scatter);
     return true;
   }
 
   std::span<const Record> given_;
   Plan& plan_;
-  std::vector<Value> values_;
+  Makers makers_;
   std::vector<Record> records_;
 };
 

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "cpu/evaluator/makers.h"
+
 namespace lockstep::cpu::evaluator {
 namespace {
 
@@ -27,35 +29,17 @@ bool updates_a_window(const Record& record, const Plan& plan) {
 class Rewriter {
  public:
   Rewriter(std::span<const Record> records, Plan& plan)
-      : given_(records), plan_(plan), values_(plan.fates.size()) {
-    for (const Record& record : given_) {
-      for (const int64_t operand : record.operands()) ++values_[operand].uses;
-      for (int32_t i = 0; i < record.result_count(); ++i)
-        values_[record.first_result() + i] = {&record, record.is_flagged(i) ? 1 : 0};
-    }
-  }
+      : given_(records), plan_(plan), makers_(records, plan), last_terms_(plan.fates.size()) {}
 
   std::vector<Record> run() && {
     for (const Record& record : given_) {
       if (!rewrite(record)) records_.push_back(record);
     }
-    std::erase_if(records_, [&](const Record& record) {
-      return record.first_result() < std::ssize(values_) &&
-             values_[record.first_result()].is_replaced;
-    });
-    return std::move(records_);
+    return makers_.without_dropped(std::move(records_));
   }
 
  private:
-  struct Value {
-    const Record* record = nullptr;
-    int32_t uses = 0;
-    bool is_replaced = false;
-    // For a sum, the update that was its last term. Outside that one's window it has no -0.
-    const Record* last_term = nullptr;
-  };
-
-  const Record& maker(int64_t id) const { return *values_[id].record; }
+  const Record& maker(int64_t id) const { return makers_.of(id); }
 
   bool is_zeros(int64_t id) const {
     const Record& record = maker(id);
@@ -89,13 +73,13 @@ class Rewriter {
     if (!is_term(term) || plan_.fates[total].shape != record.shape() ||
         plan_.fates[term].shape != record.shape())
       return false;
-    values_[record.first_result()].last_term = &maker(term);
+    last_terms_[record.first_result()] = &maker(term);
     inner.push_back(term);
-    const Record* const earlier = is_term(total) ? &maker(total) : values_[total].last_term;
+    const Record* const earlier = is_term(total) ? &maker(total) : last_terms_[total];
     if (earlier == nullptr ||
-        std::ranges::any_of(inner, [&](int64_t id) { return values_[id].uses != 1; }))
+        std::ranges::any_of(inner, [&](int64_t id) { return !makers_.has_one_use(id); }))
       return false;
-    for (const int64_t id : inner) values_[id].is_replaced = true;
+    for (const int64_t id : inner) makers_.drop(id);
     const int32_t updated = sum_in_window(total, maker(term), maker(term).operands()[1]);
     // The zeros that are left out would have turned each -0 of the total into 0.
     const int32_t zero = add(graph::op::Constant{0}, {math_type(dtype), {}}, {});
@@ -136,7 +120,9 @@ class Rewriter {
 
   std::span<const Record> given_;
   Plan& plan_;
-  std::vector<Value> values_;
+  Makers makers_;
+  // For a sum, the update that was its last term. Outside that one's window it has no -0.
+  std::vector<const Record*> last_terms_;
   std::vector<Record> records_;
 };
 
