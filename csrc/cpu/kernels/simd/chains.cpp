@@ -6,6 +6,7 @@
 
 #include <tuple>
 
+#include "cpu/kernels/simd/halves.h"
 #include "cpu/kernels/simd/loops.h"
 #include "cpu/kernels/simd/matmul.h"
 
@@ -56,18 +57,6 @@ template <class T>
 }
 
 #if LOCKSTEP_LANES > 4
-using Halves = Packed<uint16_t>;
-
-#if LOCKSTEP_LANES == 16
-Vector from_halves(Halves x) { return _mm512_maskz_cvtph_ps(0xffff, __m256i(x)); }
-Halves to_halves(Vector x) {
-  return Halves(_mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT));
-}
-#else
-Vector from_halves(Halves x) { return _mm256_cvtph_ps(__m128i(x)); }
-Halves to_halves(Vector x) { return Halves(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
-#endif
-
 Vector get(const Half* from) {
   Halves halves;
   std::memcpy(&halves, from, sizeof(halves));
@@ -194,10 +183,8 @@ auto all_links() {
 #if LOCKSTEP_LANES > 4
       {elementwise_loop(kConvert, DType::kF16, DType::kF32),
        links<float, Half>([](Vector x) { return x; })},
-      // As in the loop, a NaN keeps only its sign.
-      {elementwise_loop(kConvert, DType::kF32, DType::kF16), links<Half, float>([](Vector x) {
-         return from_halves(to_halves(x != x ? Vector((bits(x) & INT32_MIN) | 0x7fc00000) : x));
-       })},
+      {elementwise_loop(kConvert, DType::kF32, DType::kF16),
+       links<Half, float>([](Vector x) { return from_halves(nearest_halves(x)); })},
 #endif
   });
 }

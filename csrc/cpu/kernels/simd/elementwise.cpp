@@ -3,6 +3,7 @@
 #include <cmath>
 #include <limits>
 
+#include "cpu/kernels/simd/halves.h"
 #include "cpu/kernels/simd/loops.h"
 #include "cpu/kernels/simd/numbers.h"
 
@@ -61,8 +62,27 @@ struct Cast {
   }
 };
 
+#if LOCKSTEP_LANES > 4
+template <class Out, class In, class Vectors, auto convert>
+void convert_vectors(void* out, const void* a, const void* /*b*/, const void* /*c*/,
+                     int64_t count) {
+  along(count, [=](auto part) {
+    Vectors given{};
+    std::memcpy(&given, static_cast<const In*>(a) + part.offset, part.count * sizeof(In));
+    const auto converted = convert(given);
+    std::memcpy(static_cast<Out*>(out) + part.offset, &converted, part.count * sizeof(Out));
+  });
+}
+#endif
+
 template <class From>
 Loop conversion(DType result) {
+#if LOCKSTEP_LANES > 4
+  if (std::is_same_v<From, Half> && result == DType::kF32)
+    return convert_vectors<float, Half, Halves, from_halves>;
+  if (std::is_same_v<From, float> && result == DType::kF16)
+    return convert_vectors<Half, float, Vector, nearest_halves>;
+#endif
   return with_type(result, []<class To>(To) -> Loop {
     // graph::convert takes the real part first, and sends floats to short integers by way of i32.
     if constexpr ((Complex<From> && !Complex<To>) ||

@@ -1,6 +1,7 @@
 // Matrix products on one thread.
 #pragma once
 
+#include "cpu/kernels/simd/halves.h"
 #include "cpu/kernels/simd/numbers.h"
 #include "cpu/kernels/simd/tiles.h"
 
@@ -45,13 +46,12 @@ Vector terms_at(auto part, const BFloat16* row) {
 
 Vector terms_at(auto part, const Half* row) {
 #if LOCKSTEP_LANES == 16
-  const __m256i bits = _mm256_maskz_loadu_epi16((1U << part.count) - 1, row + part.offset);
-  return _mm512_maskz_cvtph_ps(0xffff, bits);
+  return from_halves(Halves(_mm256_maskz_loadu_epi16((1U << part.count) - 1, row + part.offset)));
 #else
   std::array<Half, kLanes> narrow{};
   std::copy_n(row + part.offset, part.count, narrow.begin());
 #if LOCKSTEP_LANES == 8
-  return _mm256_cvtph_ps(std::bit_cast<__m128i>(narrow));
+  return from_halves(std::bit_cast<Halves>(narrow));
 #else
   return Vector{widened(narrow[0]), widened(narrow[1]), widened(narrow[2]), widened(narrow[3])};
 #endif

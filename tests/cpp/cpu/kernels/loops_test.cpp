@@ -74,6 +74,22 @@ TEST_P(Kernels, EveryFiniteHalfSurvivesWideningAndTiesGoToEven) {
   }
 }
 
+TEST_P(Kernels, HalvesConvertAlikeInRunsOfAnyLength) {
+  const Loops& loops = vectorised_loops(GetParam());
+  const std::vector<float> wide{1, -2, 65520, -INFINITY, 0x1p-24F, -0.F, std::nanf("0x12345")};
+  const std::vector<uint16_t> bits{0x3c00, 0xc000, 0x7c00, 0xfc00, 1, 0x8000, 0x7e00};
+  std::vector<float> run;
+  std::vector<uint16_t> expected;
+  for (size_t i = 0; i < 35; ++i) {
+    run.push_back(wide[i % wide.size()]);
+    expected.push_back(bits[i % bits.size()]);
+    const Loop narrow = loops.convert(DType::kF32, DType::kF16);
+    ASSERT_EQ(through<uint16_t>(narrow, run), expected);
+    const auto widened = through<float>(loops.convert(DType::kF16, DType::kF32), expected);
+    ASSERT_EQ(through<uint16_t>(narrow, widened), expected);
+  }
+}
+
 // x < 0 ? floor(x) : 2 - x, whose subtraction hands its result on in registers.
 TEST_P(Kernels, AChainTakesWholePiecesAndLeavesTheRest) {
   const Loops& loops = vectorised_loops(GetParam());
