@@ -10,10 +10,18 @@
 namespace lockstep::cpu::kernels::LOCKSTEP_ISA {
 namespace {
 
+// NaN passes these two. Of a constant limit the compiler would make a comparison and a blend.
+#if LOCKSTEP_LANES == 8
+Vector at_most(float limit, Vector x) { return _mm256_min_ps(splat(limit), x); }
+Vector at_least(float limit, Vector x) { return _mm256_max_ps(splat(limit), x); }
+#else
+Vector at_most(float limit, Vector x) { return x > limit ? splat(limit) : x; }
+Vector at_least(float limit, Vector x) { return x < limit ? splat(limit) : x; }
+#endif
+
 Vector exp_of_any(Vector x) {
-  // Beyond these the result is infinite, or 0. NaN passes.
-  x = x > 89.0F ? splat(89) : x;
-  const auto [factor, shifted] = split_exp(x < -128.0F ? splat(-128) : x);
+  // Beyond these the result is infinite, or 0.
+  const auto [factor, shifted] = split_exp(at_least(-128, at_most(89, x)));
 #if LOCKSTEP_LANES == 16
   return _mm512_maskz_scalef_ps(0xffff, factor, shifted - Power::kRounder);
 #else
@@ -85,35 +93,52 @@ constexpr std::array<Vector, 6> kErfPieces{
       0.9953223F, 0.9985373F, 0.999593F, 0.9998994F, 0.9999779F, 0.9999957F, 0.9999993F,
       0.9999999F}}};
 
+constexpr float kPiecesInOne = 4;
+#else
+constexpr Vector in_each_four(std::array<float, 4> numbers) {
+  return [&]<size_t... I>(std::index_sequence<I...>) {
+    return Vector{numbers[I % 4]...};
+  }(std::make_index_sequence<kLanes>());
+}
+
+// The same with polynomials for erf(i + t) in four lanes, among which a permutation is quickest.
+constexpr std::array<Vector, 9> kErfPieces{
+    in_each_four({0.009671623F, -2.5019029e-3F, 3.9915813e-4F, -1.2552345e-4F}),
+    in_each_four({-0.03436324F, 6.19757e-3F, -1.2167868e-3F, 5.9110584e-4F}),
+    in_each_four({2.447581e-3F, 0.015199134F, -1.3841894e-3F, -1.2286394e-3F}),
+    in_each_four({0.11287378F, -0.075663894F, 0.013898673F, 1.5334625e-3F}),
+    in_each_four({-2.3052386e-4F, 0.071389094F, -0.034594923F, -1.3361372e-3F}),
+    in_each_four({-0.3760738F, 0.13796932F, 0.048214212F, 8.8011177e-4F}),
+    in_each_four({-3.8065098e-6F, -0.41507468F, -0.041326676F, -4.3261764e-4F}),
+    in_each_four({1.1283792F, 0.41510683F, 0.020666158F, 1.4033396e-4F}),
+    in_each_four({0.0F, 0.8427008F, 0.9953223F, 0.9999779F}),
+};
+constexpr float kPiecesInOne = 1;
+#endif
+
+// Lane i of the result is lane `pieces[i]` of the terms.
+Vector terms_of(Vector terms, IntVector pieces) {
+#if LOCKSTEP_LANES == 16
+  return _mm512_maskz_permutexvar_ps(0xffff, std::bit_cast<__m512i>(pieces), terms);
+#elif LOCKSTEP_LANES == 8
+  return _mm256_permutevar_ps(terms, std::bit_cast<__m256i>(pieces));
+#else
+  pieces &= 3;
+  return Vector{terms[pieces[0]], terms[pieces[1]], terms[pieces[2]], terms[pieces[3]]};
+#endif
+}
+
 Vector erf(Vector x) {
   const IntVector sign = std::bit_cast<IntVector>(x) & INT32_MIN;
   const Vector size = std::bit_cast<Vector>(std::bit_cast<IntVector>(x) ^ sign);
-  // The last piece has reached 1 by then. NaN passes.
-  const Vector quarters = 4 * (size > 3.99F ? splat(3.99F) : size);
-  const __m512i piece = _mm512_maskz_cvttps_epi32(0xffff, quarters);
-  const Vector t = quarters - _mm512_maskz_cvtepi32_ps(0xffff, piece);
-  const auto term = [&](size_t i) {
-    return _mm512_maskz_permutexvar_ps(0xffff, piece, kErfPieces[i]);
-  };
-  Vector sum = term(0);
-  for (size_t i = 1; i < kErfPieces.size(); ++i) sum = (sum * t) + term(i);
+  // The last piece has reached 1 by then. NaN passes, and takes the first piece.
+  const Vector place = kPiecesInOne * at_most(3.99F, size);
+  const IntVector piece = __builtin_convertvector(place, IntVector);
+  const Vector t = place - __builtin_convertvector(piece, Vector);
+  Vector sum = terms_of(kErfPieces[0], piece);
+  for (size_t i = 1; i < kErfPieces.size(); ++i) sum = (sum * t) + terms_of(kErfPieces[i], piece);
   return std::bit_cast<Vector>(std::bit_cast<IntVector>(sum) | sign);
 }
-#else
-// Taylor's series near zero, and elsewhere formula 7.1.26 of Abramowitz and Stegun.
-Vector erf(Vector x) {
-  const Vector square = x * x;
-  Vector series = splat(1.0F / 9360);
-  for (const float term : {-1.0F / 1320, 1.0F / 216, -1.0F / 42, 0.1F, -1.0F / 3, 1.0F})
-    series = (series * square) + term;
-  const Vector t = 1 / (1 + (0.3275911F * (x < 0 ? -x : x)));
-  Vector tail = splat(1.061405429F);
-  for (const float term : {-1.453152027F, 1.421413741F, -0.284496736F, 0.254829592F})
-    tail = (tail * t) + term;
-  const Vector far = square > 36.0F ? splat(1) : 1 - (tail * t * exp(-square));
-  return square < 0.5F ? x * series * (2 * std::numbers::inv_sqrtpi_v<float>) : x < 0 ? -far : far;
-}
-#endif
 
 // Not inlined, since two copies might fuse different products and sums.
 template <Vector (*function)(Vector)>
