@@ -14,10 +14,11 @@ namespace {
 constexpr int64_t kMostDepth = 256;
 constexpr int64_t kStripRows = 16 * kTileRows;
 
-// A block's depth and width. It takes up to half of the L2 cache. Its width only spares passes over
-// the left operand, so with few rows it leaves that room to the block that is being packed.
+// A block's depth and width. It takes up to half of the L2 cache, or most of a small one. Its width
+// only spares passes over the left operand, so with few rows it leaves that room to the block that
+// is being packed.
 std::pair<int64_t, int64_t> block_of(Sizes sizes) {
-  static const int64_t bytes = std::clamp(sysconf(_SC_LEVEL2_CACHE_SIZE), 1L << 19, 1L << 21);
+  static const int64_t bytes = std::clamp(sysconf(_SC_LEVEL2_CACHE_SIZE), 3L << 18, 1L << 21);
   constexpr int64_t kNarrowest = 128;
   const int64_t depth = even_block(sizes.depth, kMostDepth);
   const int64_t most =
@@ -44,41 +45,67 @@ bool needs_no_packing(Matrix left, Matrix right, Sizes sizes) {
          std::max(of_left, sizes.depth * right.row_stride) <= kSmall;
 }
 
-void multiply_block(Matrix left, const Panels& panels, Sizes sizes, float* out, int64_t out_stride,
-                    bool accumulate) {
-  if (left.column_stride != 1) {
-    std::vector<Run> runs;
-    for (int64_t first = 0; first < sizes.rows; first += kStripRows) {
-      const int64_t count = std::min(kStripRows, sizes.rows - first);
-      const Strips strips(count, sizes.depth);
-      runs.clear();
-      for (int64_t k = 0; k < sizes.depth; k += Strips::kGroup) {
-        const int64_t end = std::min(k + Strips::kGroup, sizes.depth);
-        bool is_wanted = false;
-        for (int64_t i = k; i < end; ++i) {
-          if (count >= kLanes && are_zeros(left.at(first, i), count) && panels.are_finite())
-            continue;
-          append(runs, {i * kTileRows, i, 1}, kTileRows);
-          is_wanted = true;
-        }
-        if (is_wanted) strips.put_columns(k, end - k, left.at(first, k), left.column_stride);
+void multiply_by_strips(Matrix left, const Panels& panels, Sizes sizes, Target out,
+                        bool accumulate) {
+  std::vector<Run> runs;
+  for (int64_t first = 0; first < sizes.rows; first += kStripRows) {
+    const int64_t count = std::min(kStripRows, sizes.rows - first);
+    const Strips strips(count, sizes.depth);
+    runs.clear();
+    for (int64_t k = 0; k < sizes.depth; k += Strips::kGroup) {
+      const int64_t end = std::min(k + Strips::kGroup, sizes.depth);
+      bool is_wanted = false;
+      for (int64_t i = k; i < end; ++i) {
+        if (count >= kLanes && are_zeros(left.at(first, i), count) && panels.are_finite()) continue;
+        append(runs, {i * kTileRows, i, 1}, kTileRows);
+        is_wanted = true;
       }
-      strips.multiply(runs, panels, out + (first * out_stride), out_stride, accumulate);
+      if (is_wanted) strips.put_columns(k, end - k, left.at(first, k), left.column_stride);
     }
+    strips.multiply(runs, panels, out.at(first), out.stride, accumulate);
+  }
+}
+
+// Rows that are whole pages apart share their sets of the L1 cache, and a panel then drives them
+// out. The widest panels do so wherever the rows lie.
+bool repays_a_copy(Matrix left, const Panels& panels) {
+  constexpr int64_t kPage = 4096 / sizeof(float);
+  return kLanes < 16 && left.row_stride % kPage == 0 && panels.columns() >= 8 * kPanelWidth;
+}
+
+void bring_together(Rows& rows, int64_t depth) {
+  thread_local Scratch scratch;
+  float* to = scratch.take(kTileRows * odd_lines(depth));
+  for (const float*& row : std::span(rows.left).first(rows.count)) {
+    along(depth, [to, row](auto part) { store(to + part.offset, part.get(row)); });
+    row = std::exchange(to, to + odd_lines(depth));
+  }
+}
+
+void multiply_block(Matrix left, const Panels& panels, Sizes sizes, Target out, bool accumulate) {
+  const bool has_rows = left.column_stride == 1;
+  // With fewer columns, making the strips would take longer than the product.
+  if (!has_rows && panels.columns() > kLine) {
+    multiply_by_strips(left, panels, sizes, out, accumulate);
     return;
   }
+  // Less than a panel has too little work to hide this behind. Narrow vectors are slow enough for
+  // the processor to fetch one stream by itself.
+  const bool fetches = has_rows && panels.columns() >= kPanelWidth &&
+                       (kLanes == 16 || left.row_stride > sizes.depth);
+  const bool copies = has_rows && repays_a_copy(left, panels);
   const Run all{0, 0, sizes.depth};
   const int64_t turns = turns_in(kTileRows, sizes.depth, panels.columns());
   for (int64_t first = 0; first < sizes.rows; first += kTileRows) {
-    Rows rows{.count = std::min(kTileRows, sizes.rows - first)};
-    bool is_zero = true;
+    Rows rows{.count = std::min(kTileRows, sizes.rows - first), .step = left.column_stride};
+    bool is_zero = has_rows;
     for (int64_t i = 0; i < rows.count; ++i) {
       rows.left[i] = left.at(first + i, 0);
-      rows.out[i] = out + ((first + i) * out_stride);
+      rows.out[i] = out.at(first + i);
       is_zero = is_zero && are_zeros(rows.left[i], sizes.depth);
     }
-    // Less than a panel has too little work to hide this behind.
-    if (panels.columns() >= kPanelWidth) {
+    if (copies && !is_zero) bring_together(rows, sizes.depth);
+    if (fetches) {
       const int64_t next = first + rows.count;
       fetched_meanwhile().left = left.from(next, 0)
                                      .lookahead(std::min(kTileRows, sizes.rows - next), sizes.depth)
@@ -138,7 +165,7 @@ void multiply(Matrix left, Matrix right, Sizes sizes, float* out, int64_t out_st
                                       .lookahead(std::min(most_depth, sizes.depth - next_first),
                                                  std::min(width, sizes.columns - next_column))
                                       .spread_over(turns_in(sizes.rows, depth, panels.columns()));
-      multiply_block(left.from(0, first), panels, {sizes.rows, depth}, out + column, out_stride,
+      multiply_block(left.from(0, first), panels, {sizes.rows, depth}, {out + column, out_stride},
                      accumulate || first > 0);
     }
   }
@@ -169,7 +196,7 @@ void RepeatedFactor::add_product(const float* left, int64_t rows, float* out) co
   if (blocks_.empty())
     multiply(matrix, right_, {rows, sizes_.depth, sizes_.columns}, out, sizes_.columns, true);
   for (const auto& [panels, first, depth, column] : blocks_)
-    multiply_block(matrix.from(0, first), panels, {rows, depth}, out + column, sizes_.columns,
+    multiply_block(matrix.from(0, first), panels, {rows, depth}, {out + column, sizes_.columns},
                    true);
 }
 

@@ -77,10 +77,11 @@ void multiply(const Rows& rows, std::span<const Run> runs, const Panels& panels,
   Lookaheads& ahead = fetched_meanwhile();
   int64_t turns = 0;
   for (const Run& run : runs) turns += parts(run.length, kTurn);
+  auto kernel = kernel_from(panels, rows.count, kPanelWidth);
   for (int64_t column = 0; column < panels.columns(); column += kPanelWidth) {
     const int64_t width = std::min(kPanelWidth, panels.columns() - column);
-    kernel_from(panels, rows.count, width)(rows, runs, panels.at(0, column), column, width,
-                                           accumulate, turns, ahead);
+    if (width < kPanelWidth) kernel = kernel_from(panels, rows.count, width);
+    kernel(rows, runs, panels.at(0, column), column, width, accumulate, turns, ahead);
   }
 }
 

@@ -11,6 +11,23 @@ namespace {
 INSTANTIATE_TEST_SUITE_P(Each, Kernels, testing::Values("DEFAULT", "AVX2", "AVX512"),
                          [](const auto& each) { return each.param; });
 
+// The strides are of a batch, of rows and of columns.
+Doubles multiplied(const Floats& left, const Floats& right, const Ints& dims,
+                   const MatmulParameters& given) {
+  Doubles sums(graph::product(dims));
+  const auto& [depth, left_strides, right_strides] = given;
+  for (int64_t i = 0; i < std::ssize(sums); ++i) {
+    const int64_t matrix = i / (dims[1] * dims[2]);
+    const float* row =
+        &left.data[(matrix * left_strides[0]) + (i / dims[2] % dims[1] * left_strides[1])];
+    const float* column =
+        &right.data[(matrix * right_strides[0]) + (i % dims[2] * right_strides[2])];
+    for (int64_t k = 0; k < depth; ++k)
+      sums[i] += double{row[k * left_strides[2]]} * column[k * right_strides[1]];
+  }
+  return sums;
+}
+
 TEST_P(Kernels, Matmul) {
   for (int round = -12; round < 48; ++round) {
     // The last ones are split among threads.
@@ -30,20 +47,30 @@ TEST_P(Kernels, Matmul) {
     Floats left = noise({batch * rows * depth});
     Floats right = noise({batch * depth * columns});
     Floats product({batch, rows, columns});
-    call(kMatmul, {&left, &right}, {&product},
-         MatmulParameters{depth, left_strides, right_strides}.encode());
+    const MatmulParameters parameters{depth, left_strides, right_strides};
+    call(kMatmul, {&left, &right}, {&product}, parameters.encode());
+    expect_near(product, multiplied(left, right, product.dims, parameters));
+  }
+}
 
-    Doubles expected(product.data.size());
-    for (int64_t i = 0; i < std::ssize(expected); ++i) {
-      const int64_t matrix = i / (rows * columns);
-      const float* row =
-          &left.data[(matrix * left_strides[0]) + (i / columns % rows * left_strides[1])];
-      const float* column =
-          &right.data[(matrix * right_strides[0]) + (i % columns * right_strides[2])];
-      for (int64_t k = 0; k < depth; ++k)
-        expected[i] += double{row[k * left_strides[2]]} * column[k * right_strides[1]];
-    }
-    expect_near(product, expected);
+// Wide products copy such rows, and narrow ones read such columns where they lie.
+TEST_P(Kernels, MatmulOfALeftWhoseRowsOrColumnsArePagesApart) {
+  constexpr int64_t kPage = 1024;
+  for (int round = 0; round < 12; ++round) {
+    const bool has_rows = round % 2 == 0;
+    const int64_t rows = one_of({25, 31, 38});
+    const int64_t depth = one_of({13, 67, 301});
+    const int64_t columns = has_rows ? one_of({530, 771}) : one_of({9, 15, 16, 17});
+    const Ints strides = has_rows ? Ints{0, kPage, 1} : Ints{0, 1, kPage};
+    Floats left = noise({((rows - 1) * strides[1]) + ((depth - 1) * strides[2]) + 1});
+    // A whole tile of zeros, which is left out.
+    if (round % 4 == 0) std::fill_n(left.data.begin(), 12 * kPage, 0);
+    Floats right = noise({depth, columns});
+    Floats product({1, rows, columns});
+    const Ints right_strides{0, columns, 1};
+    const MatmulParameters parameters{depth, strides, right_strides};
+    call(kMatmul, {&left, &right}, {&product}, parameters.encode());
+    expect_near(product, multiplied(left, right, product.dims, parameters));
   }
 }
 
