@@ -63,7 +63,21 @@ struct Tail {
 #elif LOCKSTEP_LANES == 8
   auto mask() const { return std::bit_cast<__m256i>(is_filled()); }
   Vector get(const float* row) const { return _mm256_maskload_ps(row + offset, mask()); }
-  void put(float* row, Vector vector) const { _mm256_maskstore_ps(row + offset, mask(), vector); }
+  // A masked store takes AMD's cores up to 18 cycles.
+  void put(float* row, Vector vector) const {
+    float* to = row + offset;
+    __m128 rest = _mm256_castps256_ps128(vector);
+    if ((count & 4) != 0) {
+      _mm_storeu_ps(std::exchange(to, to + 4), rest);
+      rest = _mm256_extractf128_ps(vector, 1);
+    }
+    if ((count & 2) != 0) {
+      std::memcpy(std::exchange(to, to + 2), &rest, 2 * sizeof(float));
+      rest = _mm_movehl_ps(rest, rest);
+    }
+    if ((count & 1) != 0) *to = rest[0];
+    if (count == kLanes) store(to, vector);
+  }
 #else
   Vector get(const float* row) const {
     Vector vector{};
