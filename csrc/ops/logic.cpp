@@ -80,8 +80,11 @@ struct MaskedFillMeta : MaskedMeta {
 
 Value truth(const Value& x) { return convert(x, DType::kBool); }
 
-Value is_infinite(const Value& x) {
-  return is_float(x.dtype()) ? abs(x) == highest(x.dtype()) : is_nan(x);
+// Of other dtypes the extremes are finite, and `is_nan` is false.
+auto is_infinity(Value (*extreme)(DType)) {
+  return [extreme](const Value& x) {
+    return is_float(x.dtype()) ? x == extreme(x.dtype()) : is_nan(x);
+  };
 }
 
 template <class TensorMeta, class ScalarMeta>
@@ -110,10 +113,8 @@ TORCH_LIBRARY_IMPL(aten, XLA, m) {
   comparison<structured_ge_Tensor, structured_ge_Scalar>(m, "ge", Direction::kGreaterOrEqual);
 
   pointwise<PredicateMeta>(m, "isnan", kReals, graph::is_nan);
-  pointwise<structured_isneginf>(m, "isneginf", kReals,
-                                 [](V x) { return is_infinite(x) & (x < 0); });
-  pointwise<structured_isposinf>(m, "isposinf", kReals,
-                                 [](V x) { return is_infinite(x) & (x > 0); });
+  pointwise<structured_isneginf>(m, "isneginf", kReals, is_infinity(graph::lowest));
+  pointwise<structured_isposinf>(m, "isposinf", kReals, is_infinity(graph::highest));
 
   constexpr int kBits = kIntegers | kBools;
   pointwise<structured_bitwise_not>(m, "bitwise_not", kBits, [](V x) { return ~x; });
