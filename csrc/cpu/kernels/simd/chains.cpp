@@ -69,6 +69,29 @@ void put(Half* to, Vector vector) {
 }
 #endif
 
+using Piece = std::array<Vector, kVectors>;
+
+template <class T>
+[[gnu::always_inline]] inline void put_piece(T* to, const Piece& piece) {
+#pragma GCC unroll 8
+  for (size_t i = 0; i < kVectors; ++i) put(to + (i * kLanes), piece[i]);
+}
+
+#if LOCKSTEP_LANES == 8
+// AVX2 narrows only two vectors at once, and each of their halves apart.
+[[gnu::always_inline]] inline void put_piece(uint8_t* to, const Piece& piece) {
+  const auto pair = [&](size_t i) {
+    return _mm256_packus_epi32(__m256i(piece[i]), __m256i(piece[i + 1]));
+  };
+#pragma GCC unroll 2
+  for (size_t i = 0; i < kVectors; i += 4) {
+    const __m256i bytes = _mm256_permutevar8x32_epi32(_mm256_packus_epi16(pair(i), pair(i + 2)),
+                                                      _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+    std::memcpy(to + (i * kLanes), &bytes, sizeof(bytes));
+  }
+}
+#endif
+
 template <class T>
 T* elements(const Register& place, int64_t first) {
   return reinterpret_cast<T*>(place.at(first, sizeof(T)));
@@ -112,8 +135,7 @@ struct Chain<std::index_sequence<I...>> {
       ((held = result(I, held)), ...);
     }(std::index_sequence_for<In...>());
     if (own->is_stored) {
-      auto* const to = elements<Out>(registers[own->result], first);
-      (put(to + (I * kLanes), held), ...);
+      put_piece(elements<Out>(registers[own->result], first), {held...});
       if (own->is_last) return;
     }
     go_to(own + 1, registers, first, held...);
