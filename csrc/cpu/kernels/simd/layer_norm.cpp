@@ -11,26 +11,16 @@ namespace {
 // stay in the nearest cache meanwhile, and whose statistics are the lanes of one vector.
 int64_t rows_in_group(int64_t length) { return std::clamp<int64_t>(2048 / length, 1, kLanes); }
 
-// The mean of `terms_of(row)(part)` along each of `count` rows. It sums in blocks, so that rounding
-// errors do not grow with the length.
+// The mean of `terms_of(row)(part)` along each of `count` rows.
 template <class TermsOf>
 [[gnu::always_inline]] inline Vector means_along(int64_t count, int64_t length,
                                                  const TermsOf& terms_of) {
   using Doubles [[gnu::vector_size(kLanes * sizeof(double))]] = double;
-  constexpr int64_t kBlock = 64 * kLanes;
   Doubles sums{};
-  for (int64_t first = 0; first < length; first += kBlock) {
+  for (int64_t first = 0; first < length; first += kSummedBlock) {
     std::array<Vector, kLanes> blocks;
-    for (int64_t row = 0; row < kLanes; ++row) {
-      Vector block{};
-      if (row < count) {
-        along(std::min(kBlock, length - first), [&, term = terms_of(row)](auto part) {
-          part.offset += first;
-          block += part.padded(term(part), 0);
-        });
-      }
-      blocks[row] = block;
-    }
+    for (int64_t row = 0; row < kLanes; ++row)
+      blocks[row] = row < count ? sum_block(first, length, terms_of(row)) : Vector{};
     sums += __builtin_convertvector(sum_each(blocks), Doubles);
   }
   return __builtin_convertvector(sums, Vector) / static_cast<float>(length);

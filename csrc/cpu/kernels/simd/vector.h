@@ -113,19 +113,25 @@ template <int64_t kWidth = kLanes / 2, class Combine>
   }
 }
 
-// Sums in blocks, so that rounding errors do not grow with the length.
+// A row is summed in blocks, so that rounding errors do not grow with its length.
+inline constexpr int64_t kSummedBlock = 64 * kLanes;
+
+// Each lane's sum within the block that starts at `first`.
+template <class Term>
+[[gnu::always_inline]] inline Vector sum_block(int64_t first, int64_t length, const Term& term) {
+  Vector block{};
+  along(std::min(kSummedBlock, length - first), [&](auto part) {
+    part.offset += first;
+    block += part.padded(term(part), 0);
+  });
+  return block;
+}
+
 template <class Term>
 [[gnu::always_inline]] inline float sum_along(int64_t length, const Term& term) {
-  constexpr int64_t kBlock = 64 * kLanes;
   double sum = 0;
-  for (int64_t first = 0; first < length; first += kBlock) {
-    Vector block{};
-    along(std::min(kBlock, length - first), [&](auto part) {
-      part.offset += first;
-      block += part.padded(term(part), 0);
-    });
-    sum += across(block, std::plus<>());
-  }
+  for (int64_t first = 0; first < length; first += kSummedBlock)
+    sum += across(sum_block(first, length, term), std::plus<>());
   return static_cast<float>(sum);
 }
 
