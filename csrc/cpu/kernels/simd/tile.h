@@ -17,8 +17,6 @@ class TileSums {
     for (int64_t row = 0; row < kRows; ++row) rows[row] = left(row);
 #pragma GCC unroll 8 / kTileVectors
     for (int64_t term = 0; length > 0; --length, term += left_step, right += right_step) {
-      // These processors have small L2 caches, from which parts of a block go missing.
-      if constexpr (kLanes == 8) __builtin_prefetch(right + (8 * right_step));
       Vector factors[kVectors];
 #pragma GCC unroll 4
       for (int64_t i = 0; i < kVectors; ++i) factors[i] = load(right + (i * kLanes));
