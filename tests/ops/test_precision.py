@@ -75,6 +75,18 @@ def test_nan_is_never_dropped():
 
 
 @pytest.mark.parametrize(
+    "dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int8, torch.int64]
+)
+def test_the_greatest_numbers_are_not_taken_for_infinities(dtype):
+    limits = (torch.finfo if dtype.is_floating_point else torch.iinfo)(dtype)
+    others = [torch.inf, -torch.inf, torch.nan] if dtype.is_floating_point else [-1]
+    # Long enough for the evaluator's chains.
+    x = torch.tensor([limits.min, limits.max, 0, *others, 1], dtype=dtype).repeat(300)
+    for op in torch.isposinf, torch.isneginf, lambda x: x.nan_to_num(2, 3, 4):
+        assert torch.equal(op(x.to("xla")).cpu(), op(x))
+
+
+@pytest.mark.parametrize(
     "autocast", [lambda: torch.autocast("xla"), lambda: torch_xla.amp.autocast(torch_xla.device())]
 )
 def test_autocast_multiplies_in_bfloat16_and_keeps_losses_and_gradients_wide(autocast):
