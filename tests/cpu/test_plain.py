@@ -10,7 +10,7 @@ import scripts
 
 TESTS = Path(__file__).parents[1]
 PLAIN = {"LOCKSTEP_HOST_KERNELS": 0}
-OF_ROUNDING = "cpu/test_kernels.py ops/test_precision.py ops/test_extremes.py"
+OF_ROUNDING = "cpu/test_kernels.py", "ops/test_precision.py ops/test_extremes.py"
 PYTEST = "-m", "pytest", "-qx", "-p", "no:cacheprovider"
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(1000)]
@@ -29,12 +29,12 @@ def assert_no_host_call(folder):
         "ops/test_training.py ops/test_long_tail.py",
         "ops/test_attention.py ops/test_loops.py ops/test_speech_and_bags.py",
         "ops/test_sparse_gradients.py ops/test_indexing.py",
-        OF_ROUNDING,
+        *OF_ROUNDING,
     ],
 )
 def test_the_op_suite_without_kernels(tmp_path, files):
     paths = (TESTS / name for name in files.split())
-    variables = PLAIN | ({} if files == OF_ROUNDING else scripts.QUICK_COMPILES)
+    variables = PLAIN | ({} if files in OF_ROUNDING else scripts.QUICK_COMPILES)
     assert (
         scripts.run(*PYTEST, *paths, seconds=900, LOCKSTEP_DUMP_DIR=tmp_path, **variables)[0] == 0
     )
