@@ -14,11 +14,13 @@
 #include <fstream>
 #include <string>
 
+#include "heap/heap.h"
+
 namespace lockstep::cpu {
 namespace {
 
 // Null while the heap is not followed.
-std::atomic<char*> advised_until{nullptr};
+std::atomic<char*> followed_from{nullptr};
 
 char* heap_start(char* end) {
   std::ifstream maps("/proc/self/maps");
@@ -34,6 +36,14 @@ void advise(char* start, const char* end, int advice) {
   madvise(start, end - start, advice);
 }
 
+// Nothing is touched, so this costs no pages. The volatile keeps the call from being dropped.
+bool is_granted(uint64_t bytes) {
+  void* const volatile trial = std::malloc(bytes);
+  const bool granted = trial != nullptr;
+  std::free(trial);
+  return granted;
+}
+
 }  // namespace
 
 uint64_t host_memory_bytes() {
@@ -47,11 +57,9 @@ uint64_t host_memory_bytes() {
 
 bool can_allocate(uint64_t bytes) {
   if (bytes > host_memory_bytes()) return false;
-  // Nothing is touched, so this costs no pages. The volatile keeps the call from being dropped.
-  void* const volatile trial = std::malloc(bytes);
-  const bool granted = trial != nullptr;
-  std::free(trial);
-  return granted;
+  if (is_granted(bytes)) return true;
+  heap::shrink();
+  return is_granted(bytes);
 }
 
 double share_of_mappings_used() {
@@ -61,28 +69,36 @@ double share_of_mappings_used() {
   return static_cast<double>(std::count(std::istreambuf_iterator<char>(maps), {}, '\n')) / most;
 }
 
-void keep_freed_memory() {
+void keep_freed_memory(bool evaluates) {
+  if (evaluates) {
+    heap::keep_pages();
+  } else {
+    mallopt(M_ARENA_MAX, 1);
+  }
   mallopt(M_MMAP_MAX, 0);
   mallopt(M_TRIM_THRESHOLD, INT_MAX);
-  mallopt(M_ARENA_MAX, 1);
   // So that most pages have been advised before they are first touched.
   mallopt(M_TOP_PAD, 128 << 20);
   char* const end = static_cast<char*>(sbrk(0));
-  char* const start = heap_start(end);
-  advise(start, end, MADV_HUGEPAGE);
+  followed_from = heap_start(end);
+  follow_heap();
   // The holes that importing torch has left are used first. Older kernels refuse this.
   constexpr int kCollapse = 25;
-  advise(start, end, kCollapse);
-  advised_until = end;
+  advise(followed_from, end, kCollapse);
 }
 
+// From the start, since the heap may have shrunk and grown again.
 void follow_heap() {
-  char* start = advised_until;
+  static std::atomic<char*> last_end{nullptr};
   char* const end = static_cast<char*>(sbrk(0));
-  if (start != nullptr && end > start && advised_until.compare_exchange_strong(start, end))
-    advise(start, end, MADV_HUGEPAGE);
+  if (followed_from == nullptr || last_end == end) return;
+  last_end = end;
+  advise(followed_from, end, MADV_HUGEPAGE);
 }
 
-void release_freed_memory() { malloc_trim(0); }
+void release_freed_memory() {
+  heap::shrink();
+  malloc_trim(0);
+}
 
 }  // namespace lockstep::cpu

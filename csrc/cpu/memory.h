@@ -8,15 +8,17 @@ namespace lockstep::cpu {
 // The least of the machine's memory and swap, and this process's address-space limit.
 uint64_t host_memory_bytes();
 
-// Whether malloc would grant that much now.
+// Whether malloc would grant that much now, if need be once heap/heap.h has given up its free
+// pages.
 bool can_allocate(uint64_t bytes);
 
 // Of as many memory mappings as the kernel allows a process.
 double share_of_mappings_used();
 
-// Makes malloc keep freed memory. The plugin allocates a program's temporaries anew for each run,
-// and otherwise pays a page fault for every 4 KB of them in every step.
-void keep_freed_memory();
+// Keeps freed memory, or a step would pay a page fault for every 4 KB of its temporaries. The
+// plugin takes those from malloc, on threads of its own, whose arenas keep no block of over 64 MB.
+// So if all programs are compiled, all threads share the first arena.
+void keep_freed_memory(bool evaluates);
 
 // Once that has been called, this asks for huge pages in whatever the heap has grown by. Recording
 // follows pointers all over it, which is slow if each misses the TLB.

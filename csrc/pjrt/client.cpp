@@ -141,8 +141,8 @@ Buffer Client::upload(PJRT_Device* device, const void* data, PJRT_Buffer_Type ty
   return buffer;
 }
 
-Buffer Client::adopt(PJRT_Device* device, void* data, void* allocation, PJRT_Buffer_Type type,
-                     std::span<const int64_t> dims) const {
+Buffer Client::adopt(PJRT_Device* device, void* data, PJRT_Buffer_Type type,
+                     std::span<const int64_t> dims, PJRT_Event_OnReadyCallback free_data) const {
   const auto adopted =
       plugin_.call(&PJRT_Api::PJRT_Client_BufferFromHostBuffer,
                    {.client = client_,
@@ -161,9 +161,7 @@ Buffer Client::adopt(PJRT_Device* device, void* data, void* allocation, PJRT_Buf
                 "to never.");
   }
   plugin_.call(&PJRT_Api::PJRT_Event_OnReady,
-               {.event = done.get(),
-                .callback = [](PJRT_Error* /*error*/, void* freed) { std::free(freed); },
-                .user_arg = allocation});
+               {.event = done.get(), .callback = free_data, .user_arg = data});
   return buffer;
 }
 

@@ -69,10 +69,10 @@ class Client : public std::enable_shared_from_this<Client> {
   Buffer upload(PJRT_Device* device, const void* data, PJRT_Buffer_Type type,
                 std::span<const int64_t> dims) const;
   // For a device that is the host: makes `data`, which is aligned to 64 bytes, the buffer's own
-  // memory. The plugin frees `allocation` once neither the buffer nor an output that it was donated
-  // to needs it.
-  Buffer adopt(PJRT_Device* device, void* data, void* allocation, PJRT_Buffer_Type type,
-               std::span<const int64_t> dims) const;
+  // memory. The plugin passes it to `free_data` once neither the buffer nor an output that it was
+  // donated to needs it.
+  Buffer adopt(PJRT_Device* device, void* data, PJRT_Buffer_Type type,
+               std::span<const int64_t> dims, PJRT_Event_OnReadyCallback free_data) const;
 
   // `overrides` are fields of XLA's DebugOptions.
   Executable compile(std::string stablehlo, const Launching& launching,

@@ -6,17 +6,12 @@
 
 namespace lockstep::runtime {
 
-// aligned_alloc is several times slower than malloc, and splinters the heap.
 Memory Memory::on_host(int64_t bytes) {
-  constexpr size_t kAlignment = 64;
-  size_t room = bytes + kAlignment;
   Memory memory;
-  void* start = std::malloc(room);
-  memory.allocation_.reset(start);
-  if (start == nullptr) {
+  memory.data_ = static_cast<std::byte*>(heap::allocate(bytes));
+  if (memory.data_ == nullptr)
     throw OutOfMemory("a value needs " + std::to_string(bytes) + " more bytes.");
-  }
-  memory.data_ = static_cast<std::byte*>(std::align(kAlignment, bytes, start, room));
+  memory.allocation_.reset(memory.data_);
   return memory;
 }
 
@@ -60,8 +55,8 @@ const pjrt::Buffer& Memory::buffer(const Target& target, graph::Shape shape) {
   if (shape.size() == 0) {
     buffer_ = client.upload(target.device, data_, buffer_type(shape.dtype()), shape.dims());
   } else {
-    buffer_ = client.adopt(target.device, data_, allocation_.get(), buffer_type(shape.dtype()),
-                           shape.dims());
+    buffer_ = client.adopt(target.device, data_, buffer_type(shape.dtype()), shape.dims(),
+                           [](PJRT_Error* /*error*/, void* data) { heap::release(data); });
     [[maybe_unused]] const void* adopted = allocation_.release();
   }
   return buffer_;

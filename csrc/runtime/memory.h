@@ -2,9 +2,9 @@
 // the host's memory. Where the device is the host, that serves as a buffer without a copy.
 #pragma once
 
-#include <cstdlib>
 #include <memory>
 
+#include "heap/heap.h"
 #include "runtime/shards.h"
 
 namespace lockstep::runtime {
@@ -43,13 +43,13 @@ class Memory {
   void abandon();
 
  private:
-  struct Free {
-    void operator()(void* allocation) const { std::free(allocation); }
+  struct Release {
+    void operator()(void* data) const { heap::release(data); }
   };
 
   std::byte* data_ = nullptr;
   // Until the plugin takes it over.
-  std::unique_ptr<void, Free> allocation_;
+  std::unique_ptr<void, Release> allocation_;
   pjrt::Buffer buffer_;
   std::unique_ptr<Shards> shards_;
 };

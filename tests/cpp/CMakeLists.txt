@@ -26,7 +26,7 @@ function(sanitize sanitizers)
 endfunction()
 
 # The plugin is not built with sanitizers, which cannot follow its threads.
-add_suite(core_tests cpu graph/*.cpp pjrt/*.cpp runtime/*.cpp cpu/*.cpp)
+add_suite(core_tests cpu heap/*.cpp graph/*.cpp pjrt/*.cpp runtime/*.cpp cpu/*.cpp)
 target_compile_definitions(core_tests PRIVATE CPU_PLUGIN="${PLUGIN_DIR}/xla_cpu_pjrt.so")
 
 add_kernels(cpu_kernels_address -Og)

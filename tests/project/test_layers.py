@@ -10,8 +10,9 @@ ROOT = Path(__file__).parents[2]
 
 # The folders that each may include, besides its own.
 CPP = {"encoding": set(), "pjrt": set(), "graph": {"encoding"}, "transport": {"encoding"}}
+CPP["heap"] = set()
 CPP["stablehlo"] = {"graph"}
-CPP["runtime"] = {"pjrt", "graph", "stablehlo"}
+CPP["runtime"] = {"heap", "pjrt", "graph", "stablehlo"}
 CPP["tensor"] = {"runtime", "graph", "stablehlo"}
 CPP["ops"] = {"tensor", "runtime", "graph"}
 CPP["collectives"] = {"tensor", "runtime", "graph", "pjrt", "transport"}
@@ -19,10 +20,10 @@ CPP["python"] = set(CPP)
 CPP["cuda"] = {"ops", "runtime", "graph"}
 CPP["tpu"] = {"runtime", "graph"}
 CPP["preflight"] = {"pjrt"}
-CPP["cpu/kernels"] = {"graph", "encoding"}
+CPP["cpu/kernels"] = {"heap", "graph", "encoding"}
 CPP["cpu/xla"] = {"cpu/kernels", "runtime", "graph", "pjrt"}
-CPP["cpu/evaluator"] = {"cpu/kernels", "runtime", "graph"}
-CPP["cpu"] = {"cpu/evaluator", "cpu/xla", "cpu/kernels", "runtime", "graph", "stablehlo"}
+CPP["cpu/evaluator"] = {"cpu/kernels", "runtime", "heap", "graph"}
+CPP["cpu"] = {"cpu/evaluator", "cpu/xla", "cpu/kernels", "runtime", "heap", "graph", "stablehlo"}
 CPP["cpu/ops"] = {"cpu", "cpu/evaluator", "cpu/kernels", "ops", "collectives", "tensor", "encoding"}
 CPP["cpu/ops"] |= {"runtime", "graph"}
 WITH_TORCH = {"tensor", "ops", "collectives", "cpu/ops", "python", "transport"}

@@ -16,6 +16,12 @@ from torch_xla._settings.places import Place
 _ABORT_AFTER = "--xla_cpu_collective_call_terminate_timeout_seconds"
 
 
+def _evaluates() -> bool:
+    """What the platform will say, once it has been made."""
+    chosen = choices.AtStart.read()
+    return chosen.use_kernels and chosen.compiling != "always" and not choices.partitions()
+
+
 def _check_flags(plugin: Path) -> None:
     """The plugin ends the process over a flag that it cannot parse."""
     if environment.exists("XLA_FLAGS"):
@@ -58,7 +64,7 @@ class Cpu(Platform):
             environment.add_flag("XLA_FLAGS", _ABORT_AFTER, "1000000")
         # Before the plugin starts its threads, which would each get an arena.
         if environment.read_flag("LOCKSTEP_KEEP_FREED_MEMORY", True):
-            _C.keep_freed_memory()
+            _C.keep_freed_memory(_evaluates())
         return {"cpu_device_count": count}, {}
 
     def memory_stats(self, index: int) -> Sequence[int]:

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "heap/heap.h"
+
 namespace lockstep::cpu::evaluator {
 namespace {
 
@@ -11,8 +13,8 @@ struct alignas(64) Line {
 };
 
 std::byte* scratch(size_t bytes) {
-  thread_local std::vector<Line> lines;
-  if (lines.size() * sizeof(Line) < bytes) lines = std::vector<Line>(bytes / sizeof(Line));
+  thread_local std::vector<Line, heap::Allocator<Line>> lines;
+  if (lines.size() * sizeof(Line) < bytes) lines.resize(bytes / sizeof(Line));
   return reinterpret_cast<std::byte*>(lines.data());
 }
 

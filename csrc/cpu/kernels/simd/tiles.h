@@ -9,6 +9,7 @@
 
 #include "cpu/kernels/simd/lookahead.h"
 #include "cpu/kernels/simd/vector.h"
+#include "heap/heap.h"
 
 namespace lockstep::cpu::kernels::LOCKSTEP_ISA {
 
@@ -59,7 +60,7 @@ class Scratch {
     std::array<float, kLine> numbers;
   };
 
-  std::vector<Line> lines_;
+  std::vector<Line, heap::Allocator<Line>> lines_;
 };
 
 // Takes them as rows of squares, and swaps the off-diagonal blocks of size `kWidth`.
