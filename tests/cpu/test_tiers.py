@@ -161,11 +161,11 @@ def test_replicas_stay_equal_when_one_reads_its_gradients():
     assert_close(*ranks.run(train_with_one_rank_looking, 2), 0)
 
 
-def heavy_step(x):
+def heavy_step(x, rolls=True):
     """Its formula is so long that compiled code would beat the evaluator's chain."""
     for _ in range(3):
         x = x.tanh() * 0.75 + x * 0.25 + 0.01
-    return x.roll(1, 0)
+    return x.roll(1, 0) if rolls else x
 
 
 def run_until_compiled(is_deterministic, most_steps):
@@ -193,6 +193,28 @@ def test_a_program_that_repeats_is_compiled_at_the_same_step_in_every_run():
     assert_close(x, expected, 1e-4)
     for tier, is_deterministic in ("never", False), ("auto", True):
         assert in_tier(tier, run_until_compiled, is_deterministic, steps)[1:] == (steps, steps)
+
+
+# Each is `heavy_step` with something that makes XLA's code slower than the evaluator.
+SLOWER_COMPILED = {
+    "read twice": lambda x: (y := heavy_step(x, rolls=False)) - y.roll(1, 1),
+    "reversed": lambda x: heavy_step(x, rolls=False).flip(1),
+    "sine": lambda x: heavy_step(x.sin()),
+    "bfloat16": lambda x: heavy_step(x.bfloat16()),
+}
+
+
+def are_all_runs_evaluated(name, steps):
+    x = randn(1024, 2048).to("xla")
+    for _ in range(steps):
+        x = SLOWER_COMPILED[name](x)
+        torch_xla.sync(wait=True)
+    return metrics.counter_value("EvaluatedPrograms") == steps
+
+
+@pytest.mark.parametrize("name", SLOWER_COMPILED)
+def test_a_program_that_a_compile_would_slow_stays_evaluated(name):
+    assert in_tier("auto", are_all_runs_evaluated, name, 400)
 
 
 SHAPES = """

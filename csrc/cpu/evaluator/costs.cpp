@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "cpu/evaluator/compiled_losses.h"
 #include "cpu/evaluator/stretches.h"
 #include "cpu/kernels/vectorised.h"
 
@@ -66,7 +67,8 @@ bool stays_on_one_thread(const Processor& processor, const Step& step, int64_t l
 
 }  // namespace
 
-runtime::Evaluator::Estimate estimate(const Plan& plan, const Processor& processor) {
+runtime::Evaluator::Estimate estimate(const graph::Key& key, const Plan& plan,
+                                      const Processor& processor) {
   double work = 0;
   double saving = -kCompiledProgram;
   bool is_plain = true;
@@ -105,7 +107,8 @@ runtime::Evaluator::Estimate estimate(const Plan& plan, const Processor& process
   }
   const auto nodes = static_cast<double>(plan.steps.size() + plan.instructions.size());
   const double run = work + (static_cast<double>(plan.steps.size()) * kStep);
-  const bool gains = saving > (nodes * kCompiledNode) + (run * kLostByCompiled);
+  saving -= (nodes * kCompiledNode) + (run * kLostByCompiled);
+  const bool gains = saving > 0 && saving > lost_by_compiling(key, plan);
   int64_t held_bytes = bytes_of(plan.steps) + bytes_of(plan.inputs) + bytes_of(plan.instructions) +
                        bytes_of(plan.fates) + bytes_of(plan.parts);
   for (const graph::Key& words : plan.added_words) held_bytes += bytes_of(words);

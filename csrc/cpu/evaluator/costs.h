@@ -7,7 +7,8 @@
 
 namespace lockstep::cpu::evaluator {
 
-runtime::Evaluator::Estimate estimate(const Plan& plan, const Processor& processor);
+runtime::Evaluator::Estimate estimate(const graph::Key& key, const Plan& plan,
+                                      const Processor& processor);
 
 // The most that a run holds beyond its arguments.
 struct Peak {

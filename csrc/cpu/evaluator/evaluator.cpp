@@ -14,11 +14,11 @@ namespace op = graph::op;
 
 class PlannedEvaluator final : public runtime::Evaluator {
  public:
-  PlannedEvaluator(const Processor& processor, Plan plan)
+  PlannedEvaluator(const Processor& processor, const graph::Key& key, Plan plan)
       : processor_(processor),
         plan_(std::move(plan)),
         stretches_(stretches_of(plan_, processor)),
-        estimate_(evaluator::estimate(plan_, processor)) {}
+        estimate_(evaluator::estimate(key, plan_, processor)) {}
 
   Results start(const runtime::Target& target, std::span<runtime::Memory* const> arguments,
                 std::span<const uint64_t> scalars, int /*launch_id*/) const override {
@@ -64,7 +64,7 @@ std::unique_ptr<runtime::Evaluator> make_evaluator(const Processor& processor,
                                                    std::span<const uint64_t> births) {
   std::optional<Plan> plan = Plan::of(key, births, processor.loops);
   if (!plan) return nullptr;
-  return std::make_unique<PlannedEvaluator>(processor, std::move(*plan));
+  return std::make_unique<PlannedEvaluator>(processor, key, std::move(*plan));
 }
 
 }  // namespace lockstep::cpu::evaluator
