@@ -57,9 +57,7 @@ uint64_t host_memory_bytes() {
 
 bool can_allocate(uint64_t bytes) {
   if (bytes > host_memory_bytes()) return false;
-  if (is_granted(bytes)) return true;
-  heap::shrink();
-  return is_granted(bytes);
+  return is_granted(bytes) || is_granted(bytes - std::min(bytes, heap::free_bytes()));
 }
 
 double share_of_mappings_used() {

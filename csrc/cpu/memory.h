@@ -8,8 +8,7 @@ namespace lockstep::cpu {
 // The least of the machine's memory and swap, and this process's address-space limit.
 uint64_t host_memory_bytes();
 
-// Whether malloc would grant that much now, if need be once heap/heap.h has given up its free
-// pages.
+// Whether that much would be granted now, counting what heap/heap.h holds free.
 bool can_allocate(uint64_t bytes);
 
 // Of as many memory mappings as the kernel allows a process.

@@ -4,9 +4,11 @@
 #include <pthread.h>
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <cstdlib>
+#include <memory>
 #include <mutex>
 
 #include "heap/holes.h"
@@ -15,6 +17,7 @@ namespace lockstep::heap {
 namespace {
 
 constexpr size_t kHugePage = size_t{2} << 20;
+constexpr size_t kLeastGrowth = 8 * kHugePage;
 // malloc has a quicker way for smaller blocks.
 constexpr size_t kSmallestKept = 1024;
 
@@ -31,6 +34,16 @@ static_assert(sizeof(Header) <= alignof(std::max_align_t));
 
 std::atomic<bool> keeps_pages{false};
 std::atomic<bool> has_lost_pages{false};
+
+bool is_keeping() { return keeps_pages && !has_lost_pages; }
+
+// Its whole pages, which stay mapped.
+void give_back(Holes::Stretch hole) {
+  void* first = hole.data();
+  size_t bytes = hole.size();
+  if (std::align(kHugePage, kHugePage, first, bytes) != nullptr)
+    madvise(first, bytes - (bytes % kHugePage), MADV_DONTNEED);
+}
 
 class Pages {
  public:
@@ -51,18 +64,29 @@ class Pages {
 
   void shrink() {
     const std::scoped_lock lock(mutex_);
-    for (const Holes::Stretch pages : holes_.take_pages(kHugePage))
-      munmap(pages.data(), pages.size());
+    std::ranges::for_each(holes_.of_at_least(kHugePage), give_back);
+  }
+
+  size_t free_bytes() {
+    const std::scoped_lock lock(mutex_);
+    size_t total = 0;
+    for (const Holes::Stretch hole : holes_.of_at_least(0)) total += hole.size();
+    return total;
   }
 
  private:
   bool grow(size_t least) {
-    const size_t bytes = round_up(least, 8 * kHugePage);
+    const size_t bytes = round_up(least, kLeastGrowth);
     void* const start =
         mmap(end_, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (start == MAP_FAILED) return false;
     madvise(start, bytes, MADV_HUGEPAGE);
     madvise(start, bytes, MADV_DONTFORK);
+    // Such a hole was mostly this very value's in the last step, until small ones took a part of
+    // it. They would never touch the rest.
+    for (const Holes::Stretch hole : holes_.of_at_least(std::max(least / 4, kLeastGrowth))) {
+      if (hole.data() + hole.size() != start) give_back(hole);
+    }
     holes_.add({static_cast<std::byte*>(start), bytes});
     end_ = static_cast<std::byte*>(start) + bytes;
     grown_ += bytes;
@@ -93,7 +117,7 @@ Pages& pages() {
 
 // aligned_alloc is several times slower than malloc, and splinters its heap.
 void* allocate(size_t bytes) {
-  const bool is_kept = bytes >= kSmallestKept && keeps_pages && !has_lost_pages;
+  const bool is_kept = bytes >= kSmallestKept && is_keeping();
   const size_t room = round_up(bytes, kAlignment) + kAlignment;
   auto* const start = is_kept ? pages().take(room) : static_cast<std::byte*>(std::malloc(room));
   if (start == nullptr) return nullptr;
@@ -111,7 +135,9 @@ void release(void* data) noexcept {
 void keep_pages() { keeps_pages = true; }
 
 void shrink() {
-  if (keeps_pages && !has_lost_pages) pages().shrink();
+  if (is_keeping()) pages().shrink();
 }
+
+size_t free_bytes() { return is_keeping() ? pages().free_bytes() : 0; }
 
 }  // namespace lockstep::heap

@@ -23,6 +23,8 @@ void keep_pages();
 
 // Gives the free ones back to the system, this once.
 void shrink();
+// What could be had without asking the system.
+size_t free_bytes();
 
 template <class T>
 struct Allocator {

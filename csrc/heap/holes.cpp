@@ -1,6 +1,5 @@
 #include "heap/holes.h"
 
-#include <memory>
 #include <utility>
 
 namespace lockstep::heap {
@@ -47,20 +46,12 @@ void Holes::add(Stretch fresh) {
   if (!old.empty()) put(old);
 }
 
-std::vector<Holes::Stretch> Holes::take_pages(size_t page_bytes) {
-  add({});
-  by_size_.clear();
-  std::vector<Stretch> pages;
-  for (const auto& [start, size] : std::exchange(by_start_, {})) {
-    void* first = start;
-    size_t room = size;
-    const bool has_page = std::align(page_bytes, page_bytes, first, room) != nullptr;
-    const Stretch whole(static_cast<std::byte*>(first), has_page ? room - (room % page_bytes) : 0);
-    insert(start, whole.data());
-    insert(end_of(whole), start + size);
-    if (has_page) pages.push_back(whole);
-  }
-  return pages;
+std::vector<Holes::Stretch> Holes::of_at_least(size_t bytes) const {
+  std::vector<Stretch> found;
+  for (auto hole = by_size_.lower_bound({bytes, nullptr}); hole != by_size_.end(); ++hole)
+    found.emplace_back(hole->second, hole->first);
+  if (top_.size() >= bytes) found.push_back(top_);
+  return found;
 }
 
 void Holes::insert(std::byte* start, const std::byte* end) {

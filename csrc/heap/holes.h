@@ -20,8 +20,8 @@ class Holes {
   void put(Stretch freed);
   // New memory, which becomes the top or extends it.
   void add(Stretch fresh);
-  // Takes all whole pages of that size.
-  std::vector<Stretch> take_pages(size_t page_bytes);
+  // The top is among them.
+  std::vector<Stretch> of_at_least(size_t bytes) const;
 
  private:
   using ByStart = std::map<std::byte*, size_t>;

@@ -46,6 +46,23 @@ print(faults() - before)
     assert numbers_from(tmp_path, STEP + THREADS + source)[0] < 1000
 
 
+def test_a_large_value_that_has_to_move_leaves_no_pages_behind(tmp_path):
+    source = """
+def filled(mb):
+    x = torch.arange(mb << 17, device="xla") * 3
+    torch_xla.sync(wait=True)
+    return x
+filled(1)
+before = resident_mb()
+large, after_it = filled(200), filled(20)
+del large
+in_its_place = filled(20)
+large = filled(200)
+print(resident_mb() - before)
+"""
+    assert numbers_from(tmp_path, STEP + source)[0] < 300
+
+
 def test_the_programs_threads_do_not_share_one_arena(tmp_path):
     source = """
 step()

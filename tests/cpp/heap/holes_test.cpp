@@ -10,8 +10,8 @@ namespace {
 
 using Stretch = Holes::Stretch;
 
-constexpr size_t kPage = 64;
-constexpr size_t kBytes = 64 * kPage;
+constexpr size_t kLarge = 64;
+constexpr size_t kBytes = 64 * kLarge;
 
 // Each byte says whether it is taken.
 class HolesTest : public ::testing::Test {
@@ -41,7 +41,7 @@ class HolesTest : public ::testing::Test {
         taken.pop_back();
         continue;
       }
-      const auto bytes = static_cast<int64_t>(1 + (chance() % (3 * kPage)));
+      const auto bytes = static_cast<int64_t>(1 + (chance() % (3 * kLarge)));
       std::byte* const start = holes_.take(bytes);
       EXPECT_EQ(start == nullptr, std::ranges::search_n(memory_, bytes, kFree).empty());
       if (start != nullptr) mark_taken(taken.emplace_back(start, bytes));
@@ -49,7 +49,7 @@ class HolesTest : public ::testing::Test {
     return taken;
   }
 
-  alignas(kPage) std::array<std::byte, kBytes> memory_{};
+  std::array<std::byte, kBytes> memory_{};
   Holes holes_;
 };
 
@@ -81,20 +81,17 @@ TEST_F(HolesTest, KeepsATopThatNewMemoryDoesNotFollow) {
   EXPECT_EQ(holes_.take(10), &memory_[20]);
 }
 
-TEST_F(HolesTest, GivesUpItsWholePagesAndKeepsTheRest) {
+TEST_F(HolesTest, ListsWhatIsFree) {
   holes_.add(memory_);
   const std::vector<Stretch> taken = churn(1);
   for (size_t i = 0; i < taken.size(); i += 2) put(taken[i]);
-  const std::vector<Stretch> pages = holes_.take_pages(kPage);
-  ASSERT_FALSE(pages.empty());
-  for (const Stretch stretch : pages) {
-    EXPECT_EQ((stretch.data() - memory_.data()) % kPage, 0);
-    EXPECT_EQ(stretch.size() % kPage, 0);
-    mark_taken(stretch);
+  const std::vector<Stretch> large = holes_.of_at_least(kLarge);
+  ASSERT_FALSE(large.empty());
+  for (const Stretch hole : large) {
+    EXPECT_GE(hole.size(), kLarge);
+    mark_taken(hole);
   }
-  for (size_t start = 0; start < kBytes; start += kPage)
-    EXPECT_GT(std::ranges::count(part(start, kPage), kTaken), 0);
-  churn(2);
+  EXPECT_TRUE(std::ranges::search_n(memory_, kLarge, kFree).empty());
 }
 
 }  // namespace
