@@ -11,6 +11,7 @@
 #include "cpu/evaluator/joins.h"
 #include "cpu/evaluator/recomputation.h"
 #include "cpu/evaluator/repeats.h"
+#include "cpu/evaluator/row_blocks.h"
 #include "cpu/evaluator/row_sums.h"
 #include "cpu/evaluator/window_sums.h"
 
@@ -292,6 +293,7 @@ std::optional<Plan> Plan::of(const graph::Key& key, std::span<const uint64_t> bi
   for (const auto& [birth, index] : order) by_birth.push_back(records[index]);
   by_birth = with_sums_in_windows(without_repeats(std::move(by_birth), plan), plan);
   by_birth = with_rows_read_in_place(std::move(by_birth), plan);
+  by_birth = with_scores_in_blocks(std::move(by_birth), loops, plan);
   by_birth = with_joins_put_off(std::move(by_birth), loops, plan);
   by_birth = with_cheap_values_inlined(std::move(by_birth), loops, plan);
   const size_t fullest = add_steps(by_birth, loops, plan);

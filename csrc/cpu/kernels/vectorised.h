@@ -13,7 +13,16 @@ namespace lockstep::cpu::kernels {
 
 // left, right -> [batch..., rows, columns]
 inline constexpr const char* kMatmul = "lockstep.matmul";
-// The same for a few rows. It reads the right where that lies, also in 16 bits, once for every
+// It sums that many terms from zero, and adds them to the result. That decides its bits, and so is
+// the same on every processor.
+constexpr int64_t terms_summed_at_once(int64_t depth) {
+  constexpr int64_t kMost = 256;
+  const int64_t sums = (depth + kMost - 1) / kMost;
+  return (depth + sums - 1) / sums;
+}
+// total, left, right -> the total with their product added, in place
+inline constexpr const char* kAddMatmul = "lockstep.add_matmul";
+// kMatmul for a few rows. It reads the right where that lies, also in 16 bits, once for every
 // kMostVectors of them. kMatmul does so by itself for up to kThin.
 inline constexpr const char* kThinMatmul = "lockstep.thin_matmul";
 inline constexpr int64_t kMostVectors = 24;

@@ -22,6 +22,7 @@ void FloatCall::run(int64_t count, bool in_parallel,
 std::span<const Entry> entries() {
   static constexpr Entry kEntries[]{
       {kMatmul, run<matmul>},
+      {kAddMatmul, run<add_matmul>},
       {kThinMatmul, run<thin_matmul>},
 #if LOCKSTEP_LANES == 16
       {kMatmulBFloat16, run<matmul_bfloat16>},

@@ -72,6 +72,7 @@ struct FloatCall : Call {
 };
 
 void matmul(const FloatCall& call);
+void add_matmul(const FloatCall& call);
 void thin_matmul(const FloatCall& call);
 void matmul_bfloat16(const FloatCall& call);
 void grouped_matmul(const FloatCall& call);

@@ -9,9 +9,6 @@
 namespace lockstep::cpu::kernels::LOCKSTEP_ISA {
 namespace {
 
-// Of a block of the right operand. It decides the order of the sums, and so is the same on every
-// processor.
-constexpr int64_t kMostDepth = 256;
 constexpr int64_t kStripRows = 16 * kTileRows;
 
 // A block's depth and width. It takes up to half of the L2 cache, or most of a small one. Its width
@@ -20,7 +17,7 @@ constexpr int64_t kStripRows = 16 * kTileRows;
 std::pair<int64_t, int64_t> block_of(Sizes sizes) {
   static const int64_t bytes = std::clamp(sysconf(_SC_LEVEL2_CACHE_SIZE), 3L << 18, 1L << 21);
   constexpr int64_t kNarrowest = 128;
-  const int64_t depth = even_block(sizes.depth, kMostDepth);
+  const int64_t depth = terms_summed_at_once(sizes.depth);
   const int64_t most =
       std::min(bytes / 2 / (depth * int64_t{sizeof(float)}), std::max(kNarrowest, 3 * sizes.rows));
   return {depth, even_block(sizes.columns, most, kPanelWidth)};
@@ -41,7 +38,8 @@ bool needs_no_packing(Matrix left, Matrix right, Sizes sizes) {
   if (sizes.columns > kPanelWidth && sizes.rows * sizes.columns > 2 * kSmall) return false;
   const int64_t of_left =
       left.column_stride == 1 ? sizes.rows * sizes.depth : sizes.depth * left.column_stride;
-  return right.column_stride == 1 && sizes.columns % kLanes == 0 && sizes.depth <= kMostDepth &&
+  return right.column_stride == 1 && sizes.columns % kLanes == 0 &&
+         sizes.depth == terms_summed_at_once(sizes.depth) &&
          std::max(of_left, sizes.depth * right.row_stride) <= kSmall;
 }
 
@@ -201,6 +199,15 @@ void RepeatedFactor::add_product(const float* left, int64_t rows, float* out) co
 }
 
 void thin_matmul(const FloatCall& call) { multiply_batch_of_thin(call, Batch(call), true); }
+
+void add_matmul(const FloatCall& call) {
+  const FloatCall product{{call.operands.subspan(1), call.results, call.parameters, call.caller}};
+  const Batch batch(product);
+  batch.for_each_part(kTileRows, kPanelWidth, [&](const Batch::Part& part) {
+    multiply(batch.left<float>(part), batch.right<float>(part), part.sizes, batch.out<float>(part),
+             batch.sizes().columns, true);
+  });
+}
 
 void matmul(const FloatCall& call) {
   const Batch batch(call);
