@@ -5,6 +5,7 @@
 #include <torch/library.h>
 
 #include "ops/call_checks.h"
+#include "ops/masks.h"
 #include "runtime/diagnosis/events.h"
 #include "runtime/diagnosis/metrics.h"
 #include "runtime/process.h"
@@ -131,6 +132,24 @@ torch::jit::Stack call_on_cpu(const c10::OperatorHandle& op, std::span<const IVa
   return stack;
 }
 
+// Where a new shape costs no compile, only masks go to the host, and not what they choose from.
+// Elsewhere that would put all the pending work in a program of its own for each count.
+bool index_on_device(const c10::OperatorHandle& op, torch::jit::Stack* stack, const char* reason) {
+  const std::string& name = op.schema().name();
+  if ((name != "aten::index" && name != "aten::_index_put_impl_") ||
+      !runtime::platform().evaluates() || fallback_policy() == Fallback::kError)
+    return false;
+  const std::span<IValue> arguments = std::span(*stack).last(op.schema().arguments().size());
+  const runtime::events::ReadingFor cause("a CPU fallback");
+  auto places = with_masks_as_places(arguments[0].toTensor(),
+                                     arguments[1].to<c10::List<std::optional<Tensor>>>());
+  if (!places) return false;
+  arguments[1] = *std::move(places);
+  op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::XLA), stack);
+  report(name, reason);
+  return true;
+}
+
 // Core withholds these kernels from XLA because they use views and in-place ops. Ours are real, so
 // they serve, except for those of structured ops, which only call the `out=` form.
 bool is_composed_of_other_ops(const c10::OperatorHandle& op) {
@@ -149,6 +168,7 @@ void run_unlowered(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 }  // namespace
 
 void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack, const char* reason) {
+  if (index_on_device(op, stack, reason)) return;
   const c10::FunctionSchema& schema = op.schema();
   for (const c10::Argument& result : schema.returns()) {
     TORCH_CHECK_NOT_IMPLEMENTED(result.alias_info() == nullptr || is_written(result), schema.name(),

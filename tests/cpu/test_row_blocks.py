@@ -9,6 +9,8 @@ import torch.nn.functional as F
 import torch_xla
 from models import assert_close, on_cpu, randn
 
+pytestmark = pytest.mark.filterwarnings("ignore:this line has compiled")
+
 
 def plain(x, weight, labels):
     return F.cross_entropy(F.linear(x, weight).flatten(0, 1), labels)
