@@ -57,9 +57,12 @@ class Pages {
     return start != nullptr || !grow(bytes) ? start : holes_.take(bytes);
   }
 
-  void put(Holes::Stretch freed) {
+  void put(Holes::Stretch freed) noexcept try {
     const std::scoped_lock lock(mutex_);
     holes_.put(freed);
+  } catch (const std::bad_alloc&) {
+    // With no room for its record the hole is lost, but its pages need not be.
+    give_back(freed);
   }
 
   void shrink() {
