@@ -2,9 +2,12 @@
 
 #include <sys/mman.h>
 
+#include "heap/heap.h"
 #include "runtime/target.h"
 
 namespace lockstep::runtime {
+
+void Memory::Release::operator()(void* data) const { heap::release(data); }
 
 Memory Memory::on_host(int64_t bytes) {
   Memory memory;

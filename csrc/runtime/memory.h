@@ -4,7 +4,6 @@
 
 #include <memory>
 
-#include "heap/heap.h"
 #include "runtime/shards.h"
 
 namespace lockstep::runtime {
@@ -44,7 +43,7 @@ class Memory {
 
  private:
   struct Release {
-    void operator()(void* data) const { heap::release(data); }
+    void operator()(void* data) const;
   };
 
   std::byte* data_ = nullptr;

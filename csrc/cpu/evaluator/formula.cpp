@@ -3,22 +3,9 @@
 #include <algorithm>
 #include <utility>
 
-#include "heap/heap.h"
+#include "heap/scratch.h"
 
 namespace lockstep::cpu::evaluator {
-namespace {
-
-struct alignas(64) Line {
-  std::array<std::byte, 64> bytes;
-};
-
-std::byte* scratch(size_t bytes) {
-  thread_local std::vector<Line, heap::Allocator<Line>> lines;
-  if (lines.size() * sizeof(Line) < bytes) lines.resize(bytes / sizeof(Line));
-  return reinterpret_cast<std::byte*>(lines.data());
-}
-
-}  // namespace
 
 bool suits_single_rows(const Axis& rows, const Axis& columns, int64_t width) {
   constexpr int64_t kLongRow = 96;
@@ -40,9 +27,10 @@ TileComputer::TileComputer(const kernels::Loops& loops, const Formula& formula,
     widest = std::max(widest, leaves_.back().element_bytes);
   }
   // The odd line keeps the registers from sharing sets of the cache.
-  register_bytes_ = ((most * widest / sizeof(Line)) + 1) * sizeof(Line);
+  register_bytes_ = ((most * widest / heap::kAlignment) + 1) * heap::kAlignment;
+  thread_local heap::Scratch<std::byte> scratch;
   // What follows them is for counting in.
-  memory_ = scratch((registers_.size() + sizeof(int64_t)) * register_bytes_);
+  memory_ = scratch.take((registers_.size() + sizeof(int64_t)) * register_bytes_);
   for (size_t i = leaves.size(); i < registers_.size(); ++i) registers_[i].tile = memory_of(i);
 }
 

@@ -9,7 +9,7 @@
 
 #include "cpu/kernels/simd/lookahead.h"
 #include "cpu/kernels/simd/vector.h"
-#include "heap/heap.h"
+#include "heap/scratch.h"
 
 namespace lockstep::cpu::kernels::LOCKSTEP_ISA {
 
@@ -46,22 +46,7 @@ struct Lookaheads {
 };
 Lookaheads& fetched_meanwhile();
 
-// Memory that only grows. Keep one in a thread_local.
-class Scratch {
- public:
-  float* take(int64_t count) {
-    const auto lines = static_cast<size_t>(parts(count, kLine));
-    if (lines > lines_.size()) lines_.resize(lines);
-    return reinterpret_cast<float*>(lines_.data());
-  }
-
- private:
-  struct alignas(64) Line {
-    std::array<float, kLine> numbers;
-  };
-
-  std::vector<Line, heap::Allocator<Line>> lines_;
-};
+using Scratch = heap::Scratch<float>;
 
 // Takes them as rows of squares, and swaps the off-diagonal blocks of size `kWidth`.
 template <int64_t kWidth>
