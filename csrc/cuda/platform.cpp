@@ -16,7 +16,7 @@ class CudaPlatform final : public runtime::Platform {
     graph::Function lowered = sort_by_integers(function);
     if (settings().partitions) lowered = call_cudnn_per_device(lowered, partition_count());
     // XLA's own products use TensorFloat-32 only when asked for the fastest.
-    return ask_for_fastest_products(Platform::lower(lowered));
+    return ask_for_fastest_products(widen_roots(Platform::lower(lowered)));
   }
 
   pjrt::Options compiler_options() const override {

@@ -158,6 +158,22 @@ def test_floats_are_sorted_by_radix(gpu):
     assert any("cub" in name.lower() for name in library_calls(compiled_step(gpu, _sort).hlo))
 
 
+def _quotients_and_roots():
+    x, y = torch.empty(2, 4096).to("xla")
+    kept = x / y, x.reciprocal(), x.sqrt(), x.half().sqrt(), x.bfloat16() / y.bfloat16()
+    torch_xla.sync()
+    return kept
+
+
+def test_quotients_and_roots_round_to_the_nearest(monkeypatch):
+    monkeypatch.setenv("LOCKSTEP_COMPILER_OPTIONS", '{"xla_dump_emitter_re": ".*"}')
+    with compiler.for_card(steps.H100, compiler.default_folder()) as gpu:
+        ptx = compiled_step(gpu, _quotients_and_roots).ptx
+    found = set(re.findall(r"\b(div|rcp|sqrt)\.(\w+)\.", ptx))
+    assert {("div", "rn"), ("sqrt", "rn")} <= found
+    assert {rounding for _, rounding in found} == {"rn"}
+
+
 @pytest.mark.parametrize(("rows", "status"), [(16, 0), (3_000_000, 1)])
 def test_preflight_weighs_a_step_against_the_card(tmp_path, rows, status):
     source = f"""

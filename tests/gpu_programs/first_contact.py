@@ -84,6 +84,19 @@ def compare(make, reference):
         torch.testing.assert_close(got, want, rtol=0, atol=0.03 * want.abs().max().item())
 
 
+def divide_and_take_roots():
+    """Also where the compiler may fuse them into a reduction or a product."""
+    x, y = torch.rand(2, 2048, 1024) + 0.5
+
+    def results(x, y):
+        unit = torch.eye(1024, device=x.device)
+        return x / y, y.reciprocal(), x / x.amax(1, keepdim=True), (y / x) @ unit
+
+    for got, want in zip(results(x.to("xla"), y.to("xla")), results(x, y), strict=True):
+        torch.testing.assert_close(got.cpu(), want, rtol=0, atol=0)
+    torch.testing.assert_close(x.to("xla").sqrt().cpu(), x.double().sqrt().float(), rtol=0, atol=0)
+
+
 def reduce_among_threads(rank):
     x = torch.ones(3, device=torch_xla.device())
     for _ in range(20):
@@ -97,6 +110,7 @@ def main(reference):
     warnings.filterwarnings("error", "cuDNN's attention|.*runs on the CPU")
     torch.zeros(1, device=reference)  # So that torch's CUDA has its share of the memory.
     checks = {name: lambda make=make: compare(make, reference) for name, make in CASES.items()}
+    checks["quotients and roots"] = divide_and_take_roots
     checks["queued collectives"] = lambda: torch_xla.launch(reduce_among_threads, (), "thread")
     failed = False
     for name, check in checks.items():

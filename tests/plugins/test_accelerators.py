@@ -53,6 +53,18 @@ def test_the_clients_of_two_hosts_meet_in_the_jobs_store(tmp_path, accelerator):
         assert_trained(one.output + two.output, index_of=lambda rank: 0)
 
 
+@pytest.mark.parametrize("is_in_a_file", [False, True])
+def test_a_gpus_plugin_alone_is_told_to_divide_exactly(tmp_path, accelerator, is_in_a_file):
+    own = "--xla_cpu_enable_fast_math=false"
+    (file := tmp_path / "flags").write_text(own + "\n")
+    given, log = str(file) if is_in_a_file else own, tmp_path / "log"
+    source = "torch.ones(1).to('xla'); say('left', os.environ['XLA_FLAGS'])"
+    status, output = run(tmp_path, source, accelerator, XLA_FLAGS=given, WRAPPER_LOG=log)
+    assert status == 0
+    assert f"flags --xla_backend_extra_options=-nvptx-prec-divf32=2 {own}\n" in log.read_text()
+    assert f"left {given}\n" in output
+
+
 def test_counting_is_cold_and_what_is_missing_is_named(tmp_path, accelerator):
     source = """
         from torch_xla import _plugins

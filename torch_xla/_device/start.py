@@ -47,12 +47,13 @@ def start() -> None:
     chosen = choices.AtStart.read()
     _warn_of_narrowing()
     threads = chosen.plugin_threads or str(torch.get_num_threads())
+    variables = platform.plugin_variables() | {"PJRT_NPROC": threads}
     settings = Settings(
         plugin_path=str(plugin),
         client_options=client_options | chosen.client_options,
         compiler_options=compiler_options | chosen.compiler_options,
         store=membership.plugin_store() if has_peers and platform.needs_store else None,
-        cache_folder=_cache_folder(chosen, plugin, threads),
+        cache_folder=_cache_folder(chosen, plugin, variables),
         cache_is_read_only=chosen.cache_is_read_only,
         use_kernels=chosen.use_kernels,
         compiling=getattr(_C.Compiling, chosen.compiling.upper()),
@@ -61,7 +62,7 @@ def start() -> None:
         partitions=choices.partitions(),
     )
     # Ranks that this process launches later must not inherit its count.
-    with environment.overridden({} if chosen.plugin_threads else {"PJRT_NPROC": threads}):
+    with environment.overridden(variables):
         _C.start_with(settings)
 
 
@@ -76,13 +77,13 @@ def _warn_of_narrowing() -> None:
         )
 
 
-def _cache_folder(chosen: choices.AtStart, plugin: Path, threads: str) -> str:
+def _cache_folder(chosen: choices.AtStart, plugin: Path, variables: dict[str, str]) -> str:
     """An executable is good only for what made it. The core adds the device's model."""
     if chosen.cache is None:
         return ""
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     features = next((line for line in lines if line.startswith(("flags", "Features"))), "")
-    makers = features, _fingerprint(plugin), chosen.plugin_flags, threads
+    makers = features, _fingerprint(plugin), chosen.plugin_flags, variables
     return str(chosen.cache / hashlib.sha256(repr(makers).encode()).hexdigest()[:16])
 
 

@@ -53,6 +53,9 @@ class Cuda(Platform):
         _preload_libraries(plugin)
         return options
 
+    def plugin_variables(self) -> dict[str, str]:
+        return compiler_variables()
+
 
 def find_library() -> Path | None:
     names = (f"xla_cuda{major}/xla_cuda_plugin.so" for major in _MAJORS)
@@ -109,6 +112,15 @@ def compiler_options(plugin: Path, nvidia_folders: list[Path]) -> Options:
         if (folder / wheel / "nvvm" / "libdevice").is_dir():
             options["xla_gpu_cuda_data_dir"] = str(folder / wheel)
     return options
+
+
+def compiler_variables() -> dict[str, str]:
+    """XLA's own float32 quotient is approximate: one number in six, over itself, is not 1. Only a
+    flag changes that. The user's come last, and so prevail."""
+    flags = environment.read_text("XLA_FLAGS")
+    if flags and not flags.startswith("-"):  # XLA takes that for the name of a file of flags.
+        flags = Path(flags).read_text()
+    return {"XLA_FLAGS": f"--xla_backend_extra_options=-nvptx-prec-divf32=2 {flags}".strip()}
 
 
 def _preload_libraries(plugin: Path) -> None:

@@ -95,6 +95,10 @@ class Platform:
         """
         return {}, {}
 
+    def plugin_variables(self) -> dict[str, str]:
+        """What the environment holds only while the plugin starts, so that no child inherits it."""
+        return {}
+
     def memory_stats(self, index: int) -> Sequence[int]:
         """The bytes in use, their peak and their limit."""
         if stats := _C.memory_stats(index):

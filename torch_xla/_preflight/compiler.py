@@ -40,6 +40,8 @@ class Compiled:
     temporaries: int
     # Optimised, and in the order of its launches.
     hlo: str
+    # Empty unless the option `xla_dump_emitter_re` asks for it.
+    ptx: str
 
     @property
     def needed_bytes(self) -> int:
@@ -78,7 +80,8 @@ class Compiler:
         words = (f"{k}={str(v).lower() if isinstance(v, bool) else v}" for k, v in options.items())
         self._command = [str(_OWN / "compile_offline"), str(plugin), card.description, *words]
         libraries = ":".join(map(str, [_OWN, *sorted(folder.glob("nvidia/*/lib"))]))
-        self._variables = environment.read_all() | {"LD_LIBRARY_PATH": libraries}
+        self._variables = environment.read_all() | cuda.compiler_variables()
+        self._variables["LD_LIBRARY_PATH"] = libraries
         self._process: subprocess.Popen[str] | None = None
         self._log = scratch / "log"
 
@@ -95,8 +98,9 @@ class Compiler:
             if answer.startswith("error "):
                 raise CompileError(answer.removeprefix("error "))
             dump = max(Path(folder).glob("program/*.program.*after_optimizations.txt"))
+            ptx = "".join(each.read_text() for each in dump.parent.glob("*.ptx"))
             arguments, outputs, aliased, temporaries = map(int, answer.split())
-            return Compiled(arguments, outputs, aliased, temporaries, dump.read_text())
+            return Compiled(arguments, outputs, aliased, temporaries, dump.read_text(), ptx)
 
     def _pipes(self) -> tuple[IO[str], IO[str]]:
         if self._process is None:

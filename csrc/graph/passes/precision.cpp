@@ -7,6 +7,10 @@ namespace {
 
 bool is_product(const Node& node) { return node.op == Op::kDot || node.op == Op::kConvolution; }
 
+bool is(const Node& node, Primitive primitive) {
+  return node.op == Op::kElementwise && node.as<op::Elementwise>().primitive == primitive;
+}
+
 // What `value` was widened from, or nothing.
 Value before_widening(const Value& value) {
   const Node& node = value.node();
@@ -15,9 +19,8 @@ Value before_widening(const Value& value) {
     if (!source) return {};
     return node.remake(value.shape().with(source.dtype()), {source});
   }
-  const bool widens = node.op == Op::kElementwise &&
-                      node.as<op::Elementwise>().primitive == Primitive::kConvert &&
-                      value.dtype() == math_type(node.operands.front().dtype());
+  const bool widens =
+      is(node, Primitive::kConvert) && value.dtype() == math_type(node.operands.front().dtype());
   return widens ? node.operands.front() : Value();
 }
 
@@ -52,6 +55,14 @@ Function ask_for_fastest_products(const Function& function) {
   return rewrite(function, [](const Node& node, Values operands) {
     return is_product(node) ? Values{hastened(node, node.shape(), std::move(operands))}
                             : rebuild(node, std::move(operands));
+  });
+}
+
+Function widen_roots(const Function& function) {
+  return rewrite(function, [](const Node& node, Values operands) {
+    if (!is(node, Primitive::kSqrt) || node.shape().dtype() != DType::kF32)
+      return rebuild(node, std::move(operands));
+    return Values{convert(sqrt(convert(operands.front(), DType::kF64)), DType::kF32)};
   });
 }
 

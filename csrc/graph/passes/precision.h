@@ -1,4 +1,5 @@
-// Ops widen 16-bit floats before they multiply matrices, so as to sum in f32 as eager does.
+// The widths in which a device computes. Ops widen 16-bit floats before they multiply matrices, so
+// as to sum in f32 as eager does.
 #pragma once
 
 #include "graph/function.h"
@@ -11,5 +12,8 @@ Function narrow_products(const Function& function);
 
 // For a device whose fastest products have Precision::kHigh.
 Function ask_for_fastest_products(const Function& function);
+
+// For a device whose square root in f32 is approximate. That in f64 rounds to the nearest f32.
+Function widen_roots(const Function& function);
 
 }  // namespace lockstep::graph

@@ -178,6 +178,7 @@ PJRT_Error* create_client(PJRT_Client_Create_Args* args) {
   std::string line = "client:";
   for (const auto& [name, value] : options) line.append(" ").append(name).append("=").append(value);
   std::cout << line + "\n" << std::flush;
+  if (const std::string flags = variable("XLA_FLAGS"); !flags.empty()) note("flags " + flags);
 
   const std::string name = "cpu_device_count";
   const int count = variable("WRAPPER_NAME").empty() ? 1 : std::stoi(variable("WRAPPER_DEVICES"));
