@@ -15,8 +15,11 @@ class CudaPlatform final : public runtime::Platform {
   graph::Function lower(const graph::Function& function) const override {
     graph::Function lowered = sort_by_integers(function);
     if (settings().partitions) lowered = call_cudnn_per_device(lowered, partition_count());
+    lowered = widen_roots(Platform::lower(lowered));
+    // The devices that share a product would add up their parts in 16 bits.
+    if (!settings().partitions) lowered = narrow_results(lowered);
     // XLA's own products use TensorFloat-32 only when asked for the fastest.
-    return ask_for_fastest_products(widen_roots(Platform::lower(lowered)));
+    return ask_for_fastest_products(lowered);
   }
 
   pjrt::Options compiler_options() const override {

@@ -104,6 +104,14 @@ def test_products_under_autocast_take_16_bits(gpu, dropout):
     assert {types[name] for pair in factors for name in pair} == {"bf16"}
 
 
+def test_cublas_writes_16_bits_and_adds_the_bias(monkeypatch):
+    monkeypatch.setenv("LOCKSTEP_COMPILER_OPTIONS", '{"xla_gpu_enable_triton_gemm": false}')
+    with compiler.for_card(steps.H100, compiler.default_folder()) as gpu:
+        hlo = compiled_step(gpu, steps.train, steps.gpt, torch.bfloat16).hlo
+    assert set(re.findall(r'= \((\w+)\[.*custom_call_target="__cublas', hlo)) == {"bf16"}
+    assert hlo.count('"epilogue":"BIAS"') == 9
+
+
 def test_no_launch_of_a_deep_model_unpacks_a_scalar(gpu):
     hlo = compiled_step(gpu, steps.train, functools.partial(steps.gpt, 12), torch.bfloat16).hlo
     launches = launches_of(hlo)

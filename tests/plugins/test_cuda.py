@@ -31,8 +31,27 @@ def test_autocast_leaves_no_wide_factor():
     convolutions = step_of(steps.train, steps.convnet, torch.bfloat16)
     assert element_types("convolution", convolutions) == {"bf16 bf16 bf16"}
     attention = step_of(steps.train, functools.partial(steps.gpt, 1, dropout=0.1), torch.bfloat16)
-    assert element_types("dot_general", attention) == {"bf16 bf16 f32"}
+    assert element_types("dot_general", attention) == {"bf16 bf16 f32", "bf16 bf16 bf16"}
     assert "1024x1024" not in attention
+
+
+def _layers():
+    def results(device, dtype):
+        x, weight, bias, batch = leaves = [
+            models.randn(*sizes, seed=i).to(device, dtype).requires_grad_()
+            for i, sizes in enumerate([(3, 5, 8), (6, 8), (6,), (3, 6, 4)])
+        ]
+        output = (F.linear(x, weight, bias) + x @ weight.T) @ batch
+        return output, torch.autograd.grad(output, leaves, torch.ones_like(output))
+
+    models.assert_as_eager(functools.partial(results, dtype=torch.bfloat16), 4e-2)
+    models.assert_as_eager(functools.partial(results, dtype=torch.float16), 5e-3)
+
+
+def test_a_layers_products_give_16_bits(accelerator, tmp_path):
+    in_process(_layers, LOCKSTEP_DUMP_DIR=tmp_path, **wrapper.posing_as("cuda", accelerator))
+    text = "".join(path.read_text() for path in tmp_path.iterdir())
+    assert element_types("dot_general", text) == {"bf16 bf16 bf16", "f16 f16 f16"}
 
 
 def _products():

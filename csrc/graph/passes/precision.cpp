@@ -14,7 +14,8 @@ bool is(const Node& node, Primitive primitive) {
 // What `value` was widened from, or nothing.
 Value before_widening(const Value& value) {
   const Node& node = value.node();
-  if (node.op == Op::kTranspose || node.op == Op::kReverse || node.op == Op::kReshape) {
+  if (node.op == Op::kTranspose || node.op == Op::kReverse || node.op == Op::kReshape ||
+      node.op == Op::kBroadcast) {
     const Value source = before_widening(node.operands.front());
     if (!source) return {};
     return node.remake(value.shape().with(source.dtype()), {source});
@@ -34,6 +35,18 @@ Value hastened(const Node& product, Shape shape, Values operands) {
                                 : remake(product.as<op::Convolution>());
 }
 
+// Nothing, unless `wide` is a matrix product of factors in `dtype`, or its sum with such a term.
+Value narrow_result(const Value& wide, DType dtype) {
+  const Node& node = wide.node();
+  const Shape shape = wide.shape().with(dtype);
+  if (node.op == Op::kDot && node.operands[0].dtype() == dtype)
+    return node.remake(shape, {node.operands[0], node.operands[1]});
+  if (!is(node, Primitive::kAdd) || node.operands[0].node().op != Op::kDot) return {};
+  const Value product = narrow_result(node.operands[0], dtype);
+  const Value bias = before_widening(node.operands[1]);
+  return product && bias && bias.dtype() == dtype ? node.remake(shape, {product, bias}) : Value();
+}
+
 }  // namespace
 
 Function narrow_products(const Function& function) {
@@ -48,6 +61,16 @@ Function narrow_products(const Function& function) {
     const Value product =
         dtype == DType::kBF16 ? hastened(node, shape, narrow) : node.remake(shape, narrow);
     return Values{convert(product, node.shape().dtype())};
+  });
+}
+
+Function narrow_results(const Function& function) {
+  return rewrite(function, [](const Node& node, Values operands) {
+    if (is(node, Primitive::kConvert)) {
+      if (Value result = narrow_result(operands.front(), node.shape().dtype()))
+        return Values{result};
+    }
+    return rebuild(node, std::move(operands));
   });
 }
 

@@ -10,6 +10,10 @@ namespace lockstep::graph {
 // convolution's result is narrowed too, as in eager on a GPU, since XLA would widen them again.
 Function narrow_products(const Function& function);
 
+// After that, has a matrix product round its own result. A library that is asked for f32 writes
+// twice the bytes, and another pass then narrows them.
+Function narrow_results(const Function& function);
+
 // For a device whose fastest products have Precision::kHigh.
 Function ask_for_fastest_products(const Function& function);
 
