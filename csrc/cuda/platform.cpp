@@ -27,6 +27,22 @@ class CudaPlatform final : public runtime::Platform {
     if (settings().is_deterministic()) options.emplace("xla_gpu_deterministic_ops", true);
     return options;
   }
+
+  // The tuner times Triton's kernels for reductions against XLA's own. Their quotients are
+  // approximate, and ranks that chose differently would round a sum of equal gradients differently.
+  pjrt::Executable compile(const std::string& stablehlo,
+                           const pjrt::Launching& launching) const override {
+    const std::string tuner = "xla_gpu_experimental_enable_fusion_autotuner";
+    pjrt::Options options = compiler_options();
+    options.emplace(tuner, false);
+    try {
+      return client().compile(stablehlo, launching, options);
+    } catch (const pjrt::Error& error) {
+      // Such options come and go, and a plugin refuses one that it does not have.
+      if (std::string_view(error.what()).find(tuner) == std::string_view::npos) throw;
+    }
+    return Platform::compile(stablehlo, launching);
+  }
 };
 
 }  // namespace

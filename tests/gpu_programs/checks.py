@@ -98,16 +98,16 @@ def test_convolutions_under_autocast_are_cudnns_in_16_bits(gpu, dtype):
 def test_products_under_autocast_take_16_bits(gpu, dropout):
     problem = functools.partial(steps.gpt, dropout=dropout)
     hlo = compiled_step(gpu, steps.train, problem, torch.bfloat16).hlo
-    types = dict(re.findall(r"(%[\w.-]+) = (\w+)\[", hlo))
-    factors = re.findall(r" (?:dot|custom-call)\((%[\w.-]+), (%[\w.-]+).*(?:contracting|gemm)", hlo)
-    assert len(factors) >= 20
-    assert {types[name] for pair in factors for name in pair} == {"bf16"}
+    results = re.findall(r"(%[\w.-]+) = (\(.*?\)|\S+) ", hlo)
+    types = {name: re.findall(r"(\w+)\[", shapes) for name, shapes in results}
+    calls = re.findall(r' custom-call\(([^,]+), ([^,)]+).*custom_call_target="__cublas', hlo)
+    assert len(calls) >= 20
+    factors = (each.partition("#") for pair in calls for each in pair)
+    assert {types[name][int(index or 0)] for name, _, index in factors} == {"bf16"}
 
 
-def test_cublas_writes_16_bits_and_adds_the_bias(monkeypatch):
-    monkeypatch.setenv("LOCKSTEP_COMPILER_OPTIONS", '{"xla_gpu_enable_triton_gemm": false}')
-    with compiler.for_card(steps.H100, compiler.default_folder()) as gpu:
-        hlo = compiled_step(gpu, steps.train, steps.gpt, torch.bfloat16).hlo
+def test_cublas_writes_16_bits_and_adds_the_bias(gpu):
+    hlo = compiled_step(gpu, steps.train, steps.gpt, torch.bfloat16).hlo
     assert set(re.findall(r'= \((\w+)\[.*custom_call_target="__cublas', hlo)) == {"bf16"}
     assert hlo.count('"epilogue":"BIAS"') == 9
 
@@ -127,9 +127,9 @@ def test_the_gathers_of_fsdp_overlap_its_compute(gpu):
     problem = functools.partial(steps.gpt, 6, 512)
     result = compiled_step(gpu, steps.train, problem, torch.bfloat16, steps.in_fsdp, devices=8)
     entry = "\n".join(entry_of(result.hlo))
-    kinds = {"all-gather-start": "(", "all-gather-done": ")", "all-gather": "()", "gemm": "p"}
-    found = re.findall(rf"(?m)^ *%({'|'.join(kinds)})", entry)
-    order = "".join(map(kinds.get, found))
+    kinds = {"all-gather-start": "(", "all-gather-done": ")", "all-gather": "()"}
+    found = re.findall(rf"(?m)^ *%({'|'.join(kinds)})|__cublas", entry)
+    order = "".join(kinds.get(each, "p") for each in found)
     print(order)
     # The root's and the first layer's gathers have nothing to overlap.
     assert order.partition("p")[0].count(")") <= 2
@@ -167,8 +167,9 @@ def test_floats_are_sorted_by_radix(gpu):
 
 
 def _quotients_and_roots():
-    x, y = torch.empty(2, 4096).to("xla")
-    kept = x / y, x.reciprocal(), x.sqrt(), x.half().sqrt(), x.bfloat16() / y.bfloat16()
+    x, y = torch.empty(2, 1024, 1024).to("xla")
+    kept = [x / y, x.reciprocal(), x.sqrt(), x.half().sqrt(), x.bfloat16() / y.bfloat16()]
+    kept += x @ y / 3, x / x.amax(1, keepdim=True), y.softmax(1)
     torch_xla.sync()
     return kept
 

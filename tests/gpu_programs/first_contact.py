@@ -90,7 +90,7 @@ def divide_and_take_roots():
 
     def results(x, y):
         unit = torch.eye(1024, device=x.device)
-        return x / y, y.reciprocal(), x / x.amax(1, keepdim=True), (y / x) @ unit
+        return x / y, y.reciprocal(), x / x.amax(1, keepdim=True), y @ unit / x
 
     for got, want in zip(results(x.to("xla"), y.to("xla")), results(x, y), strict=True):
         torch.testing.assert_close(got.cpu(), want, rtol=0, atol=0)

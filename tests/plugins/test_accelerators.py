@@ -65,6 +65,18 @@ def test_a_gpus_plugin_alone_is_told_to_divide_exactly(tmp_path, accelerator, is
     assert f"left {given}\n" in output
 
 
+def test_a_gpus_plugin_need_not_have_the_tuner_that_is_turned_off(tmp_path, accelerator):
+    source, log = "say((torch.arange(3.0).to('xla') / 2).tolist())", tmp_path / "log"
+    variables = {
+        "WRAPPER_NAME": "cuda",
+        "WRAPPER_UNKNOWN_OPTION": "xla_gpu_experimental_enable_fusion_autotuner",
+        "WRAPPER_LOG": log,
+    }
+    status, output = run(tmp_path, source, accelerator, **variables)
+    assert (status, output.splitlines()[-1]) == (0, "[0.0, 0.5, 1.0]")
+    assert "refused" in log.read_text()
+
+
 def test_counting_is_cold_and_what_is_missing_is_named(tmp_path, accelerator):
     source = """
         from torch_xla import _plugins

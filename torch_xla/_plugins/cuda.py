@@ -104,8 +104,12 @@ def _client_options(place: Place | None) -> Options:
 
 
 def compiler_options(plugin: Path, nvidia_folders: list[Path]) -> Options:
-    # Shared tuning makes a compile wait for other ranks, which may never compile that program.
-    options: Options = {"xla_gpu_shard_autotuning": False}
+    options: Options = {
+        # Shared tuning makes a compile wait for other ranks, which may never compile that program.
+        "xla_gpu_shard_autotuning": False,
+        # Triton's products take in a quotient that follows them, and make it approximate.
+        "xla_gpu_enable_triton_gemm": False,
+    }
     wheel = "cuda_nvcc" if plugin.parent.name == "xla_cuda12" else "cu13"
     for folder in nvidia_folders:
         # Otherwise a toolkit of the system's, which may be older, would win.

@@ -288,9 +288,14 @@ std::string with_mock_cudnn(const std::string& stablehlo) {
 PJRT_Error* compile(PJRT_Client_Compile_Args* args) {
   if (has_fault("slow_compile")) sleep(7);
   if (has_fault("compile")) return fail(PJRT_Error_Code_INTERNAL, "the compiler is out of order");
+  const std::string_view options(args->compile_options, args->compile_options_size);
+  const std::string unknown = variable("WRAPPER_UNKNOWN_OPTION");
+  if (!unknown.empty() && options.find(unknown) != std::string_view::npos) {
+    note("refused");
+    return fail(PJRT_Error_Code_INVALID_ARGUMENT, "No such compile option: '" + unknown + "'");
+  }
   // The first field, parameter_is_tupled_arguments.
-  if (std::string_view(args->compile_options, args->compile_options_size).starts_with("\x10\x01"))
-    note("tupled");
+  if (options.starts_with("\x10\x01")) note("tupled");
   PJRT_Program program = *args->program;
   std::string text(program.code, program.code_size);
   if (!has_fault("no_cudnn")) text = with_mock_cudnn(text);
