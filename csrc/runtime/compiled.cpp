@@ -28,8 +28,10 @@ graph::Function lower(const Platform& platform, const graph::Function& given, bo
   const graph::Function function = spelt_out(given);
   if (!is_partitioned) return platform.lower(function);
   const int64_t devices = platform.partition_count();
-  const graph::Function lowered = platform.lower(hide_fills(batch_indexing(function)));
-  return settle_tilings(avoid_wrong_splits(lowered, devices), function.outputs.size(), devices);
+  const graph::Function lowered =
+      platform.lower(hide_fills(reshape_before_joining(batch_indexing(function))));
+  return settle_tilings(move_lighter_operands(avoid_wrong_splits(lowered, devices), devices),
+                        function.outputs.size(), devices);
 }
 
 // A program that any of several local devices may run names none.

@@ -48,6 +48,70 @@ def test_a_split_batch_needs_no_gathering(kernels):
     assert kinds_in(report) == {"all-reduce"}
 
 
+class Fused(nn.Module):
+    """Embedded positions, one product for attention's three operands, and a scale for a branch."""
+
+    def __init__(self):
+        super().__init__()
+        self.words, self.places = nn.Embedding(4, 8), nn.Embedding(6, 8)
+        self.qkv, self.up, self.down = nn.Linear(8, 24), nn.Linear(8, 32), nn.Linear(32, 8)
+        self.scale = nn.Parameter(torch.ones(8))
+
+    def forward(self, tokens):
+        x = self.places(torch.arange(6, device=tokens.device)[None]) + self.words(tokens)
+        q, k, v = self.qkv(x).unflatten(2, (3, 2, 4)).permute(2, 0, 3, 1, 4)
+        x = x + nn.functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+        return x + self.scale * self.down(self.up(x).tanh())
+
+
+@pytest.mark.parametrize("kernels", [0, 1])
+@in_spmd_mode
+def test_fsdp_moves_weights_and_never_the_batch(kernels):
+    xs.set_global_mesh(line := mesh(fsdp=4))
+    tokens, eager = (randn(2048, 6) * 100).long() % 4, seeded(Fused())
+    model = FSDPv2(seeded(Fused()), shard_output=lambda *_: None)
+    eager(tokens).square().mean().backward()
+    with torch_xla.explain(quiet=True) as report:
+        model(sharded(tokens, line, "fsdp", None)).square().mean().backward()
+        torch_xla.sync()
+    assert_close(*([each.grad for each in own.parameters()] for own in (model, eager)), 1e-4)
+    weights = sum(each.nbytes for each in eager.parameters())
+    assert sum(each.bytes for each in report.collectives) < 4 * weights
+
+
+@pytest.mark.parametrize("kernels", [0, 1])
+@in_spmd_mode
+def test_indices_are_checked_where_they_lie(kernels):
+    line, x = mesh(a=4), randn(6, 64, 5)
+    places = (randn(6, 64, 3) * 100).long() % 5
+    with torch_xla.explain(quiet=True) as report:
+        picked = sharded(x, line, None, "a", None).gather(2, sharded(places, line, None, "a", None))
+        torch_xla.sync()
+    assert_close(picked, x.gather(2, places))
+    assert kinds_in(report) == {"all-reduce"}
+    places[5, 63, 2] = 5
+    with pytest.raises(IndexError):
+        x.to("xla").gather(2, sharded(places, line, None, "a", None)).cpu()
+
+
+@pytest.mark.parametrize("kernels", [0, 1])
+@in_spmd_mode
+def test_a_join_that_is_reshaped_has_eagers_order(kernels):
+    line = mesh(a=4)
+
+    def results(x, y):
+        stacks = [torch.stack([x, x.sin(), x.cos()], dim) for dim in range(4)]
+        joins = torch.cat([x, y]).view(3, 4, 2, 6), torch.cat([x, y]).view(2, 6, 2, 6)
+        along = torch.cat([x, x.exp()], 2)
+        views = along.view(4, 2, 1, 4, 3), along.view(4, 2, 3, 4), along.view(2, 2, 2, 2, 6)
+        return [each + 1 for each in (*stacks, *joins, *views)]
+
+    x, y = randn(4, 2, 6), randn(8, 2, 6, seed=1)
+    found = results(*(sharded(each, line, "a", None, None) for each in (x, y)))
+    torch_xla.sync()
+    assert_close(found, results(x, y))
+
+
 @in_spmd_mode
 def test_data_and_tensor_parallel():
     grid, model = mesh(data=2, tensor=2), llama(1).to("xla")

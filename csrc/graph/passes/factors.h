@@ -43,11 +43,13 @@ class TilingGuesser {
   // Null if the node's work is not split, or is manual.
   const Plan* plan(const Node& node) const;
   const Tiling* tiling(const Value& x) const;
+  // Its size before it was broadcast, or 0 if nothing is known of it.
+  int64_t weight(const Value& x) const { return guess(x).weight; }
 
  private:
   struct Guess {
     const Tiling* tiling = nullptr;
-    // Its size before it was broadcast. The heavier of two operands stays where it is.
+    // The heavier of two operands stays where it is.
     int64_t weight = 0;
   };
 

@@ -38,8 +38,11 @@ Function lower_checks(const Function& function, const Guard& guard) {
   // Effects are visited first, so the checks that come before one are those that it depends on.
   Function result = rewrite(function, [&](const Node& node, Values operands) {
     if (node.op == Op::kCheck) {
-      const Value indices = flatten(operands.front());
-      const auto extreme = [&](Combiner which) { return flatten(reduce(which, indices, Ints{0})); };
+      // Flattening them would gather any split but that of the first dim.
+      const Value& indices = operands.front();
+      const auto extreme = [&](Combiner which) {
+        return flatten(reduce(which, indices, range(0, indices.rank())));
+      };
       extremes.push_back(concatenate({extreme(Combiner::kMin), extreme(Combiner::kMax)}, 0));
       checks.push_back(node.as<op::Check>());
       return operands;

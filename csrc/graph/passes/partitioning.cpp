@@ -6,7 +6,7 @@
 #include <unordered_set>
 
 #include "graph/arithmetic.h"
-#include "graph/tiling.h"
+#include "graph/passes/factors.h"
 
 namespace lockstep::graph {
 namespace {
@@ -47,12 +47,46 @@ Values batched(const Node& node, Values operands) {
   return {Node::make(how, node.shape(), std::move(operands))};
 }
 
+// Nothing, unless each part is a slice of the result.
+Value joined_as(const Node& join, const Ints& dims) {
+  const int64_t outer = product(IntSpan(join.shape().dims()).first(join.as<op::Concatenate>().dim));
+  int64_t dim = 0;
+  while (dim < std::ssize(dims) && product(IntSpan(dims).first(dim + 1)) <= outer) ++dim;
+  if (dim == std::ssize(dims) || product(IntSpan(dims).first(dim)) != outer) return {};
+  const int64_t slice_size = join.shape().size() / dims[dim];
+  Values parts;
+  for (const Value& part : join.operands) {
+    if (part.size() % slice_size != 0) return {};
+    Ints of_part = dims;
+    of_part[dim] = part.size() / slice_size;
+    parts.push_back(reshape(part, of_part));
+  }
+  return concatenate(parts, dim);
+}
+
 bool converts(const Node& node) {
   return node.op == Op::kElementwise && node.as<op::Elementwise>().primitive == Primitive::kConvert;
 }
 
 Value untransposed(const Value& x) {
   return x.node().op == Op::kTranspose ? untransposed(x.node().operands.front()) : x;
+}
+
+// Null unless the plan drops a split of that operand for one of a heavier operand.
+const Tiling* tiling_to_move_to(const TilingGuesser& guesser, const Node& node, size_t index) {
+  const TilingGuesser::Plan* plan = guesser.plan(node);
+  const Value& operand = node.operands[index];
+  const Tiling* held = guesser.tiling(operand);
+  if (plan == nullptr || !plan->is_even || is_whole(held)) return nullptr;
+  const Tiling* wanted = plan->tiling(plan->factors.operands[index]);
+  const auto is_kept = [](const Split& from, const Split& to) {
+    return from.count == 1 || from == to;
+  };
+  if (std::ranges::equal(held->splits, wanted->splits, is_kept)) return nullptr;
+  const auto is_heavier = [&](const Value& other) {
+    return guesser.weight(other) > guesser.weight(operand);
+  };
+  return std::ranges::any_of(node.operands, is_heavier) ? wanted : nullptr;
 }
 
 // The partitioner would spread manual tilings to whatever such an op shares with the others.
@@ -120,6 +154,16 @@ Function batch_indexing(const Function& function) {
   });
 }
 
+Function reshape_before_joining(const Function& function) {
+  return rewrite(function, [](const Node& node, Values operands) {
+    if (node.op == Op::kReshape && operands[0].node().op == Op::kConcatenate &&
+        node.shape().rank() > operands[0].rank() && node.shape().size() > 0) {
+      if (Value stack = joined_as(operands[0].node(), node.shape().dims())) return Values{stack};
+    }
+    return rebuild(node, std::move(operands));
+  });
+}
+
 Function hide_fills(const Function& function) {
   std::map<std::pair<DType, int64_t>, Value> hidden;
   const auto hide = [&](const Value& x) {
@@ -156,6 +200,17 @@ Function regather_weights(const Function& function) {
         !used.insert(&untransposed(node.operands[1]).result()).second) {
       operands = Node::make_many(op::Barrier(),
                                  std::array{operands[0].shape(), operands[1].shape()}, operands);
+    }
+    return rebuild(node, std::move(operands));
+  });
+}
+
+Function move_lighter_operands(const Function& function, int64_t devices) {
+  const TilingGuesser guesser(function, devices);
+  return rewrite(function, [&](const Node& node, Values operands) {
+    for (size_t i = 0; node.op == Op::kElementwise && i < operands.size(); ++i) {
+      if (const Tiling* wanted = tiling_to_move_to(guesser, node, i))
+        operands[i] = tile(operands[i], wanted);
     }
     return rebuild(node, std::move(operands));
   });
