@@ -1,6 +1,7 @@
 """Sharded training against CPU eager, and what it communicates and holds."""
 
 import functools
+import itertools
 from pathlib import Path
 
 import pytest
@@ -49,16 +50,17 @@ def test_a_split_batch_needs_no_gathering(kernels):
 
 
 class Fused(nn.Module):
-    """Embedded positions, one product for attention's three operands, and a scale for a branch."""
+    """Embedded positions, a class token, one product for q, k and v, and a branch's scale."""
 
     def __init__(self):
         super().__init__()
         self.words, self.places = nn.Embedding(4, 8), nn.Embedding(6, 8)
         self.qkv, self.up, self.down = nn.Linear(8, 24), nn.Linear(8, 32), nn.Linear(32, 8)
-        self.scale = nn.Parameter(torch.ones(8))
+        self.scale, self.first = nn.Parameter(torch.ones(8)), nn.Parameter(torch.ones(1, 1, 8))
 
     def forward(self, tokens):
         x = self.places(torch.arange(6, device=tokens.device)[None]) + self.words(tokens)
+        x = torch.cat([self.first.expand(len(x), 1, 8), x], 1)
         q, k, v = self.qkv(x).unflatten(2, (3, 2, 4)).permute(2, 0, 3, 1, 4)
         x = x + nn.functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
         return x + self.scale * self.down(self.up(x).tanh())
@@ -233,6 +235,29 @@ def test_ops_that_the_partitioner_would_get_wrong(kernels):
     for name in names.split():
         for check in "float32", "gradient":
             checks.run_check(name, check, 6)
+
+
+@in_spmd_mode
+def test_the_padding_of_uneven_indices_is_scattered_nowhere():
+    grid = mesh(a=2, b=2)
+
+    def results(rows, updates):
+        table = updates.new_zeros(8, 3).requires_grad_()
+        nn.functional.embedding(rows, table).backward(updates.exp())
+        places = rows[:, None].expand_as(updates)
+        return (
+            table.grad,
+            rows.new_zeros(8).index_add_(0, rows, torch.ones_like(rows)),
+            updates.new_zeros(8, 3).index_put_((rows,), updates + 1),
+            updates.new_zeros(8, 3).scatter_add_(0, places, updates + 1),
+        )
+
+    for count in 1, 5, 6:
+        rows, updates = torch.arange(1, count + 1), randn(count, 3)
+        for axis, of_updates in itertools.product(["a", ("a", "b")], [("a", "b"), ("b", None)]):
+            found = results(sharded(rows, grid, axis), sharded(updates, grid, *of_updates))
+            torch_xla.sync()
+            assert_close(found, results(rows, updates))
 
 
 @in_spmd_mode

@@ -189,7 +189,8 @@ void TilingGuesser::visit(const Node& node) {
       is_call && call_factors_ != nullptr ? call_factors_(node) : factors_of(node);
   if (!factors) return;
   int64_t weight = node.shape().size();
-  if (node.op == Op::kElementwise || node.op == Op::kCompare || node.op == Op::kBroadcast) {
+  if (node.op == Op::kElementwise || node.op == Op::kCompare || node.op == Op::kBroadcast ||
+      node.op == Op::kConcatenate) {
     const auto heaviest = std::ranges::max_element(
         node.operands, {}, [&](const Value& operand) { return guess(operand).weight; });
     factors->leader = heaviest - node.operands.begin();

@@ -18,6 +18,27 @@ Value keeping_nan(const Node& reduction, const Values& operands) {
                 std::numeric_limits<double>::quiet_NaN(), result);
 }
 
+// The padding of an uneven shard of indices may name row 0, which would then get the padding of the
+// updates. So indices that could be split unevenly are given their tiling, which is even.
+Values scatter_evenly(const Node& node, Values operands, const TilingGuesser& guesser,
+                      int64_t devices) {
+  const IntSpan batch_dims = node.as<op::Scatter>().batch_dims;
+  const Ints listed = other_dims(operands[1].rank() - 1, batch_dims);
+  const auto suits = [&](int64_t dim, int64_t parts) { return operands[1].dim(dim) % parts == 0; };
+  if (std::ranges::all_of(listed, [&](int64_t dim) { return suits(dim, devices); }))
+    return rebuild(node, std::move(operands));
+  std::optional<TilingGuesser::Plan> plan;
+  if (const TilingGuesser::Plan* guessed = guesser.plan(node)) {
+    plan = *guessed;
+    std::erase_if(plan->splits, [&](const auto& split) {
+      return std::ranges::count(listed, split.first) > 0 && !suits(split.first, split.second.count);
+    });
+  }
+  for (const size_t i : {1, 2})
+    operands[i] = tile(operands[i], plan ? plan->tiling(plan->factors.operands[i]) : nullptr);
+  return rebuild(node, std::move(operands));
+}
+
 bool is_convolution(const Node& node) { return node.op == Op::kConvolution; }
 
 Values resized(const Node& node, Values operands, std::span<const Shape> shapes) {
@@ -33,10 +54,10 @@ Function avoid_wrong_splits(const Function& function, int64_t devices) {
     const auto is_local = [&](const Value& operand) { return is_manual(guesser.tiling(operand)); };
     if (std::ranges::any_of(node.operands, is_local)) return rebuild(node, std::move(operands));
     if (node.op == Op::kReduce) return Values{keeping_nan(node, operands)};
-    const bool scatters_wrongly =
-        node.op == Op::kScatter &&
-        node.as<op::Scatter>().combiner.value_or(Combiner::kSum) != Combiner::kSum;
-    if (!is_convolution(node) && !scatters_wrongly) return rebuild(node, std::move(operands));
+    if (node.op == Op::kScatter &&
+        node.as<op::Scatter>().combiner.value_or(Combiner::kSum) == Combiner::kSum)
+      return scatter_evenly(node, std::move(operands), guesser, devices);
+    if (!is_convolution(node) && node.op != Op::kScatter) return rebuild(node, std::move(operands));
     for (Value& operand : operands) operand = tile(operand, nullptr);
     return Values{tile(rebuild(node, std::move(operands)).front(), nullptr)};
   });
