@@ -2,12 +2,14 @@
 
 import functools
 import importlib
+import random
 
 import pytest
 import torch
 
 import ranks
 import scripts
+import torch_xla
 import torch_xla.distributed.spmd as xs
 
 
@@ -36,6 +38,14 @@ def mesh(order=range(4), **axes):
 
 def sharded(tensor, grid, *spec):
     return xs.mark_sharding(tensor.to("xla"), grid, spec).global_tensor
+
+
+def shard_at_random(tensor, seed):
+    count = torch_xla.runtime.global_runtime_device_count()
+    spec, draw = [[] for _ in tensor.shape], random.Random(seed)
+    for axis in range(2 if spec else 0):
+        draw.choice([*spec, *spec, []]).append(axis)
+    xs.mark_sharding(tensor, xs.Mesh(range(count), (2, count // 2)), spec)
 
 
 def shard_shapes(tensor):

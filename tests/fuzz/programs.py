@@ -5,7 +5,9 @@ import random
 
 import torch
 
+import torch_xla
 from fuzz import inputs, steps
+from meshes import shard_at_random
 
 STEPS = steps.EXACT | steps.ROUNDED
 
@@ -29,7 +31,7 @@ class Step:
 
 class Program:
     def __init__(self, seed):
-        rng = random.Random(seed)
+        self.seed, rng = seed, random.Random(seed)
         self.is_exact = rng.random() < 0.35
         shape = rng.choice(inputs.LONG_SHAPES if rng.random() < 0.08 else inputs.SHAPES)
         dtype = rng.choice(inputs.INTEGERS if rng.random() < 0.2 else inputs.FLOATS)
@@ -54,16 +56,16 @@ class Program:
 
     def run(self, device):
         """Returns the last value and the gradients of the inputs."""
-        leaves = [
-            x.to(device, copy=True).requires_grad_(x.is_floating_point()) for x in self.inputs
-        ]
-        values = list(leaves)
+        *leaves, weights = copies = [x.to(device, copy=True) for x in (*self.inputs, self.weights)]
+        if device == "xla" and torch_xla.runtime.is_spmd():
+            for index, each in enumerate(copies):
+                shard_at_random(each, len(copies) * self.seed + index)
+        values = [x.requires_grad_(x.is_floating_point()) for x in leaves]
         for step in self.steps:
             values.append(step.apply(values).expand(self.weights.shape))
         last = values[-1]
         if not last.requires_grad:
             return [last]
-        weights = self.weights.to(device)
         return [last.detach(), *torch.autograd.grad(last, leaves, weights, materialize_grads=True)]
 
     def __str__(self):

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import torch_xla
 import torch_xla.core.xla_model as xm
-import torch_xla.distributed.spmd as xs
+from meshes import shard_at_random
 from opinfo import exceptions
 from torch_xla._torch_patches import accelerator
 from torch_xla.debug import metrics
@@ -27,14 +27,6 @@ TOLERANCES = {torch.bfloat16: 2e-2, torch.float16: 2e-3}
 
 class NotApplicableError(Exception):
     pass
-
-
-def shard_at_random(tensor, seed):
-    count = torch_xla.runtime.global_runtime_device_count()
-    spec, draw = [[] for _ in tensor.shape], random.Random(seed)
-    for axis in range(2 if spec else 0):
-        draw.choice([*spec, *spec, []]).append(axis)
-    xs.mark_sharding(tensor, xs.Mesh(range(count), (2, count // 2)), spec)
 
 
 def rebuilt(arguments, device, widen=False):

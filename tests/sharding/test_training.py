@@ -261,6 +261,21 @@ def test_the_padding_of_uneven_indices_is_scattered_nowhere():
 
 
 @in_spmd_mode
+def test_a_scatter_along_rows_takes_any_splits():
+    grid, table, updates = mesh(a=2, b=2), randn(8, 8), randn(8, 2, seed=1)
+    places = (randn(8, 2, seed=2) * 100).long() % 8
+    specs = (("a", "b"), None), (None, "b"), ("a", "b"), ("b", None)
+    found = [
+        sharded(table, grid, *a).scatter_add(
+            1, sharded(places, grid, *b), sharded(updates, grid, *c)
+        )
+        for a, b, c in itertools.product(specs, repeat=3)
+    ]
+    torch_xla.sync()
+    assert_close(found, [table.scatter_add(1, places, updates)] * len(found))
+
+
+@in_spmd_mode
 def test_split_heads_find_the_keys_that_they_share():
     def results(q, k, v):
         leaves = [x.requires_grad_() for x in (q, k, v)]

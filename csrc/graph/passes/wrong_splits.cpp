@@ -19,12 +19,15 @@ Value keeping_nan(const Node& reduction, const Values& operands) {
 }
 
 // The padding of an uneven shard of indices may name row 0, which would then get the padding of the
-// updates. So indices that could be split unevenly are given their tiling, which is even.
-Values scatter_evenly(const Node& node, Values operands, const TilingGuesser& guesser,
+// updates. And beside a batch, the parts of any split may be summed over the wrong devices. So
+// indices that could be split in those ways are given a tiling that is not.
+Values scatter_safely(const Node& node, Values operands, const TilingGuesser& guesser,
                       int64_t devices) {
   const IntSpan batch_dims = node.as<op::Scatter>().batch_dims;
   const Ints listed = other_dims(operands[1].rank() - 1, batch_dims);
-  const auto suits = [&](int64_t dim, int64_t parts) { return operands[1].dim(dim) % parts == 0; };
+  const auto suits = [&](int64_t dim, int64_t parts) {
+    return batch_dims.empty() && operands[1].dim(dim) % parts == 0;
+  };
   if (std::ranges::all_of(listed, [&](int64_t dim) { return suits(dim, devices); }))
     return rebuild(node, std::move(operands));
   std::optional<TilingGuesser::Plan> plan;
@@ -56,7 +59,7 @@ Function avoid_wrong_splits(const Function& function, int64_t devices) {
     if (node.op == Op::kReduce) return Values{keeping_nan(node, operands)};
     if (node.op == Op::kScatter &&
         node.as<op::Scatter>().combiner.value_or(Combiner::kSum) == Combiner::kSum)
-      return scatter_evenly(node, std::move(operands), guesser, devices);
+      return scatter_safely(node, std::move(operands), guesser, devices);
     if (!is_convolution(node) && node.op != Op::kScatter) return rebuild(node, std::move(operands));
     for (Value& operand : operands) operand = tile(operand, nullptr);
     return Values{tile(rebuild(node, std::move(operands)).front(), nullptr)};

@@ -1,7 +1,7 @@
 // Keeps from the partitioner what it would silently get wrong:
 // - Some convolutions, such as those with groups. They are split here, and only by sample.
 // - Scatters of products and extremes whose terms are split unevenly. They run whole.
-// - Other scatters with unevenly split indices. Those are split evenly or not at all.
+// - Other scatters whose list of indices is split unevenly, or beside a batch. It is kept whole.
 // - The extreme of several devices' values, which may lose a NaN. That is put back.
 #pragma once
 
