@@ -276,6 +276,15 @@ def test_a_scatter_along_rows_takes_any_splits():
 
 
 @in_spmd_mode
+def test_one_row_is_put_on_its_own_device_alone():
+    grid, stored, update = mesh(a=2, b=2), randn(5, 5, 2), randn(1, 5, seed=1)
+    for row, accumulates in itertools.product(torch.tensor([[0], [3], [4]]), [False, True]):
+        table = sharded(stored.to("xla")[..., 1].T, grid, "a", "b")
+        found = table.index_put((row.to("xla"),), update.to("xla"), accumulates)
+        assert_close(found, stored[..., 1].T.index_put((row,), update, accumulates))
+
+
+@in_spmd_mode
 def test_split_heads_find_the_keys_that_they_share():
     def results(q, k, v):
         leaves = [x.requires_grad_() for x in (q, k, v)]

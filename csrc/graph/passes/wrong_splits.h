@@ -2,6 +2,7 @@
 // - Some convolutions, such as those with groups. They are split here, and only by sample.
 // - Scatters of products and extremes whose terms are split unevenly. They run whole.
 // - Other scatters whose list of indices is split unevenly, or beside a batch. It is kept whole.
+// - A scatter of one row into a slice. A barrier parts the two.
 // - The extreme of several devices' values, which may lose a NaN. That is put back.
 #pragma once
 
