@@ -54,6 +54,20 @@ def test_a_layers_products_give_16_bits(accelerator, tmp_path):
     assert element_types("dot_general", text) == {"bf16 bf16 bf16", "f16 f16 f16"}
 
 
+def _wide_products():
+    x, term = torch.ones(2, 16, 16, dtype=torch.bfloat16).to("xla")
+    wide = x.float() @ x.float()
+    kept = wide, wide.bfloat16(), torch.addmm(term, x, x)
+    torch_xla.sync()
+    return kept
+
+
+def test_a_product_stays_wide_for_another_reader_or_a_matrix_that_is_added():
+    text = step_of(_wide_products)
+    assert text.count("stablehlo.dot_general") == 2
+    assert element_types("dot_general", text) == {"bf16 bf16 f32"}
+
+
 def _products():
     def run():
         x = torch.ones(4, 4, 4, 4).to("xla")

@@ -61,7 +61,7 @@ def start() -> None:
         pretence=platform.pretence,
         partitions=choices.partitions(),
     )
-    # Ranks that this process launches later must not inherit its count.
+    # Ranks that this process launches later must not inherit them.
     with environment.overridden(variables):
         _C.start_with(settings)
 

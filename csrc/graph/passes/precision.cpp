@@ -35,13 +35,27 @@ Value hastened(const Node& product, Shape shape, Values operands) {
                                 : remake(product.as<op::Convolution>());
 }
 
-// Nothing, unless `wide` is a matrix product of factors in `dtype`, or its sum with such a term.
+// Whether nothing else would have the product within `x` computed a second time.
+bool is_read_once(const Value& x) {
+  return x.result().references == 1 &&
+         (!is(x.node(), Primitive::kAdd) || x.node().operands[0].result().references == 1);
+}
+
+// The library adds no other term before it rounds.
+bool is_bias(const Value& x) {
+  const Node& node = x.node();
+  return node.op == Op::kBroadcast && x.rank() == 2 && node.operands[0].dims() == Ints{x.dim(1)};
+}
+
+// Nothing, unless `wide` is a matrix product of factors in `dtype`, or its sum with such a bias.
 Value narrow_result(const Value& wide, DType dtype) {
   const Node& node = wide.node();
   const Shape shape = wide.shape().with(dtype);
   if (node.op == Op::kDot && node.operands[0].dtype() == dtype)
     return node.remake(shape, {node.operands[0], node.operands[1]});
-  if (!is(node, Primitive::kAdd) || node.operands[0].node().op != Op::kDot) return {};
+  if (!is(node, Primitive::kAdd) || node.operands[0].node().op != Op::kDot ||
+      !is_bias(node.operands[1]))
+    return {};
   const Value product = narrow_result(node.operands[0], dtype);
   const Value bias = before_widening(node.operands[1]);
   return product && bias && bias.dtype() == dtype ? node.remake(shape, {product, bias}) : Value();
@@ -66,7 +80,7 @@ Function narrow_products(const Function& function) {
 
 Function narrow_results(const Function& function) {
   return rewrite(function, [](const Node& node, Values operands) {
-    if (is(node, Primitive::kConvert)) {
+    if (is(node, Primitive::kConvert) && is_read_once(node.operands.front())) {
       if (Value result = narrow_result(operands.front(), node.shape().dtype()))
         return Values{result};
     }
