@@ -25,8 +25,7 @@ Values scatter_safely(const Node& node, Values operands, const TilingGuesser& gu
                       int64_t devices) {
   // A device that lacks the row writes its nearest one back. With one index that is a slice, which
   // the compiler would merge with a slice before it, and so read another row.
-  if (operands[1].size() / operands[1].dims().back() <= devices)
-    operands[0] = Node::make(op::Barrier(), operands[0].shape(), {operands[0]});
+  if (operands[1].size() / operands[1].dims().back() <= devices) operands[0] = barrier(operands[0]);
   const IntSpan batch_dims = node.as<op::Scatter>().batch_dims;
   const Ints listed = other_dims(operands[1].rank() - 1, batch_dims);
   const auto suits = [&](int64_t dim, int64_t parts) {
