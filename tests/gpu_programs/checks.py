@@ -100,7 +100,7 @@ def test_products_under_autocast_take_16_bits(gpu, dropout):
     hlo = compiled_step(gpu, steps.train, problem, torch.bfloat16).hlo
     results = re.findall(r"(%[\w.-]+) = (\(.*?\)|\S+) ", hlo)
     types = {name: re.findall(r"(\w+)\[", shapes) for name, shapes in results}
-    calls = re.findall(r' custom-call\(([^,]+), ([^,)]+).*custom_call_target="__cublas', hlo)
+    calls = re.findall(r" (?:dot|custom-call)\(([^,]+), ([^,)]+).*(?:contracting|gemm)", hlo)
     assert len(calls) >= 20
     factors = (each.partition("#") for pair in calls for each in pair)
     assert {types[name][int(index or 0)] for name, _, index in factors} == {"bf16"}
