@@ -31,6 +31,9 @@ class Record {
   Attributes as() const {
     return encoding::decode<Attributes>(words());
   }
+  bool applies(Primitive primitive) const {
+    return op() == Op::kElementwise && as<op::Elementwise>().primitive == primitive;
+  }
 
   int32_t first_result() const { return first_result_; }
   int32_t result_count() const { return static_cast<int32_t>(*results()); }

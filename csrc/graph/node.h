@@ -110,6 +110,9 @@ class Node {
     expect(op == Attributes::kOp, "a node is read as what it is");
     return encoding::decode<Attributes>(words_);
   }
+  bool applies(Primitive primitive) const {
+    return op == Op::kElementwise && as<op::Elementwise>().primitive == primitive;
+  }
   // The attributes, for copying and comparing them.
   const Words& words() const { return words_; }
 

@@ -18,8 +18,7 @@ bool is_absent(const Value& x) {
 std::optional<SparseRows> filled(const Node& node) {
   if (node.op != Op::kBroadcast) return std::nullopt;
   const Node& fill = node.operands.front().node();
-  const bool was_zeroed =
-      fill.op == Op::kElementwise && fill.as<op::Elementwise>().primitive == Primitive::kNegate;
+  const bool was_zeroed = fill.applies(Primitive::kNegate);
   if (!is_absent((was_zeroed ? fill : node).operands.front())) return std::nullopt;
   return SparseRows{.shape = node.shape(), .was_zeroed = was_zeroed};
 }

@@ -11,8 +11,7 @@ using graph::Op;
 using graph::Record;
 
 bool narrows(const Record& record, const Plan& plan) {
-  return record.op() == Op::kElementwise && record.operands().size() == 1 &&
-         record.as<graph::op::Elementwise>().primitive == graph::Primitive::kConvert &&
+  return record.applies(graph::Primitive::kConvert) && record.operands().size() == 1 &&
          record.shape().bytes() < plan.fates[record.operands().front()].shape.bytes();
 }
 

@@ -78,7 +78,7 @@ class Rewriter {
     const Record* const product = sole(operands.back(), Op::kElementwise);
     const Record* gather = sole(operands.back(), Op::kGather);
     std::optional<int64_t> weights;
-    if (product && product->as<graph::op::Elementwise>().primitive == graph::Primitive::kMultiply) {
+    if (product && product->applies(graph::Primitive::kMultiply)) {
       const size_t rows = sole(product->operands()[0], Op::kGather) ? 0 : 1;
       weights = weights_in(product->operands()[1 - rows], indices);
       if (weights) gather = sole(product->operands()[rows], Op::kGather);

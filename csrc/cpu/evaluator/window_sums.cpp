@@ -15,11 +15,6 @@ using graph::Shape;
 // A window is at most this share of the whole.
 constexpr int64_t kFewestWindows = 8;
 
-bool is_elementwise(const Record& record, Primitive primitive) {
-  return record.op() == Op::kElementwise &&
-         record.as<graph::op::Elementwise>().primitive == primitive;
-}
-
 bool updates_a_window(const Record& record, const Plan& plan) {
   return record.op() == Op::kDynamicUpdateSlice && is_float(record.shape().dtype()) &&
          record.shape().bytes() >= kLargeBytes / 4 &&
@@ -45,7 +40,7 @@ class Rewriter {
     const Record& record = maker(id);
     if (record.op() == Op::kConstant) return record.as<graph::op::Constant>().word == 0;
     const bool keeps_zeros = record.op() == Op::kBroadcast || record.op() == Op::kReshape ||
-                             is_elementwise(record, Primitive::kConvert);
+                             record.applies(Primitive::kConvert);
     return keeps_zeros && is_zeros(record.operands().front());
   }
 
@@ -56,15 +51,15 @@ class Rewriter {
   bool rewrite(const Record& record) {
     const DType dtype = record.shape().dtype();
     const bool is_narrow = math_type(dtype) != dtype;
-    if (is_narrow && !is_elementwise(record, Primitive::kConvert)) return false;
+    if (is_narrow && !record.applies(Primitive::kConvert)) return false;
     const Record& sum = is_narrow ? maker(record.operands().front()) : record;
-    if (!is_elementwise(sum, Primitive::kAdd)) return false;
+    if (!sum.applies(Primitive::kAdd)) return false;
     std::array terms{sum.operands()[0], sum.operands()[1]};
     std::vector<int64_t> inner;
     if (is_narrow) {
       inner = {sum.first_result(), terms[0], terms[1]};
       for (int64_t& term : terms) {
-        if (!is_elementwise(maker(term), Primitive::kConvert)) return false;
+        if (!maker(term).applies(Primitive::kConvert)) return false;
         term = maker(term).operands().front();
       }
     }

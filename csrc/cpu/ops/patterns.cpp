@@ -21,13 +21,9 @@ auto found_by(const Match& match) -> decltype(match()) {
   return runtime::device().inspect(match);
 }
 
-bool is_made_by(const Value& x, Primitive primitive) {
-  return x.node().op == Op::kElementwise &&
-         x.node().as<graph::op::Elementwise>().primitive == primitive;
-}
-
 Value before_conversion(const Value& x, DType from) {
-  const bool matches = is_made_by(x, Primitive::kConvert) && x.node().operands[0].dtype() == from;
+  const bool matches =
+      x.node().applies(Primitive::kConvert) && x.node().operands[0].dtype() == from;
   return matches ? x.node().operands[0] : Value();
 }
 
@@ -84,7 +80,7 @@ std::optional<WindowInZeros> reshaped(WindowInZeros window, graph::IntSpan from,
 std::optional<WindowInZeros> find_window(const Value& x) {
   const Node& node = x.node();
   if (node.op == Op::kDynamicUpdateSlice) return updated_window(node);
-  if (node.op != Op::kReshape && !is_made_by(x, Primitive::kConvert)) return std::nullopt;
+  if (node.op != Op::kReshape && !x.node().applies(Primitive::kConvert)) return std::nullopt;
   std::optional<WindowInZeros> window = find_window(node.operands[0]);
   if (!window) return std::nullopt;
   for (Value& part : window->parts) part = convert(part, x.dtype());
@@ -95,7 +91,8 @@ std::optional<WindowInZeros> find_window(const Value& x) {
 
 Values as_one_in_each_row(const Value& x) {
   return found_by([&]() -> Values {
-    if (x.rank() != 2 || x.dtype() != DType::kF32 || !is_made_by(x, Primitive::kSelect)) return {};
+    if (x.rank() != 2 || x.dtype() != DType::kF32 || !x.node().applies(Primitive::kSelect))
+      return {};
     const Values& choice = x.node().operands;
     const Node& test = choice[0].node();
     const Node& others = choice[2].node();
@@ -125,7 +122,7 @@ Value before_widening(const Value& x) {
 
 Value before_repeating_heads(const Value& x) {
   return found_by([&]() -> Value {
-    const Node& merged = (is_made_by(x, Primitive::kConvert) ? x.node().operands[0] : x).node();
+    const Node& merged = (x.node().applies(Primitive::kConvert) ? x.node().operands[0] : x).node();
     if (merged.op != Op::kReshape || merged.operands[0].node().op != Op::kBroadcast) return {};
     const Node& repeated = merged.operands[0].node();
     const graph::Ints& dims = repeated.shape().dims();
@@ -146,7 +143,7 @@ Values before_scaling(const Values& arrays) {
     Values parts;
     Value factor;
     for (const Value& x : arrays) {
-      if (x.dtype() != DType::kF32 || !is_made_by(x, Primitive::kMultiply)) return {};
+      if (x.dtype() != DType::kF32 || !x.node().applies(Primitive::kMultiply)) return {};
       const Values& both = x.node().operands;
       if (both[1].rank() != 0 || (factor && !are_one_number(factor, both[1]))) return {};
       const Value narrow = before_conversion(both[0], DType::kBF16);

@@ -131,9 +131,7 @@ graph::Values sum_by_kernel(const graph::Node& node, graph::Values operands) {
   const Ints run = graph::range(begin, end);
   Ints lengths = graph::pick(x.dims(), run);
   if (end == x.rank() && folds_into_lanes(lengths.back())) lengths.back() /= kLanes;
-  const bool is_of_products =
-      x.node().op == graph::Op::kElementwise &&
-      x.node().as<graph::op::Elementwise>().primitive == graph::Primitive::kMultiply;
+  const bool is_of_products = x.node().applies(graph::Primitive::kMultiply);
   const bool is_of_plain_columns =
       end < x.rank() && !is_of_products && graph::product(lengths) > kWindow;
   if (combiner != graph::Combiner::kSum || x.size() < kWindow * kWindow ||

@@ -24,9 +24,7 @@ Function spell_out_complex_parts(const Function& function) {
     if (node.op == Op::kBitcast && takes_complex) return {as_parts(operands.front())};
     if (node.op == Op::kBitcast && is_complex(node.shape().dtype()))
       return {as_numbers(operands.front())};
-    if (node.op == Op::kElementwise && takes_complex &&
-        node.as<op::Elementwise>().primitive == Primitive::kAbs)
-      return {magnitude(operands.front())};
+    if (takes_complex && node.applies(Primitive::kAbs)) return {magnitude(operands.front())};
     return rebuild(node, std::move(operands));
   });
 }

@@ -64,10 +64,6 @@ Value joined_as(const Node& join, const Ints& dims) {
   return concatenate(parts, dim);
 }
 
-bool converts(const Node& node) {
-  return node.op == Op::kElementwise && node.as<op::Elementwise>().primitive == Primitive::kConvert;
-}
-
 Value untransposed(const Value& x) {
   return x.node().op == Op::kTranspose ? untransposed(x.node().operands.front()) : x;
 }
@@ -167,7 +163,7 @@ Function reshape_before_joining(const Function& function) {
 Function hide_fills(const Function& function) {
   std::map<std::pair<DType, int64_t>, Value> hidden;
   const auto hide = [&](const Value& x) {
-    const Value& source = converts(x.node()) ? x.node().operands.front() : x;
+    const Value& source = x.node().applies(Primitive::kConvert) ? x.node().operands.front() : x;
     if (source.node().op != Op::kConstant || !is_float(source.dtype())) return x;
     const int64_t word = source.node().as<op::Constant>().word;
     Value& number = hidden[{source.dtype(), word}];
@@ -177,9 +173,8 @@ Function hide_fills(const Function& function) {
   };
   Function result = rewrite(function, [&](const Node& node, Values operands) {
     // A known exponent becomes products.
-    const bool fills =
-        node.op == Op::kBroadcast || node.op == Op::kCompare ||
-        (node.op == Op::kElementwise && node.as<op::Elementwise>().primitive != Primitive::kPower);
+    const bool fills = node.op == Op::kBroadcast || node.op == Op::kCompare ||
+                       (node.op == Op::kElementwise && !node.applies(Primitive::kPower));
     if (fills && node.shape().rank() > 0) std::ranges::transform(operands, operands.begin(), hide);
     return rebuild(node, std::move(operands));
   });
@@ -189,7 +184,8 @@ Function hide_fills(const Function& function) {
 
 bool is_split_weight(const Value& x) {
   const Node& node = x.node();
-  if (converts(node) || node.op == Op::kTranspose) return is_split_weight(node.operands.front());
+  if (node.applies(Primitive::kConvert) || node.op == Op::kTranspose)
+    return is_split_weight(node.operands.front());
   return node.op == Op::kParameter && !is_whole(tiling_of(x)) && !is_manual(tiling_of(x));
 }
 

@@ -7,10 +7,6 @@ namespace {
 
 bool is_product(const Node& node) { return node.op == Op::kDot || node.op == Op::kConvolution; }
 
-bool is(const Node& node, Primitive primitive) {
-  return node.op == Op::kElementwise && node.as<op::Elementwise>().primitive == primitive;
-}
-
 // What `value` was widened from, or nothing.
 Value before_widening(const Value& value) {
   const Node& node = value.node();
@@ -20,8 +16,8 @@ Value before_widening(const Value& value) {
     if (!source) return {};
     return node.remake(value.shape().with(source.dtype()), {source});
   }
-  const bool widens =
-      is(node, Primitive::kConvert) && value.dtype() == math_type(node.operands.front().dtype());
+  const bool widens = node.applies(Primitive::kConvert) &&
+                      value.dtype() == math_type(node.operands.front().dtype());
   return widens ? node.operands.front() : Value();
 }
 
@@ -38,7 +34,7 @@ Value hastened(const Node& product, Shape shape, Values operands) {
 // Whether nothing else would have the product within `x` computed a second time.
 bool is_read_once(const Value& x) {
   return x.result().references == 1 &&
-         (!is(x.node(), Primitive::kAdd) || x.node().operands[0].result().references == 1);
+         (!x.node().applies(Primitive::kAdd) || x.node().operands[0].result().references == 1);
 }
 
 // The library adds no other term before it rounds.
@@ -53,7 +49,7 @@ Value narrow_result(const Value& wide, DType dtype) {
   const Shape shape = wide.shape().with(dtype);
   if (node.op == Op::kDot && node.operands[0].dtype() == dtype)
     return node.remake(shape, {node.operands[0], node.operands[1]});
-  if (!is(node, Primitive::kAdd) || node.operands[0].node().op != Op::kDot ||
+  if (!node.applies(Primitive::kAdd) || node.operands[0].node().op != Op::kDot ||
       !is_bias(node.operands[1]))
     return {};
   const Value product = narrow_result(node.operands[0], dtype);
@@ -80,7 +76,7 @@ Function narrow_products(const Function& function) {
 
 Function narrow_results(const Function& function) {
   return rewrite(function, [](const Node& node, Values operands) {
-    if (is(node, Primitive::kConvert) && is_read_once(node.operands.front())) {
+    if (node.applies(Primitive::kConvert) && is_read_once(node.operands.front())) {
       if (Value result = narrow_result(operands.front(), node.shape().dtype()))
         return Values{result};
     }
@@ -97,7 +93,7 @@ Function ask_for_fastest_products(const Function& function) {
 
 Function widen_roots(const Function& function) {
   return rewrite(function, [](const Node& node, Values operands) {
-    if (!is(node, Primitive::kSqrt) || node.shape().dtype() != DType::kF32)
+    if (!node.applies(Primitive::kSqrt) || node.shape().dtype() != DType::kF32)
       return rebuild(node, std::move(operands));
     return Values{convert(sqrt(convert(operands.front(), DType::kF64)), DType::kF32)};
   });

@@ -119,8 +119,7 @@ class Sealer {
     }
     for (const Result& result : node.results())
       origins_[&result] = origin_of(node, of_operands.value_or(kKnown));
-    if (node.op == Op::kElementwise && node.as<op::Elementwise>().primitive == Primitive::kErf)
-      return {saturating_erf(operands.front())};
+    if (node.applies(Primitive::kErf)) return {saturating_erf(operands.front())};
     return rebuild(node, std::move(operands));
   }
 
