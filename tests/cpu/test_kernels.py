@@ -167,21 +167,30 @@ def test_two_taps_with_a_stride_of_two_and_padding(side):
     )
 
 
-@pytest.mark.parametrize("channels", [1, 2, 3, 5, 8])
-def test_filters_on_few_channels(channels):
+@pytest.mark.parametrize("channels", [1, 2, 3, 5, 8, 43])
+def test_depthwise_convolutions(channels):
     chance, cases = random.Random(channels), []
-    for _ in range(8):
+    for _ in range(12):
         rank = chance.choice([1, 2, 2, 3])
         kernel, stride, dilation = (
-            [chance.choice(c) for _ in range(rank)] for c in ([1, 2, 5], [1, 1, 1, 2], [1, 1, 2])
+            [chance.choice(c) for _ in range(rank)] for c in ([1, 2, 5], [1, 1, 1, 2, 3], [1, 1, 2])
         )
+        kernel[-1] = chance.choice([kernel[-1], 3, 7, 11])
         options = {"stride": stride, "dilation": dilation, "groups": channels}
         options["padding"] = [chance.randrange(4) for _ in range(rank)]
         function = getattr(F, f"conv{chance.choice(['', '', '_transpose'])}{rank}d")
-        image = randn(2, channels, *[9] * (rank - 1), chance.randrange(9, 70))
+        image = randn(2, channels, *[9] * (rank - 1), chance.randrange(21, 70))
         weight = randn(channels, 1, *kernel, seed=1) / 4
         cases.append((with_options(function, **options), image, weight, randn(channels)))
     assert_differentiates(cases)
+
+
+@pytest.mark.parametrize("channels", [2, 24])
+def test_a_depthwise_tap_on_the_padding_adds_nothing(channels):
+    weight = torch.ones(channels, 1, 3, device="xla")
+    weight[..., 0] = torch.inf
+    found = F.conv1d(torch.ones(channels, 30, device="xla"), weight, padding=1, groups=channels)
+    assert found.tolist() == [[2] + [torch.inf] * 29] * channels
 
 
 @pytest.mark.parametrize("width", [1, 4, 8])

@@ -1,105 +1,113 @@
 // Convolution in which each channel has a filter of its own.
 
-#include "cpu/kernels/simd/side_by_side.h"
+#include "cpu/kernels/simd/depthwise_walk.h"
 #include "cpu/kernels/simd/sum.h"
 
 namespace lockstep::cpu::kernels::LOCKSTEP_ISA {
 namespace {
 
-// Calls `visit` with a share's number, a pattern, and a span of a fixed number of its pixels.
+// Calls `visit` with each run, and its number of taps as a constant.
 template <class Visit>
-void for_each_group(const FloatCall& call, const Geometry& shape, std::span<const Region> regions,
-                    const Visit& visit) {
-  const int64_t shares = share_count(shape);
-  const int64_t terms = shape.output_pixels() * shape.inputs * shape.taps;
-  call.for_each(shares, call.task_count(terms / kTermsPerElement) > 1, [&](int64_t share) {
-    for_each_few(regions, share, shares,
-                 [&](const Pattern& pattern, auto pixels) { visit(share, pattern, pixels); });
-  });
-}
-
-// Takes each `count` pixels that lie side by side in both images out of the regions, and returns
-// the first of each.
-std::vector<Region> take_neighbours(std::span<Region> regions, int64_t count) {
-  std::vector<Region> taken;
-  for (auto& [pattern, pixels] : regions) {
-    std::vector<Pixel>& firsts = taken.emplace_back(Region{pattern, {}}).pixels;
-    std::vector<Pixel> rest;
-    int64_t run = 0;
-    for (const Pixel& pixel : pixels) {
-      const bool follows = run > 0 && pixel.target == rest.back().target + 1 &&
-                           pixel.source == rest.back().source + 1;
-      run = follows ? run + 1 : 1;
-      rest.push_back(pixel);
-      if (run < count) continue;
-      firsts.push_back(rest[rest.size() - count]);
-      rest.resize(rest.size() - count);
-      run = 0;
+[[gnu::always_inline]] inline void for_each_run(std::span<const PlacedRun> all,
+                                                const Visit& visit) {
+  static_assert(kMostTaps == 4);
+  for (const PlacedRun& run : all) {
+    switch (run.taps) {
+      case 1: visit.template operator()<1>(run); break;
+      case 2: visit.template operator()<2>(run); break;
+      case 3: visit.template operator()<3>(run); break;
+      default: visit.template operator()<4>(run);
     }
-    pixels = std::move(rest);
   }
-  return taken;
 }
 
-// Calls `visit` with some regions, and how many numbers to take from each of their pixels on. Few
-// channels, such as a picture's colours, fill a vector with those of the next pixels.
-template <class Visit>
-void for_each_width(const Geometry& shape, bool forward, const Visit& visit) {
-  std::vector<Region> regions = find_regions(shape, forward);
-  if (const int64_t count = kLanes / shape.inputs; count > 1 && shape.x.stride == 1)
-    visit(take_neighbours(regions, count), count * shape.inputs);
-  visit(regions, shape.inputs);
+// Calls `visit` with each pixel and tap that have a source, and that source.
+template <int64_t kPixels, int64_t kTaps, class Visit>
+[[gnu::always_inline]] inline void for_each_term(auto part, const PlacedRun& run,
+                                                 const Visit& visit) {
+#pragma GCC unroll 16
+  for (int64_t i = 0; i < kPixels + kTaps - 1; ++i) {
+    if (run.sources[i] == nullptr) [[unlikely]]
+      continue;
+    const Vector x = part.get(run.sources[i]);
+#pragma GCC unroll 4
+    for (int64_t tap = 0; tap < kTaps; ++tap) {
+      if (tap <= i && i - tap < kPixels) visit(i - tap, tap, x);
+    }
+  }
+}
+
+template <int64_t kPixels>
+struct SlideTile {
+  static void compute(PlacedTile tile, const float* weight, float* targets) {
+    const LineTile line = tile.along_line;
+    along(line.width, [&](auto part) __attribute__((always_inline)) {
+      tile.sources.fetch_piece();
+      tile.targets.fetch_piece();
+      Vector sums[kPixels] = {};
+      for_each_run(
+          tile.runs, [&]<int64_t kTaps>(const PlacedRun& run) __attribute__((always_inline)) {
+            Vector factors[kTaps];
+#pragma GCC unroll 4
+            for (int64_t i = 0; i < kTaps; ++i)
+              factors[i] = part.get(weight + run.first_tap + (i * line.tap_step));
+            for_each_term<kPixels, kTaps>(part, run, [&](int64_t pixel, int64_t tap, Vector x) {
+              sums[pixel] += factors[tap] * x;
+            });
+          });
+#pragma GCC unroll 8
+      for (int64_t i = 0; i < kPixels; ++i)
+        part.put(targets + tile.first_target + (i * line.target_step), sums[i]);
+    });
+  }
+};
+
+template <int64_t kPixels>
+struct SumTile {
+  static void compute(PlacedTile tile, const float* targets, float* totals) {
+    const LineTile line = tile.along_line;
+    along(line.width, [&](auto part) __attribute__((always_inline)) {
+      tile.sources.fetch_piece();
+      tile.targets.fetch_piece();
+      Vector grads[kPixels];
+#pragma GCC unroll 8
+      for (int64_t i = 0; i < kPixels; ++i)
+        grads[i] = part.get(targets + tile.first_target + (i * line.target_step));
+      for_each_run(tile.runs, [&]<int64_t kTaps>(
+                                  const PlacedRun& run) __attribute__((always_inline)) {
+        Vector sums[kTaps] = {};
+        for_each_term<kPixels, kTaps>(part, run, [&](int64_t pixel, int64_t tap, Vector x) {
+          sums[tap] += grads[pixel] * x;
+        });
+        float* total = totals + run.first_tap;
+#pragma GCC unroll 4
+        for (int64_t i = 0; i < kTaps; ++i)
+          part.put(total + (i * line.tap_step), part.get(total + (i * line.tap_step)) + sums[i]);
+      });
+    });
+  }
+};
+
+template <template <int64_t> class Kernel>
+auto kernel_for(const PlacedTile& tile) {
+  static constexpr auto kAll = []<size_t... I>(std::index_sequence<I...>) {
+    return std::array{&Kernel<I + 1>::compute...};
+  }(std::make_index_sequence<kMostPixels>());
+  return kAll[tile.along_line.pixels - 1];
 }
 
 void slide(const FloatCall& call, const Geometry& shape, bool forward) {
+  const LineTiles tiles(shape.x, shape.inputs, forward);
   const int64_t channels = shape.inputs;
-  for_each_width(shape, forward, [&](const std::vector<Region>& regions, int64_t width) {
-    std::vector<float> repeated(width > channels ? shape.taps * width : 0);
-    for (int64_t i = 0; i < std::ssize(repeated); ++i)
-      repeated[i] = call.in(1)[(i / width * channels) + (i % channels)];
-    const float* const weight = repeated.empty() ? call.in(1) : repeated.data();
-    for_each_group(
-        call, shape, regions,
-        [&, channels, width, weight](int64_t /*share*/, const Pattern& pattern, auto pixels) {
-          const auto sources = places(call.in(0), channels, pixels, &Pixel::source);
-          const auto targets = places(call.out(0), channels, pixels, &Pixel::target);
-          along(width, [&](auto part) {
-            std::array<Vector, targets.size()> sums{};
-            for (const auto& [tap, offset] : pattern) {
-              const Vector factor = part.get(weight + (tap * width));
-              for (size_t i = 0; i < sums.size(); ++i)
-                sums[i] += factor * part.get(sources[i] + (offset * channels));
-            }
-            for (size_t i = 0; i < sums.size(); ++i) part.put(targets[i], sums[i]);
-          });
-        });
-  });
-}
-
-// For each tap, the sums of `width` numbers from each pixel on.
-std::vector<float> sum_products(const FloatCall& call, const Geometry& shape,
-                                std::span<const Region> regions, int64_t width) {
-  std::vector<float> total(shape.taps * width);
-  std::vector<float> shares(share_count(shape) * total.size());
-  for_each_group(call, shape, regions,
-                 [&, width](int64_t share, const Pattern& pattern, auto pixels) {
-                   const int64_t channels = shape.inputs;
-                   float* const sums = &shares[share * total.size()];
-                   const auto sources = places(call.in(1), channels, pixels, &Pixel::source);
-                   const auto targets = places(call.in(0), channels, pixels, &Pixel::target);
-                   along(width, [&](auto part) {
-                     std::array<Vector, targets.size()> grads;
-                     for (size_t i = 0; i < grads.size(); ++i) grads[i] = part.get(targets[i]);
-                     for (const auto& [tap, offset] : pattern) {
-                       Vector sum = grads[0] * part.get(sources[0] + (offset * channels));
-                       for (size_t i = 1; i < grads.size(); ++i)
-                         sum += grads[i] * part.get(sources[i] + (offset * channels));
-                       part.put(sums + (tap * width), part.get(sums + (tap * width)) + sum);
-                     }
-                   });
-                 });
-  add_up(shares, total);
-  return total;
+  const int64_t width = tiles.widest();
+  std::vector<float> repeated(width > channels ? shape.taps * width : 0);
+  for (int64_t i = 0; i < std::ssize(repeated); ++i)
+    repeated[i] = call.in(1)[(i / width * channels) + (i % channels)];
+  const float* const weight = repeated.empty() ? call.in(1) : repeated.data();
+  walk_through(call, shape, tiles, call.in(0), call.out(0),
+               [&](int64_t /*share*/, const PlacedTile& tile) {
+                 kernel_for<SlideTile>(tile)(tile, weight, call.out(0));
+               });
 }
 
 }  // namespace
@@ -114,15 +122,20 @@ void depthwise_input_gradient(const FloatCall& call) {
 
 void depthwise_weight_gradient(const FloatCall& call) {
   const Geometry shape(call, call.operands[1], window_between(call.results[0]), call.operands[0]);
+  const LineTiles tiles(shape.x, shape.inputs, true);
   const int64_t channels = shape.inputs;
+  std::vector<float> sums(shape.taps * tiles.widest());
+  std::vector<float> shares(share_count(shape) * sums.size());
+  walk_through(call, shape, tiles, call.in(1), call.in(0),
+               [&](int64_t share, const PlacedTile& tile) {
+                 kernel_for<SumTile>(tile)(tile, call.in(0), &shares[share * sums.size()]);
+               });
+  add_up(shares, sums);
   std::fill_n(call.out(0), call.results[0].size(), 0);
-  for_each_width(shape, true, [&](const std::vector<Region>& regions, int64_t width) {
-    const std::vector<float> sums = sum_products(call, shape, regions, width);
-    for (int64_t first = 0; first < std::ssize(sums); first += channels) {
-      float* const of_tap = call.out(0) + (first / width * channels);
-      std::transform(of_tap, of_tap + channels, &sums[first], of_tap, std::plus<>());
-    }
-  });
+  for (int64_t first = 0; first < std::ssize(sums); first += channels) {
+    float* const of_tap = call.out(0) + (first / tiles.widest() * channels);
+    std::transform(of_tap, of_tap + channels, &sums[first], of_tap, std::plus<>());
+  }
 }
 
 }  // namespace lockstep::cpu::kernels::LOCKSTEP_ISA

@@ -1,11 +1,40 @@
 // Convolution in groups that lie within a vector. Their width is a power of two, so channel c has
 // the partners c ^ turn. Each turn is then a depthwise convolution, whose sums alone change lanes.
 
-#include "cpu/kernels/simd/side_by_side.h"
 #include "cpu/kernels/simd/sum.h"
+#include "cpu/kernels/simd/tiles.h"
+#include "cpu/kernels/simd/windows.h"
 
 namespace lockstep::cpu::kernels::LOCKSTEP_ISA {
 namespace {
+
+// Calls `visit` with a pattern, and a span of a fixed number of its pixels. A share takes the same
+// part of each region, which is about the same part of the batch.
+template <class Visit>
+void for_each_few(std::span<const Region> regions, int64_t share, int64_t shares,
+                  const Visit& visit) {
+  constexpr size_t kFew = 4;
+  for (const Region& region : regions) {
+    const int64_t count = parts(std::ssize(region.pixels), kFew);
+    for (int64_t few = count * share / shares; few < count * (share + 1) / shares; ++few) {
+      const std::span<const Pixel> pixels = std::span(region.pixels).subspan(few * kFew);
+      if (pixels.size() >= kFew) {
+        visit(region.pattern, pixels.first<kFew>());
+        continue;
+      }
+      for (const Pixel& pixel : pixels) visit(region.pattern, std::span<const Pixel, 1>(&pixel, 1));
+    }
+  }
+}
+
+// Where each pixel's `end` starts.
+template <class Number, size_t kCount>
+auto places(Number* image, int64_t channels, std::span<const Pixel, kCount> pixels,
+            int64_t Pixel::* end) {
+  std::array<Number*, kCount> found;
+  for (size_t i = 0; i < kCount; ++i) found[i] = image + (pixels[i].*end * channels);
+  return found;
+}
 
 // These share their loads of the image, and their sums fill half of the registers.
 constexpr int64_t kTurnsAtOnce = kLanes == 16 ? 4 : 2;

@@ -20,7 +20,7 @@ std::vector<Region> sort_by_pattern(const Axis& axis, bool forward) {
     std::vector<Pixel>* group;
     int64_t source;
   };
-  const int64_t targets = forward ? axis.output : axis.input;
+  const int64_t targets = axis.targets(forward);
   std::vector<Earlier> in_last_period(std::min(period.target, targets));
   Pattern pattern;
   for (int64_t target = 0, phase = 0; target < targets; ++target) {
@@ -34,7 +34,7 @@ std::vector<Region> sort_by_pattern(const Axis& axis, bool forward) {
     pattern.clear();
     int64_t first = 0;
     for (int64_t tap = 0; tap < axis.taps; ++tap) {
-      const int64_t source = forward ? axis.input_at(target, tap) : axis.output_at(target, tap);
+      const int64_t source = axis.source_at(forward, target, tap);
       if (source < 0) continue;
       if (pattern.empty()) first = source;
       pattern.emplace_back(tap, source - first);
@@ -50,7 +50,7 @@ std::vector<Region> sort_by_pattern(const Axis& axis, bool forward) {
 
 // The regions of one more dim, within each pixel of those that are `outer`.
 std::vector<Region> extended(const std::vector<Region>& outer, const Axis& axis, bool forward) {
-  const Pixel length = forward ? Pixel{axis.output, axis.input} : Pixel{axis.input, axis.output};
+  const Pixel length{axis.targets(forward), axis.sources(forward)};
   const std::vector<Region> inner = sort_by_pattern(axis, forward);
   std::vector<Region> regions;
   for (const Region& around : outer) {

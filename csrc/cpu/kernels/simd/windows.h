@@ -21,6 +21,13 @@ struct Axis {
                                                                               : -1;
   }
 
+  // Forward the targets are outputs and the sources inputs, and otherwise the other way round.
+  int64_t targets(bool forward) const { return forward ? output : input; }
+  int64_t sources(bool forward) const { return targets(!forward); }
+  int64_t source_at(bool forward, int64_t target, int64_t tap) const {
+    return forward ? input_at(target, tap) : output_at(target, tap);
+  }
+
   bool is_point() const { return input == 1 && output == 1 && taps == 1 && padding == 0; }
 
   int64_t input, output, taps, stride, padding, dilation;
@@ -67,6 +74,17 @@ inline int64_t thread_count(const FloatCall& call, const Geometry& shape) {
                            kTermsPerElement);
 }
 
+// Of a convolution whose vectors run along the channels. The number decides the order of the
+// weight's sums, and so must not depend on the threads.
+inline int64_t share_count(const Geometry& shape) {
+  return std::min<int64_t>((shape.output_pixels() + 63) / 64, 64);
+}
+
+// Of a weight that has its taps between two other dims.
+inline graph::IntSpan window_between(const Array& weight) {
+  return weight.dims.subspan(1, weight.dims.size() - 2);
+}
+
 // Taps, each with its source relative to that of the first.
 using Pattern = std::vector<std::pair<int64_t, int64_t>>;
 
@@ -82,7 +100,6 @@ struct Region {
   std::vector<Pixel> pixels;
 };
 
-// Forward the targets are outputs, and otherwise inputs.
 std::vector<Region> find_regions(const Geometry& shape, bool forward);
 
 }  // namespace lockstep::cpu::kernels::LOCKSTEP_ISA

@@ -308,33 +308,50 @@ TEST_P(Kernels, GroupedMatmulStaysWithinItsArrays) {
   expect_near(by_depth, expected);
 }
 
-// A dense convolution by 3×3 taps, with a weight that is zero between different groups.
-Oracle in_groups(const Ints& image, int64_t width, const Ints& output,
+// A dense convolution, with a weight that is zero between different groups.
+Oracle in_groups(const Ints& image, const Ints& weight, const Ints& output,
                  const ConvolutionParameters& window) {
   return [=](const Inputs& given) {
     const int64_t channels = image.back();
-    Doubles dense(channels * channels * 9);
-    for (int64_t i = 0; i < width * 9 * channels; ++i) {
+    const int64_t width = weight[0];
+    const int64_t taps = weight[1] * weight[2];
+    Doubles dense(channels * channels * taps);
+    for (int64_t i = 0; i < width * taps * channels; ++i) {
       const int64_t to = i % channels;
-      const int64_t from = (to / width * width) + (i / channels / 9);
-      dense[(((to * channels) + from) * 9) + (i / channels % 9)] = given[1][i];
+      const int64_t from = (to / width * width) + (i / channels / taps);
+      dense[(((to * channels) + from) * taps) + (i / channels % taps)] = given[1][i];
     }
-    return convolved({given[0], dense}, image, {channels, channels, 3, 3}, output, window);
+    return convolved({given[0], dense}, image, {channels, channels, weight[1], weight[2]}, output,
+                     window);
   };
 }
 
 TEST_P(Convolutions, Depthwise) {
-  for (int round = 0; round < 9; ++round) {
-    // The last is split among threads.
-    const int64_t side = round == 8 ? 61 : one_of({7, 23});
-    const int64_t channels = round == 8 ? 19 : one_of({1, 2, 3, 8, 21});
-    const int64_t stride = round == 8 ? 1 : one_of({1, 2});
-    const ConvolutionParameters window{{1, 2, 2}, {stride, 1, 1}};
-    Floats image = noise({2, side, side, channels});
-    Floats weight = noise({1, 3, 3, channels});
-    Floats output({2, ((side - 1) / stride) + 1, side, channels});
-    const Oracle oracle = in_groups(image.dims, weight.dims[0], output.dims, window);
-    expect_convolves(image, weight, output, window, oracle,
+  for (int round = 0; round < 200; ++round) {
+    const auto steps = [&] {
+      return ConvolutionParameters::Steps{one_of({1, 1, 2, 3}), one_of({0, 1, 2, 5}),
+                                          one_of({1, 1, 2, 3})};
+    };
+    ConvolutionParameters window{steps(), steps()};
+    const int64_t channels = round == 0 ? 19 : one_of({1, 2, 3, 5, 8, 21});
+    Floats image = noise({2, one_of({1, 5}), one_of({1, 4, 9, 23, 70}), channels});
+    Floats weight = noise({1, one_of({1, 2, 3}), one_of({1, 2, 3, 5, 7, 9}), channels});
+    if (round == 0) {  // Split among threads.
+      window = {{1, 2, 2}, {1, 1, 1}};
+      image = noise({2, 81, 81, channels});
+      weight = noise({1, 3, 3, channels});
+    }
+    const auto length = [&](int dim, const ConvolutionParameters::Steps& along) {
+      const int64_t room =
+          image.dims[dim] + (2 * along.padding) - ((weight.dims[dim] - 1) * along.dilation);
+      return (room + along.stride - 1) / along.stride;
+    };
+    const Ints dims{2, length(1, window.y), length(2, window.x), channels};
+    if (std::ranges::min(dims) <= 0) continue;
+    Floats output(dims);
+    SCOPED_TRACE(round);
+    expect_convolves(image, weight, output, window,
+                     in_groups(image.dims, weight.dims, dims, window),
                      {kDepthwise, kDepthwiseInputGradient, kDepthwiseWeightGradient});
   }
 }
@@ -350,7 +367,7 @@ TEST_P(Convolutions, NarrowGroups) {
     Floats image = noise({2, side, side, channels});
     Floats weight = noise({width, 3, 3, channels});
     Floats output({2, ((side - 1) / stride) + 1, side, channels});
-    const Oracle oracle = in_groups(image.dims, weight.dims[0], output.dims, window);
+    const Oracle oracle = in_groups(image.dims, weight.dims, output.dims, window);
     expect_convolves(image, weight, output, window, oracle,
                      {kNarrowGroups, kNarrowGroupsInputGradient, kNarrowGroupsWeightGradient});
   }
