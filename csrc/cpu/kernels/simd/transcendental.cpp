@@ -26,14 +26,20 @@ Vector exp_of_any(Vector x) {
   return _mm512_maskz_scalef_ps(0xffff, factor, shifted - Power::kRounder);
 #else
   // In two halves, each of which a float can hold.
-  const IntVector whole =
-      std::bit_cast<IntVector>(shifted) - std::bit_cast<int32_t>(Power::kRounder);
-  const auto two_to = [](IntVector n) { return std::bit_cast<Vector>((n + 127) << 23); };
+  const IntVector whole = whole_of(shifted);
   return factor * two_to(whole >> 1) * two_to(whole - (whole >> 1));
 #endif
 }
 
-Vector sigmoid_of_any(Vector x) { return 1 / (1 + exp_of_any(-x)); }
+Vector sigmoid_of_any(Vector x) {
+#if LOCKSTEP_LANES == 16
+  return 1 / (1 + exp_of_any(-x));
+#else
+  // A tiny power is lost in the sum, and a float holds half of the largest.
+  const auto [factor, shifted] = split_exp(-at_most(64, at_least(-89, x)));
+  return 1 / (1 + ((factor + factor) * two_to(whole_of(shifted) - 1)));
+#endif
+}
 
 // Near zero the difference would cancel, so a series serves there.
 Vector expm1(Vector x) {

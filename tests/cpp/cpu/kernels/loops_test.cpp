@@ -36,6 +36,15 @@ TEST_P(Kernels, ApproximatedFunctionsAreCloseAndTheSameAnywhereInARun) {
   }
 }
 
+TEST_P(Kernels, SigmoidEndsAtZeroAndOne) {
+  const std::vector<float> y = through<float>(
+      vectorised_loops(GetParam()).transcendental(Primitive::kSigmoid),
+      std::vector{-INFINITY, -1e30F, -88.8F, 0.F, 17.F, 1e30F, INFINITY, -88.7F, NAN});
+  EXPECT_EQ(std::vector(y.begin(), y.begin() + 7), (std::vector{0.F, 0.F, 0.F, .5F, 1.F, 1.F, 1.F}));
+  EXPECT_NEAR(y[7] / std::exp(double{-88.7F}), 1, 1e-6);
+  EXPECT_TRUE(std::isnan(y[8]));
+}
+
 // gelu adds 1 to it, and so needs more than a small relative error where it nears -1.
 TEST_P(Kernels, ErfIsCloseEverywhereAndEndsAtOne) {
   const Loop loop = vectorised_loops(GetParam()).transcendental(Primitive::kErf);
