@@ -503,6 +503,21 @@ def test_long_formulas_give_eagers_bits_in_any_layout(dtype):
     assert_as_eager(program, 0)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.int64])
+def test_reductions_give_the_same_bits_in_any_layout(dtype):
+    chance = random.Random(0)
+    for seed in range(40):
+        dims = [chance.choice(each) for each in ([1, 3], [2, 3, 4, 19], [9, 40], [31, 64])]
+        order, reduced = chance.sample(range(4), 4), chance.sample(range(4), chance.randint(1, 4))
+        reduce = chance.choice([torch.sum, torch.sum, torch.amax])
+        x = (randn(*dims, seed=seed) * 99).to(dtype)
+        turned = x.permute(order).contiguous().to("xla").movedim((0, 1, 2, 3), order)
+        found = reduce(turned.abs() if seed % 2 else turned, reduced).cpu()
+        x = x.abs() if seed % 2 else x
+        assert torch.equal(found, reduce(x.to("xla"), reduced).cpu())
+        torch.testing.assert_close(found, reduce(x.double(), reduced).to(dtype))
+
+
 def test_chains_in_bfloat16_round_after_every_op():
     def program(device):
         chance, results = random.Random(0), []

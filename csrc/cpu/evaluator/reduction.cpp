@@ -4,6 +4,8 @@
 #include <complex>
 #include <ranges>
 
+#include "cpu/evaluator/elementwise.h"
+
 namespace lockstep::cpu::evaluator {
 namespace {
 
@@ -133,13 +135,12 @@ class Reduction {
   int64_t terms_at_once_;
 };
 
-}  // namespace
-
-Strided reduce(const Processor& processor, const Formula& formula, Arrays& leaves, IntSpan dims,
-               const graph::op::Reduce& how, graph::Shape shape) {
-  const Words order = common_order(leaves, dims.size());
-  Words kept = order;
-  std::erase_if(kept, [&](int64_t dim) { return std::ranges::binary_search(how.dims, dim); });
+// The terms are taken in the order of `how.dims`, which may be any.
+Strided reduce_in_order(const Processor& processor, const Formula& formula, Arrays& leaves,
+                        IntSpan dims, IntSpan order, const graph::op::Reduce& how,
+                        graph::Shape shape) {
+  Words kept(order.begin(), order.end());
+  std::erase_if(kept, [&](int64_t dim) { return std::ranges::count(how.dims, dim) > 0; });
   const int64_t terms = graph::product(dims) / shape.size();
   // Short sums need their innermost results side by side, which a picture's colours are too few
   // for.
@@ -149,7 +150,8 @@ Strided reduce(const Processor& processor, const Formula& formula, Arrays& leave
     std::swap(kept.back(), kept.end()[-2]);
   Words result_order;
   for (const int64_t dim : kept)
-    result_order.push_back(dim - (std::ranges::lower_bound(how.dims, dim) - how.dims.begin()));
+    result_order.push_back(
+        dim - std::ranges::count_if(how.dims, [&](int64_t each) { return each < dim; }));
   Strided result = Strided::allocate(shape.dtype(), shape.dims(), result_order);
   Strided totals{result.dtype, dims, Words(dims.size()), result.base};
   for (size_t i = 0; i < kept.size(); ++i)
@@ -175,6 +177,41 @@ Strided reduce(const Processor& processor, const Formula& formula, Arrays& leave
                                                        shape.size());
   }
   return result;
+}
+
+// Whether neighbours in memory are terms of one result that come far apart in its order.
+bool jumps_about(IntSpan dims, IntSpan order, IntSpan reduced) {
+  constexpr int64_t kFewestElements = 1 << 12;
+  // A few neighbours are quickly stepped over.
+  constexpr int64_t kShortestJump = 5;
+  const auto moves = [&](int64_t dim) { return dims[dim] > 1; };
+  auto in_memory = std::views::reverse(order) | std::views::filter(moves);
+  auto in_turn = std::views::reverse(reduced) | std::views::filter(moves);
+  return graph::product(dims) >= kFewestElements &&
+         std::ranges::binary_search(reduced, in_memory.front()) &&
+         in_memory.front() != in_turn.front() && dims[in_memory.front()] >= kShortestJump;
+}
+
+}  // namespace
+
+Strided reduce(const Processor& processor, const Formula& formula, Arrays& leaves, IntSpan dims,
+               const graph::op::Reduce& how, graph::Shape shape) {
+  const Words order = common_order(leaves, dims.size());
+  // Integers give the same in any order.
+  if (!is_float(shape.dtype()) && !is_complex(shape.dtype())) {
+    Words as_they_lie = order;
+    std::erase_if(as_they_lie,
+                  [&](int64_t dim) { return !std::ranges::binary_search(how.dims, dim); });
+    return reduce_in_order(processor, formula, leaves, dims, order, {how.combiner, as_they_lie},
+                           shape);
+  }
+  if (!jumps_about(dims, order, how.dims))
+    return reduce_in_order(processor, formula, leaves, dims, order, how, shape);
+  // A pass turns them in tiles, where the reduction would fetch a line for each term.
+  const Words by_rows = row_major_order(dims.size());
+  Arrays terms{apply(processor, formula, leaves, shape.dtype(), dims, by_rows)};
+  const Formula as_they_are{.widest_bytes = static_cast<uint8_t>(byte_size(shape.dtype()))};
+  return reduce_in_order(processor, as_they_are, terms, dims, by_rows, how, shape);
 }
 
 }  // namespace lockstep::cpu::evaluator

@@ -6,6 +6,12 @@
 namespace lockstep::cpu::kernels::LOCKSTEP_ISA {
 namespace {
 
+// As of interleaved pairs, or of a picture's colours. With a known step, whole vectors are read.
+template <int64_t kStep, class T>
+void take_every(T* __restrict to, const T* __restrict from, int64_t count) {
+  for (int64_t i = 0; i < count; ++i) to[i] = from[i * kStep];
+}
+
 template <class T>
 void copy_as(T* to, Steps to_steps, const T* from, Steps from_steps, int64_t rows,
              int64_t columns) {
@@ -17,7 +23,14 @@ void copy_as(T* to, Steps to_steps, const T* from, Steps from_steps, int64_t row
       std::fill_n(to, columns, *from);
     } else if (to_steps.column == 1 && from_steps.column == -1) {
       std::reverse_copy(from + 1 - columns, from + 1, to);
+    } else if (to_steps.column == 1 && from_steps.column == 2) {
+      take_every<2>(to, from, columns);
+    } else if (to_steps.column == 1 && from_steps.column == 3) {
+      take_every<3>(to, from, columns);
+    } else if (to_steps.column == 1 && from_steps.column == 4) {
+      take_every<4>(to, from, columns);
     } else {
+#pragma GCC unroll 4
       for (int64_t i = 0; i < columns; ++i) to[i * to_steps.column] = from[i * from_steps.column];
     }
   }
