@@ -41,6 +41,8 @@ std::string_view name(Primitive primitive) {
     case kSubtract: return "subtract";
     case kTanh: return "tanh";
     case kXor: return "xor";
+    case kGelu: return "gelu";
+    case kGeluSlope: return "gelu_slope";
     case kAcos: return "acos";
     case kAcosh: return "acosh";
     case kAsin: return "asin";

@@ -11,6 +11,8 @@ enum class Primitive : uint8_t {
   kAbs, kAdd, kAnd, kAtan2, kCeil, kComplex, kConvert, kCos, kDivide, kExp, kExpm1, kFloor, kImag,
   kLog, kLog1p, kMax, kMin, kMultiply, kNegate, kNot, kOr, kPower, kReal, kRemainder, kRound,
   kRsqrt, kSelect, kShiftRight, kSigmoid, kSin, kSqrt, kSubtract, kTanh, kXor,
+  // For float32 alone. See gelu.h.
+  kGelu, kGeluSlope,
   // The special functions, which a compiler expands into those above.
   kAcos, kAcosh, kAsin, kAsinh, kAtan, kAtanh, kBesselI1e, kCosh, kDigamma, kErf, kErfInv, kErfc,
   kLgamma, kSinh, kTan, kZeta,

@@ -25,14 +25,14 @@
 
 #include <numbers>
 
+#include "graph/gelu.h"
 #include "ops/pointwise.h"
 
 namespace lockstep::ops {
 namespace {
 
-constexpr double kSqrtHalf = std::numbers::sqrt2 / 2;
-constexpr double kSqrtTwoOverPi = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
-constexpr double kGeluCubic = 0.044715;
+constexpr double kGeluLinear = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
+constexpr double kGeluCubic = 0.044715 * kGeluLinear;
 
 // Tests for the dead zone, not its complement, so NaN passes through.
 Value threshold(const Value& x, const Value& limit, const Value& fill) {
@@ -43,7 +43,8 @@ Value threshold_backward(const Value& grad, const Value& x, const Value& limit) 
   return select(x <= limit, 0, grad);
 }
 
-Value gelu_tanh(const Value& x) { return tanh(kSqrtTwoOverPi * (x + kGeluCubic * (x * x * x))); }
+// Half of 1 + tanh(u) is the sigmoid of 2u, which is quicker and does not cancel.
+Value gelu_gate(const Value& x) { return sigmoid(x * (kGeluLinear + kGeluCubic * square(x))); }
 
 bool is_tanh(std::string_view approximate) {
   require(approximate == "none" || approximate == "tanh", "the approximation");
@@ -51,17 +52,14 @@ bool is_tanh(std::string_view approximate) {
 }
 
 Value gelu(const Value& x, std::string_view approximate) {
-  return 0.5 * x * (1 + (is_tanh(approximate) ? gelu_tanh(x) : erf(x * kSqrtHalf)));
+  return is_tanh(approximate) ? x * gelu_gate(x) : graph::gelu(x);
 }
 
 Value gelu_backward(const Value& grad, const Value& x, std::string_view approximate) {
-  if (!is_tanh(approximate)) {
-    const Value density = (kSqrtTwoOverPi / 2) * exp(-0.5 * square(x));
-    return grad * (0.5 * (1 + erf(x * kSqrtHalf)) + x * density);
-  }
-  const Value t = gelu_tanh(x);
-  const Value inner_slope = kSqrtTwoOverPi * (1 + (3 * kGeluCubic) * square(x));
-  return grad * (0.5 * (1 + t) + 0.5 * x * (1 - square(t)) * inner_slope);
+  if (!is_tanh(approximate)) return grad * gelu_slope(x);
+  const Value gate = gelu_gate(x);
+  const Value inner_slope = kGeluLinear + (3 * kGeluCubic) * square(x);
+  return grad * (gate + x * (gate * (1 - gate)) * inner_slope);
 }
 
 Value silu_backward(const Value& grad, const Value& x) {

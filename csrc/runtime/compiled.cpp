@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "graph/gelu.h"
 #include "graph/passes/complex_parts.h"
 #include "graph/passes/donation.h"
 #include "graph/passes/index_checks.h"
@@ -21,7 +22,7 @@ namespace {
 
 // With only the nodes that StableHLO has for what the evaluator does in one step.
 graph::Function spelt_out(const graph::Function& function) {
-  return spell_out_complex_parts(spell_out_strided_views(function));
+  return spell_out_gelus(spell_out_complex_parts(spell_out_strided_views(function)));
 }
 
 graph::Function lower(const Platform& platform, const graph::Function& given, bool is_partitioned) {

@@ -132,8 +132,12 @@ def test_a_deviation_whose_square_is_out_of_range():
     torch.testing.assert_close(x.to("xla").std(1).cpu(), x.std(1), rtol=1e-6, atol=0)
 
 
-def test_gelu_vanishes_far_below_zero():
-    assert torch.nn.functional.gelu(torch.tensor([-98.0, -1e6]).to("xla")).tolist() == [0, 0]
+@pytest.mark.parametrize("approximate", ["none", "tanh"])
+def test_gelu_and_its_slope_level_off_far_from_zero(approximate):
+    x = torch.tensor([-98.0, -1e6, 98, 1e6], device="xla", requires_grad=True)
+    y = torch.nn.functional.gelu(x, approximate=approximate)
+    y.sum().backward()
+    assert (y.tolist(), x.grad.tolist()) == ([0, 0, 98, 1e6], [0, 0, 1, 1])
 
 
 def test_a_mask_may_take_a_number_that_half_cannot_hold():

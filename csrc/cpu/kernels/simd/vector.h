@@ -143,6 +143,15 @@ inline float greatest(const float* row, int64_t length) {
   return across(best, greater);
 }
 
+// NaN passes these two. Of a constant limit the compiler would make a comparison and a blend.
+#if LOCKSTEP_LANES == 8
+inline Vector at_most(float limit, Vector x) { return _mm256_min_ps(splat(limit), x); }
+inline Vector at_least(float limit, Vector x) { return _mm256_max_ps(splat(limit), x); }
+#else
+inline Vector at_most(float limit, Vector x) { return x > limit ? splat(limit) : x; }
+inline Vector at_least(float limit, Vector x) { return x < limit ? splat(limit) : x; }
+#endif
+
 // ln 2 in two parts, of which the first times a small whole number is exact.
 inline constexpr float kLn2High = 0x1.62e4p-1F;
 inline constexpr float kLn2Low = 0x1.7f7d1cp-20F;

@@ -40,9 +40,33 @@ TEST_P(Kernels, SigmoidEndsAtZeroAndOne) {
   const std::vector<float> y = through<float>(
       vectorised_loops(GetParam()).transcendental(Primitive::kSigmoid),
       std::vector{-INFINITY, -1e30F, -88.8F, 0.F, 17.F, 1e30F, INFINITY, -88.7F, NAN});
-  EXPECT_EQ(std::vector(y.begin(), y.begin() + 7), (std::vector{0.F, 0.F, 0.F, .5F, 1.F, 1.F, 1.F}));
+  EXPECT_EQ(std::vector(y.begin(), y.begin() + 7),
+            (std::vector{0.F, 0.F, 0.F, .5F, 1.F, 1.F, 1.F}));
   EXPECT_NEAR(y[7] / std::exp(double{-88.7F}), 1, 1e-6);
   EXPECT_TRUE(std::isnan(y[8]));
+}
+
+TEST_P(Kernels, GeluAndItsSlopeAreCloseEverywhere) {
+  const Loops& loops = vectorised_loops(GetParam());
+  const Loop slope = loops.transcendental(Primitive::kGeluSlope);
+  std::vector<float> x;
+  for (int i = -8 * 1280; i <= 8 * 1280; ++i) {
+    x.push_back(static_cast<float>(i) / 1280);
+    x.push_back(std::nextafter(x.back(), 0.F));
+  }
+  const std::vector<float> values = through<float>(loops.transcendental(Primitive::kGelu), x);
+  const std::vector<float> slopes = through<float>(slope, x);
+  for (size_t i = 0; i < x.size(); ++i) {
+    const double at = x[i];
+    const double below = std::erfc(-at / std::numbers::sqrt2) / 2;
+    const double density = std::exp(-at * at / 2) / std::sqrt(2 * std::numbers::pi);
+    ASSERT_NEAR(values[i], at * below, 3e-7 * std::abs(at)) << at;
+    ASSERT_NEAR(slopes[i], below + (at * density), 2.5e-7) << at;
+  }
+  const std::vector<float> ends =
+      through<float>(slope, std::vector{-1e30F, 0.F, 1e30F, INFINITY, NAN});
+  EXPECT_EQ(std::vector(ends.begin(), ends.begin() + 3), (std::vector{0.F, .5F, 1.F}));
+  EXPECT_TRUE(std::isnan(ends[3]) && std::isnan(ends[4]));
 }
 
 // gelu adds 1 to it, and so needs more than a small relative error where it nears -1.
