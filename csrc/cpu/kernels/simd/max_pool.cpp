@@ -32,15 +32,6 @@ Span inputs_under(const Axis& axis, int64_t output) {
   return {std::max<int64_t>(first, 0), std::min(first + axis.taps, axis.input)};
 }
 
-std::vector<Span> outputs_over(const Axis& axis) {
-  std::vector<Span> spans(axis.input);
-  for (int64_t input = 0, padded = axis.padding; input < axis.input; ++input, ++padded) {
-    spans[input] = {padded < axis.taps ? 0 : ((padded - axis.taps) / axis.stride) + 1,
-                    std::min((padded / axis.stride) + 1, axis.output)};
-  }
-  return spans;
-}
-
 // An index is an i64, whose upper half is zero. So a part of a row of them is two parts of a row of
 // floats, which this calls `visit` with.
 template <class Part>
@@ -52,14 +43,6 @@ void for_each_half(Part part, const auto& visit) {
       each.count = std::clamp<int64_t>((2 * part.count) - (half * kLanes), 0, kLanes);
     visit(half, each);
   }
-}
-
-IntVector places_at(auto part, const int64_t* row) {
-  std::array<Vector, 2> halves;
-  for_each_half(part, [&](int64_t half, auto each) {
-    halves[half] = each.get(reinterpret_cast<const float*>(row));
-  });
-  return std::bit_cast<IntVector>(shuffle(halves[0], halves[1], [](int64_t i) { return 2 * i; }));
 }
 
 void put_places(auto part, int64_t* row, IntVector places) {
@@ -100,26 +83,41 @@ void pool(const FloatCall& call) {
   });
 }
 
+// A task has some channels of one image.
 template <class Element>
 void unpool(const FloatCall& call) {
   const Geometry shape = geometry_of(call, call.results[0], call.operands[0]);
   const int64_t channels = shape.inputs;
-  const std::vector<Span> down = outputs_over(shape.y);
-  const std::vector<Span> across = outputs_over(shape.x);
-  for_each_pixel(call, call.results[0], [&](int64_t image, int64_t y, int64_t x, int64_t pixel) {
-    const auto place = static_cast<int32_t>((y * shape.x.input) + x);
-    along(channels, [&](auto part) {
-      Vector sum{};
-      for (int64_t row = down[y].begin; row < down[y].end; ++row) {
-        for (int64_t column = across[x].begin; column < across[x].end; ++column) {
-          const int64_t start =
-              ((((image * shape.y.output) + row) * shape.x.output) + column) * channels;
-          const Vector grad = terms_at(part, call.in<Element>(0) + start);
-          sum += places_at(part, call.in<int64_t>(1) + start) == place ? grad : Vector{};
-        }
+  const int64_t area = shape.input_area();
+  const int64_t wanted = call.task_count(call.results[0].size());
+  const int64_t width = round_up(parts(channels, parts(wanted, shape.batch)), kLine);
+  const int64_t across = parts(channels, width);
+  call.for_each(shape.batch * across, wanted > 1, [&](int64_t task) {
+    const int64_t image = task / across;
+    const int64_t first = task % across * width;
+    const int64_t count = std::min(width, channels - first);
+    Element* const out = call.out<Element>(0) + (image * area * channels) + first;
+    Target sums{};
+    if constexpr (std::is_same_v<Element, float>) {
+      sums = {out, channels};
+    } else {
+      thread_local Scratch scratch;
+      sums = {scratch.take(area * count), count};
+    }
+    for (int64_t place = 0; place < area; ++place)
+      along(count, [&](auto part) { part.put(sums.at(place), Vector{}); });
+    for (int64_t pixel = image * shape.output_area(); pixel < (image + 1) * shape.output_area();
+         ++pixel) {
+      const Element* const grads = call.in<Element>(0) + (pixel * channels) + first;
+      const int64_t* const places = call.in<int64_t>(1) + (pixel * channels) + first;
+      for (int64_t i = 0; i < count; ++i) {
+        if (places[i] >= 0 && places[i] < area) sums.at(places[i])[i] += widened(grads[i]);
       }
-      put_terms(part, call.out<Element>(0) + (pixel * channels), sum);
-    });
+    }
+    for (int64_t place = 0; !std::is_same_v<Element, float> && place < area; ++place)
+      along(count, [&](auto part) {
+        put_terms(part, out + (place * channels), part.get(sums.at(place)));
+      });
   });
 }
 

@@ -229,7 +229,8 @@ TEST_P(Kernels, AnUpdateScalesItsGradients) {
 // Windows of 3×3 with a stride of 2 and a padding of 1.
 TEST_P(Kernels, MaxPool) {
   const Ints parameters = encoding::encode(PoolParameters{3, 3, {{2, 1}, {2, 1}}});
-  for (const int64_t channels : {1, 8, 16, 27}) {
+  // Threads share the channels of the last.
+  for (const int64_t channels : {1, 8, 16, 27, 1900}) {
     Floats image = noise({2, 5, 7, channels});
     Floats grad = noise({2, 3, 4, channels});
     Floats output(grad.dims);
