@@ -567,6 +567,14 @@ def _attention_to_repeated_heads():
     return rise_of_the_peak(attend)[1]
 
 
+@pytest.mark.parametrize("channels", [2, 24])
+def test_a_depthwise_tap_on_the_padding_adds_nothing(channels):
+    weight = torch.ones(channels, 1, 3, device="xla")
+    weight[..., 0] = torch.inf
+    found = F.conv1d(torch.ones(channels, 30, device="xla"), weight, padding=1, groups=channels)
+    assert found.tolist() == [[2] + [torch.inf] * 29] * channels
+
+
 def test_attention_reads_repeated_heads_where_they_lie():
     assert ranks.in_process(_attention_to_repeated_heads) < MB
 

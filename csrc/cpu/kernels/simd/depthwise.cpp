@@ -96,6 +96,16 @@ auto kernel_for(const PlacedTile& tile) {
   return kAll[tile.along_line.pixels - 1];
 }
 
+// Tiles run along x, so a signal that lies along another axis is taken for one that does too.
+Geometry geometry_of(const FloatCall& call, const Array& input, const Array& weight,
+                     const Array& output) {
+  Geometry shape(call, input, window_between(weight), output);
+  for (Axis* outer : {&shape.y, &shape.z}) {
+    if (shape.x.is_point()) std::swap(shape.x, *outer);
+  }
+  return shape;
+}
+
 void slide(const FloatCall& call, const Geometry& shape, bool forward) {
   const LineTiles tiles(shape.x, shape.inputs, forward);
   const int64_t channels = shape.inputs;
@@ -113,15 +123,15 @@ void slide(const FloatCall& call, const Geometry& shape, bool forward) {
 }  // namespace
 
 void depthwise(const FloatCall& call) {
-  slide(call, {call, call.operands[0], window_between(call.operands[1]), call.results[0]}, true);
+  slide(call, geometry_of(call, call.operands[0], call.operands[1], call.results[0]), true);
 }
 
 void depthwise_input_gradient(const FloatCall& call) {
-  slide(call, {call, call.results[0], window_between(call.operands[1]), call.operands[0]}, false);
+  slide(call, geometry_of(call, call.results[0], call.operands[1], call.operands[0]), false);
 }
 
 void depthwise_weight_gradient(const FloatCall& call) {
-  const Geometry shape(call, call.operands[1], window_between(call.results[0]), call.operands[0]);
+  const Geometry shape = geometry_of(call, call.operands[1], call.results[0], call.operands[0]);
   const LineTiles tiles(shape.x, shape.inputs, true);
   const int64_t channels = shape.inputs;
   std::vector<float> sums(shape.taps * tiles.widest());

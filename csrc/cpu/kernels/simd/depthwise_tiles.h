@@ -2,6 +2,8 @@
 // that the source under a tap of one lies under the previous tap of the next, and is read once.
 #pragma once
 
+#include <deque>
+
 #include "cpu/kernels/simd/windows.h"
 
 namespace lockstep::cpu::kernels::LOCKSTEP_ISA {
@@ -15,19 +17,19 @@ inline constexpr int64_t kMostSources = kMostPixels + kMostTaps;
 struct TapRun {
   int64_t first_tap;
   int64_t taps;
-  // Negative for padding.
+  // From the tile's `first_source`, or negative for padding.
   std::array<int64_t, kMostSources> sources;
 };
 
 // Places and steps count numbers from the start of a line, of the images or of the weight.
 struct LineTile {
-  int64_t first_target;
+  int64_t first_target, first_source;
   int64_t pixels;
   // How many numbers it takes from each pixel on. Few channels, such as a picture's colours, fill a
   // vector with those of the next pixels.
   int64_t width;
   int64_t target_step, tap_step;
-  std::span<const TapRun> runs;
+  const std::vector<TapRun>* runs;
 };
 
 class LineTiles {
@@ -42,16 +44,18 @@ class LineTiles {
 
  private:
   void cover(int64_t first, int64_t end, int64_t together);
-  void add_tile(int64_t first, int64_t pixels, int64_t spacing, int64_t together);
+  std::vector<TapRun> find_runs(int64_t origin, int64_t advance) const;
+  // From one tap of a run to the next.
+  int64_t taps_apart(int64_t advance) const {
+    return advance % axis_.dilation == 0 ? advance / axis_.dilation : axis_.taps;
+  }
 
   Axis axis_;
   int64_t channels_;
   bool is_forward_;
   int64_t together_;
   std::vector<LineTile> tiles_;
-  std::vector<TapRun> runs_;
-  // Where each tile's runs end.
-  std::vector<size_t> ends_;
+  std::deque<std::vector<TapRun>> runs_;
 };
 
 }  // namespace lockstep::cpu::kernels::LOCKSTEP_ISA

@@ -9,12 +9,12 @@ struct Row {
   const float* line;
 };
 
-void place(const TapRun& run, const Row row, PlacedRun& placed) {
+void place(const TapRun& run, const Row row, int64_t first, PlacedRun& placed) {
   placed.first_tap = row.tap + run.first_tap;
   placed.taps = run.taps;
 #pragma omp simd
   for (int64_t i = 0; i < kMostSources; ++i)
-    placed.sources[i] = run.sources[i] < 0 ? nullptr : row.line + run.sources[i];
+    placed.sources[i] = run.sources[i] < 0 ? nullptr : row.line + (first + run.sources[i]);
 }
 
 // The tiles go through an array about evenly.
@@ -87,7 +87,6 @@ void walk_through(const FloatCall& call, const Geometry& shape, const LineTiles&
   const Lines lines{shape, tiles.is_forward(), sources, shape.x.taps * tiles.widest()};
   const int64_t in_line = std::ssize(tiles.all());
   const int64_t count = lines.target_count() * in_line;
-  if (count == 0) return;
   const Pace of_sources(sources + (lines.reach() * lines.source_length()),
                         lines.source_count() * lines.source_length(), count, shape.inputs);
   const Pace of_targets(targets, lines.target_count() * lines.target_length(), count, shape.inputs);
@@ -102,10 +101,10 @@ void walk_through(const FloatCall& call, const Geometry& shape, const LineTiles&
       lines.find_rows(line, rows);
       for (const LineTile& tile :
            tiles.all().subspan(first, std::min(in_line - first, end - next))) {
-        runs.resize(tile.runs.size() * rows.size());
+        runs.resize(tile.runs->size() * rows.size());
         auto placed = runs.begin();
-        for (const TapRun& run : tile.runs) {
-          for (const Row& row : rows) place(run, row, *placed++);
+        for (const TapRun& run : *tile.runs) {
+          for (const Row& row : rows) place(run, row, tile.first_source, *placed++);
         }
         ++next;
         visit(share, {tile, runs, (line * lines.target_length()) + tile.first_target,
