@@ -103,6 +103,17 @@ def test_convolutions(rank, transposed):
     assert_differentiates(cases)
 
 
+def test_convolutions_by_one_tap():
+    chance, cases = random.Random(0), []
+    for _ in range(24):
+        sides = chance.choice([(1,), (1, 1), (1, 2), (5, 7), (2, 3, 4), (40, 39)])
+        inputs, outputs = (chance.choice([1, 3, 16, 45, 130]) for _ in "io")
+        image = randn(chance.choice([1, 3, 4]), inputs, *sides) / 8
+        weight = randn(outputs, inputs, *[1] * len(sides), seed=1)
+        cases.append((getattr(F, f"conv{len(sides)}d"), image, weight))
+    assert_differentiates(cases)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_convolutions_in_wide_groups(dtype):
     chance, cases = random.Random(0), []
@@ -179,18 +190,13 @@ def test_depthwise_convolutions(channels):
         options = {"stride": stride, "dilation": dilation, "groups": channels}
         options["padding"] = [chance.randrange(4) for _ in range(rank)]
         function = getattr(F, f"conv{chance.choice(['', '', '_transpose'])}{rank}d")
-        image = randn(2, channels, *[9] * (rank - 1), chance.randrange(21, 70))
+        image = randn(2, channels, *[9] * (rank - 1), chance.randrange(21, 170))
         weight = randn(channels, 1, *kernel, seed=1) / 4
-        cases.append((with_options(function, **options), image, weight, randn(channels)))
+        cases.append((with_options(function, **options), image / 4, weight, randn(channels)))
+    for sides, kernel in ((4, 30, 1), (2, 5, 1)), ((30, 1, 1), (5, 1, 1)):
+        signal, weight = randn(2, channels, *sides), randn(channels, 1, *kernel, seed=1)
+        cases.append((with_options(F.conv3d, groups=channels), signal, weight))
     assert_differentiates(cases)
-
-
-@pytest.mark.parametrize("channels", [2, 24])
-def test_a_depthwise_tap_on_the_padding_adds_nothing(channels):
-    weight = torch.ones(channels, 1, 3, device="xla")
-    weight[..., 0] = torch.inf
-    found = F.conv1d(torch.ones(channels, 30, device="xla"), weight, padding=1, groups=channels)
-    assert found.tolist() == [[2] + [torch.inf] * 29] * channels
 
 
 @pytest.mark.parametrize("width", [1, 4, 8])

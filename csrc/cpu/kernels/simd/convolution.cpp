@@ -54,6 +54,11 @@ void slide_to_few(const FloatCall& call, const Geometry& shape, const Weight& we
 
 void slide(const FloatCall& call, bool forward) {
   const auto [shape, weight, sources, targets] = Slide(call, forward);
+  if (shape.is_product()) {
+    multiply_operands(call, {shape.output_pixels(), sources, targets}, {sources, 1},
+                      forward ? Steps{1, sources} : Steps{targets, 1});
+    return;
+  }
   if (suits_winograd(shape) && slide_by_winograd(call, shape, weight)) return;
   constexpr std::array kToFew{slide_to_few<1>, slide_to_few<2>, slide_to_few<3>, slide_to_few<4>};
   if (targets <= std::ssize(kToFew) && sources >= kLine) {
@@ -86,6 +91,16 @@ void slide(const FloatCall& call, bool forward) {
 }
 
 }  // namespace
+
+void multiply_operands(const FloatCall& call, Sizes sizes, Steps left, Steps right) {
+  const std::array dims{sizes.rows, sizes.columns};
+  const Array product{call.results[0].data, graph::DType::kF32, dims};
+  const graph::Ints parameters = MatmulParameters{
+      sizes.depth, std::array{left.row, left.column},
+      std::array{right.row,
+                 right.column}}.encode();
+  matmul({{call.operands, {&product, 1}, parameters, call.caller}});
+}
 
 void Weight::pack(const Panels& panels, int64_t sources) const {
   if (is_forward) {

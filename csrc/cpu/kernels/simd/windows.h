@@ -51,6 +51,15 @@ struct Geometry {
   int64_t output_area() const { return z.output * y.output * x.output; }
   int64_t output_pixels() const { return batch * output_area(); }
 
+  // Whether the convolution is one product of dense matrices.
+  bool is_product() const {
+    const auto is_plain = [](const Axis& axis) {
+      return axis.stride == 1 && axis.padding == 0 && axis.input == axis.output;
+    };
+    return taps == 1 && is_plain(z) && is_plain(y) && is_plain(x) && input_stride == inputs &&
+           output_stride == outputs;
+  }
+
   // Lines run along x, and are numbered through the batch. This gives the input's line under a tap
   // of the output's, or -1.
   int64_t line_under(int64_t line, int64_t tap) const {
