@@ -518,6 +518,15 @@ def test_reductions_give_the_same_bits_in_any_layout(dtype):
         torch.testing.assert_close(found, reduce(x.double(), reduced).to(dtype))
 
 
+def _sum_of_a_repeated_transpose():
+    x = randn(256, 256).to("xla")
+    return rise_of_the_peak(lambda: x.T.expand(200, -1, -1).sum())[1]
+
+
+def test_a_sum_across_the_order_in_memory_never_holds_repeated_elements():
+    assert ranks.in_process(_sum_of_a_repeated_transpose) < 8 * MB
+
+
 def test_chains_in_bfloat16_round_after_every_op():
     def program(device):
         chance, results = random.Random(0), []

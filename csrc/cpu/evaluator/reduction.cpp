@@ -205,7 +205,11 @@ Strided reduce(const Processor& processor, const Formula& formula, Arrays& leave
     return reduce_in_order(processor, formula, leaves, dims, order, {how.combiner, as_they_lie},
                            shape);
   }
-  if (!jumps_about(dims, order, how.dims))
+  // No copy may be larger than what is held already.
+  const auto is_whole = [&](const Strided& leaf) {
+    return leaf.dims.size() == dims.size() && !leaf.repeats_elements();
+  };
+  if (!jumps_about(dims, order, how.dims) || std::ranges::none_of(leaves, is_whole))
     return reduce_in_order(processor, formula, leaves, dims, order, how, shape);
   // A pass turns them in tiles, where the reduction would fetch a line for each term.
   const Words by_rows = row_major_order(dims.size());

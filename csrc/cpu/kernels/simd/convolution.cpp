@@ -55,8 +55,9 @@ void slide_to_few(const FloatCall& call, const Geometry& shape, const Weight& we
 void slide(const FloatCall& call, bool forward) {
   const auto [shape, weight, sources, targets] = Slide(call, forward);
   if (shape.is_product()) {
-    multiply_operands(call, {shape.output_pixels(), sources, targets}, {sources, 1},
-                      forward ? Steps{1, sources} : Steps{targets, 1});
+    multiply_operands(call, {shape.output_pixels(), targets},
+                      {sources, graph::Ints{sources, 1},
+                       forward ? graph::Ints{1, sources} : graph::Ints{targets, 1}});
     return;
   }
   if (suits_winograd(shape) && slide_by_winograd(call, shape, weight)) return;
@@ -92,14 +93,10 @@ void slide(const FloatCall& call, bool forward) {
 
 }  // namespace
 
-void multiply_operands(const FloatCall& call, Sizes sizes, Steps left, Steps right) {
-  const std::array dims{sizes.rows, sizes.columns};
+void multiply_operands(const FloatCall& call, const graph::Ints& dims,
+                       const MatmulParameters& how) {
   const Array product{call.results[0].data, graph::DType::kF32, dims};
-  const graph::Ints parameters = MatmulParameters{
-      sizes.depth, std::array{left.row, left.column},
-      std::array{right.row,
-                 right.column}}.encode();
-  matmul({{call.operands, {&product, 1}, parameters, call.caller}});
+  matmul({{call.operands, {&product, 1}, how.encode(), call.caller}});
 }
 
 void Weight::pack(const Panels& panels, int64_t sources) const {

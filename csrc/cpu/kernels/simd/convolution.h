@@ -1,8 +1,7 @@
 // What the ways of computing a dense convolution share.
 #pragma once
 
-#include "cpu/kernels/loops.h"
-#include "cpu/kernels/simd/matmul.h"
+#include "cpu/kernels/simd/tiles.h"
 #include "cpu/kernels/simd/windows.h"
 
 namespace lockstep::cpu::kernels::LOCKSTEP_ISA {
@@ -106,9 +105,9 @@ class Slider {
   int64_t threads_, width_, across_, down_;
 };
 
-// Gives the call's result as the product of its two operands, which have those strides. Products
+// Gives the call's result, a matrix of those dims, as the product of its two operands. Products
 // have ways of their own for few rows, as after a global pooling.
-void multiply_operands(const FloatCall& call, Sizes sizes, Steps left, Steps right);
+void multiply_operands(const FloatCall& call, const graph::Ints& dims, const MatmulParameters& how);
 
 // Takes the operands of kConvolutionWeightGradient.
 void weight_gradient(const FloatCall& call, Packing packing);

@@ -244,8 +244,9 @@ void weight_gradient_by_patch(const FloatCall& call, const Geometry& shape, Pack
 void weight_gradient(const FloatCall& call, Packing packing) {
   const Geometry shape(call, call.operands[1], call.results[0].dims.subspan(2), call.operands[0]);
   if (packing == Packing::kFloats && shape.is_product() && parts_of_batch(shape) == 1) {
-    multiply_operands(call, {shape.outputs, shape.output_pixels(), shape.inputs},
-                      {1, shape.outputs}, {shape.inputs, 1});
+    multiply_operands(
+        call, {shape.outputs, shape.inputs},
+        {shape.output_pixels(), graph::Ints{1, shape.outputs}, graph::Ints{shape.inputs, 1}});
     return;
   }
   if (packing == Packing::kFloats && suits_winograd(shape)) {

@@ -1,4 +1,4 @@
-// Max pooling. A vector runs along the channels.
+// Max pooling. Forward a vector runs along the channels.
 
 #include "cpu/kernels/simd/matmul.h"
 #include "cpu/kernels/simd/windows.h"
@@ -33,26 +33,20 @@ Span inputs_under(const Axis& axis, int64_t output) {
 }
 
 // An index is an i64, whose upper half is zero. So a part of a row of them is two parts of a row of
-// floats, which this calls `visit` with.
+// floats.
 template <class Part>
-void for_each_half(Part part, const auto& visit) {
+void put_places(Part part, int64_t* row, IntVector places) {
+  const auto bits = std::bit_cast<Vector>(places);
+  const std::array halves{
+      shuffle(bits, Vector{}, [](int64_t i) { return i % 2 == 0 ? i / 2 : kLanes; }),
+      shuffle(bits, Vector{}, [](int64_t i) { return i % 2 == 0 ? (kLanes + i) / 2 : kLanes; })};
   for (int64_t half = 0; half < 2; ++half) {
     Part each = part;
     each.offset = (2 * part.offset) + (half * kLanes);
     if constexpr (std::is_same_v<Part, Tail>)
       each.count = std::clamp<int64_t>((2 * part.count) - (half * kLanes), 0, kLanes);
-    visit(half, each);
-  }
-}
-
-void put_places(auto part, int64_t* row, IntVector places) {
-  const auto bits = std::bit_cast<Vector>(places);
-  const std::array halves{
-      shuffle(bits, Vector{}, [](int64_t i) { return i % 2 == 0 ? i / 2 : kLanes; }),
-      shuffle(bits, Vector{}, [](int64_t i) { return i % 2 == 0 ? (kLanes + i) / 2 : kLanes; })};
-  for_each_half(part, [&](int64_t half, auto each) {
     each.put(reinterpret_cast<float*>(row), halves[half]);
-  });
+  }
 }
 
 template <class Element>
@@ -114,10 +108,11 @@ void unpool(const FloatCall& call) {
         if (places[i] >= 0 && places[i] < area) sums.at(places[i])[i] += widened(grads[i]);
       }
     }
-    for (int64_t place = 0; !std::is_same_v<Element, float> && place < area; ++place)
+    for (int64_t place = 0; !std::is_same_v<Element, float> && place < area; ++place) {
       along(count, [&](auto part) {
         put_terms(part, out + (place * channels), part.get(sums.at(place)));
       });
+    }
   });
 }
 
