@@ -198,7 +198,7 @@ Strided reduce(const Processor& processor, const Formula& formula, Arrays& leave
                const graph::op::Reduce& how, graph::Shape shape) {
   const Words order = common_order(leaves, dims.size());
   // Integers give the same in any order.
-  if (!is_float(shape.dtype()) && !is_complex(shape.dtype())) {
+  if (!is_float(real_type(shape.dtype()))) {
     Words as_they_lie = order;
     std::erase_if(as_they_lie,
                   [&](int64_t dim) { return !std::ranges::binary_search(how.dims, dim); });
@@ -206,10 +206,7 @@ Strided reduce(const Processor& processor, const Formula& formula, Arrays& leave
                            shape);
   }
   // No copy may be larger than what is held already.
-  const auto is_whole = [&](const Strided& leaf) {
-    return leaf.dims.size() == dims.size() && !leaf.repeats_elements();
-  };
-  if (!jumps_about(dims, order, how.dims) || std::ranges::none_of(leaves, is_whole))
+  if (!jumps_about(dims, order, how.dims) || !has_whole(leaves, dims.size()))
     return reduce_in_order(processor, formula, leaves, dims, order, how, shape);
   // A pass turns them in tiles, where the reduction would fetch a line for each term.
   const Words by_rows = row_major_order(dims.size());

@@ -1,7 +1,8 @@
-// Reductions whose order of work depends on the dims alone, and not on strides or threads.
+// Reductions whose results depend on the terms and dims alone, and not on strides or threads.
 //
-// A result's terms are numbered in row-major order and cut into blocks. Those of a block are dealt
-// out to lanes in turn, the lanes are combined by halves, and the blocks from first to last.
+// A result's terms are numbered in row-major order, or if they are integers as they lie, and cut
+// into blocks. Those of a block are dealt out to lanes in turn, the lanes are combined by halves,
+// and the blocks from first to last.
 #pragma once
 
 #include "cpu/evaluator/formula.h"

@@ -34,6 +34,8 @@ Words order_of(const Strided& x) {
   return order;
 }
 
+bool has_a_say(const Strided& x, size_t rank) { return x.dims.size() == rank && !x.is_counter(); }
+
 }  // namespace
 
 Words row_major_order(size_t rank) {
@@ -87,15 +89,18 @@ bool Strided::is_spare() const {
          is_dense_in(order_of(*this));
 }
 
+bool has_whole(std::span<const Strided> arrays, size_t rank) {
+  return std::ranges::any_of(
+      arrays, [&](const Strided& x) { return has_a_say(x, rank) && !x.repeats_elements(); });
+}
+
 // An array that is not row-major came so from a kernel, and the next kernel most likely wants the
 // same. Those that repeat elements are cheap to read in any order, and have the lesser say.
 Words common_order(std::span<const Strided> arrays, size_t rank) {
   if (rank < 2) return row_major_order(rank);
-  const auto has_a_say = [&](const Strided& x) { return x.dims.size() == rank && !x.is_counter(); };
-  const bool has_whole = std::ranges::any_of(
-      arrays, [&](const Strided& x) { return has_a_say(x) && !x.repeats_elements(); });
+  const bool is_any_whole = has_whole(arrays, rank);
   for (const Strided& x : arrays) {
-    if (!has_a_say(x) || (has_whole && x.repeats_elements())) continue;
+    if (!has_a_say(x, rank) || (is_any_whole && x.repeats_elements())) continue;
     if (Words order = order_of(x); !std::ranges::is_sorted(order)) return order;
   }
   return row_major_order(rank);

@@ -59,6 +59,9 @@ struct Strided {
 
 using Arrays = std::vector<Strided, graph::Recycler<Strided>>;
 
+// Whether any of them has that rank, and holds each of its elements once.
+bool has_whole(std::span<const Strided> arrays, size_t rank);
+
 // The order that suits a pass over those of them that have that rank.
 Words common_order(std::span<const Strided> arrays, size_t rank);
 

@@ -41,9 +41,7 @@ template <int64_t kPixels>
 struct SlideTile {
   static void compute(PlacedTile tile, const float* weight, float* targets) {
     const LineTile line = tile.along_line;
-    along(line.width, [&](auto part) __attribute__((always_inline)) {
-      tile.sources.fetch_piece();
-      tile.targets.fetch_piece();
+    tile.for_each_part([&](auto part) __attribute__((always_inline)) {
       Vector sums[kPixels] = {};
       for_each_run(
           tile.runs, [&]<int64_t kTaps>(const PlacedRun& run) __attribute__((always_inline)) {
@@ -66,9 +64,7 @@ template <int64_t kPixels>
 struct SumTile {
   static void compute(PlacedTile tile, const float* targets, float* totals) {
     const LineTile line = tile.along_line;
-    along(line.width, [&](auto part) __attribute__((always_inline)) {
-      tile.sources.fetch_piece();
-      tile.targets.fetch_piece();
+    tile.for_each_part([&](auto part) __attribute__((always_inline)) {
       Vector grads[kPixels];
 #pragma GCC unroll 8
       for (int64_t i = 0; i < kPixels; ++i)

@@ -27,6 +27,16 @@ struct Stream {
 };
 
 struct PlacedTile {
+  // Calls `visit` with each part of the tile's width, and fetches ahead as it goes.
+  template <class Visit>
+  [[gnu::always_inline]] void for_each_part(const Visit& visit) {
+    along(along_line.width, [&](auto part) __attribute__((always_inline)) {
+      sources.fetch_piece();
+      targets.fetch_piece();
+      visit(part);
+    });
+  }
+
   const LineTile& along_line;
   std::span<const PlacedRun> runs;
   int64_t first_target;

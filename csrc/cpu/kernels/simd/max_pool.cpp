@@ -11,9 +11,10 @@ Geometry geometry_of(const FloatCall& call, const Array& input, const Array& out
   return {given.steps, input, std::array{given.height, given.width}, output};
 }
 
-// `visit` takes a pixel's image, y and x, and its number in the batch.
+// `visit` takes an output pixel's image, y and x, and its number in the batch.
 template <class Visit>
-void for_each_pixel(const FloatCall& call, const Array& targets, const Visit& visit) {
+void for_each_pixel(const FloatCall& call, const Visit& visit) {
+  const Array& targets = call.results[0];
   const int64_t height = targets.dims[1];
   const int64_t width = targets.dims[2];
   call.for_each_row(targets.dims[0] * height, width * targets.dims[3], [&](int64_t line) {
@@ -53,7 +54,7 @@ template <class Element>
 void pool(const FloatCall& call) {
   const Geometry shape = geometry_of(call, call.operands[0], call.results[0]);
   const int64_t channels = shape.inputs;
-  for_each_pixel(call, call.results[0], [&](int64_t image, int64_t y, int64_t x, int64_t pixel) {
+  for_each_pixel(call, [&](int64_t image, int64_t y, int64_t x, int64_t pixel) {
     const Span down = inputs_under(shape.y, y);
     const Span across = inputs_under(shape.x, x);
     const Element* const input =

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "cpu/kernels/simd/entries.h"
+#include "cpu/kernels/simd/tiles.h"
 
 namespace lockstep::cpu::kernels::LOCKSTEP_ISA {
 
@@ -86,7 +87,7 @@ inline int64_t thread_count(const FloatCall& call, const Geometry& shape) {
 // Of a convolution whose vectors run along the channels. The number decides the order of the
 // weight's sums, and so must not depend on the threads.
 inline int64_t share_count(const Geometry& shape) {
-  return std::min<int64_t>((shape.output_pixels() + 63) / 64, 64);
+  return std::min<int64_t>(parts(shape.output_pixels(), 64), 64);
 }
 
 // Of a weight that has its taps between two other dims.
