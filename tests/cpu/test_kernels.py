@@ -119,7 +119,7 @@ def test_convolutions_in_wide_groups(dtype):
     chance, cases = random.Random(0), []
     for _ in range(10):
         rank, groups = chance.choice([1, 2, 2, 3]), chance.choice([2, 3, 6, 13])
-        inputs, outputs = (chance.choice([17, 24, 35] if rank < 3 else [17]) for _ in "io")
+        inputs, outputs = (chance.choice([12, 16, 17, 24, 35] if rank < 3 else [17]) for _ in "io")
         kernel, stride, dilation = (
             [chance.choice(c) for _ in range(rank)] for c in ([1, 3, 3, 4], [1, 1, 2], [1, 1, 2])
         )
@@ -199,7 +199,7 @@ def test_depthwise_convolutions(channels):
     assert_differentiates(cases)
 
 
-@pytest.mark.parametrize("width", [1, 4, 8])
+@pytest.mark.parametrize("width", [1, 2, 4, 8])
 def test_convolutions_in_narrow_groups(width):
     chance, cases = random.Random(width - 1), []
     for _ in range(24 if width == 1 else 10):

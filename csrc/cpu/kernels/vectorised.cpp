@@ -20,8 +20,13 @@ bool has_bfloat16_products(std::string_view capability) {
   return capability == "AVX512" && __builtin_cpu_supports("avx512bf16");
 }
 
+int64_t lanes_of(std::string_view capability) {
+  if (capability == "AVX512") return 16;
+  return capability == "AVX2" ? 8 : 4;
+}
+
 bool has_narrow_groups(std::string_view capability, int64_t width) {
-  return width == 4 || (width == 8 && capability == "AVX512");
+  return width == 2 || width == 4 || (width == 8 && lanes_of(capability) >= 8);
 }
 
 }  // namespace lockstep::cpu::kernels

@@ -247,7 +247,10 @@ std::span<const Entry> vectorised_kernels(std::string_view capability);
 // Whether those multiply in bfloat16 on this processor, at twice the rate of float32.
 bool has_bfloat16_products(std::string_view capability);
 
-// Whether kNarrowGroups takes groups of that width. ATen is faster at those that fill a vector.
+// How many floats their vectors hold.
+int64_t lanes_of(std::string_view capability);
+
+// Whether kNarrowGroups takes groups of that width.
 bool has_narrow_groups(std::string_view capability, int64_t width);
 
 // One build of simd/ each.

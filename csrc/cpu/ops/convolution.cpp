@@ -39,7 +39,8 @@ const Kernels* kernels_for(DType dtype, graph::IntSpan weight, const graph::Wind
   }
   // ATen is faster where groups or their windows are smaller, and has bfloat16's own instructions.
   constexpr int64_t kFewestOutputs = 12;
-  const bool is_wide = graph::product(weight.subspan(2)) > 9 ? width >= 16 : width > 16;
+  const bool is_wide = width > kernels::lanes_of(at::get_cpu_capability()) ||
+                       (width >= 16 && graph::product(weight.subspan(2)) > 9);
   if (!is_wide || weight[0] < kFewestOutputs * window.groups) return nullptr;
   return dtype == DType::kBF16 && has_bfloat16_products() ? nullptr : &kWideGroups;
 }

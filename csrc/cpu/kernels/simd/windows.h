@@ -84,8 +84,8 @@ inline int64_t thread_count(const FloatCall& call, const Geometry& shape) {
                            kTermsPerElement);
 }
 
-// Of a convolution whose vectors run along the channels. The number decides the order of the
-// weight's sums, and so must not depend on the threads.
+// Of a depthwise convolution. The number decides the order of the weight's sums, and so must not
+// depend on the threads.
 inline int64_t share_count(const Geometry& shape) {
   return std::min<int64_t>(parts(shape.output_pixels(), 64), 64);
 }

@@ -357,16 +357,18 @@ TEST_P(Convolutions, Depthwise) {
 }
 
 TEST_P(Convolutions, NarrowGroups) {
-  for (int round = 0; round < 9; ++round) {
-    // The last is split among threads.
-    const int64_t side = round == 8 ? 37 : 5;
-    const int64_t width = round % 2 == 1 && has_narrow_groups(GetParam(), 8) ? 8 : 4;
-    const int64_t channels = width * (round == 8 ? 5 : one_of({2, 3, 4}));
-    const int64_t stride = round == 8 ? 1 : one_of({1, 2});
+  for (int round = 0; round < 36; ++round) {
+    const int64_t width = 2 << (round % 3);
+    if (!has_narrow_groups(GetParam(), width)) continue;
+    // The last are split among threads, by their pixels and then by their channels.
+    const int64_t side = round < 30 ? one_of({5, 11}) : round < 33 ? 37 : 9;
+    const int64_t channels = round < 33 ? width * one_of({2, 3, 4, 5}) : 72;
+    const int64_t stride = round < 30 ? one_of({1, 2, 4}) : 1;
     const ConvolutionParameters window{{1, 2, 2}, {stride, 1, 1}};
     Floats image = noise({2, side, side, channels});
     Floats weight = noise({width, 3, 3, channels});
     Floats output({2, ((side - 1) / stride) + 1, side, channels});
+    SCOPED_TRACE(round);
     const Oracle oracle = in_groups(image.dims, weight.dims, output.dims, window);
     expect_convolves(image, weight, output, window, oracle,
                      {kNarrowGroups, kNarrowGroupsInputGradient, kNarrowGroupsWeightGradient});
