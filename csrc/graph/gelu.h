@@ -2,13 +2,15 @@
 // loop. StableHLO has neither.
 #pragma once
 
-#include "graph/function.h"
+#include "graph/node.h"
 
 namespace lockstep::graph {
 
 Value gelu(const Value& x);
 Value gelu_slope(const Value& x);
 
-Function spell_out_gelus(const Function& function);
+// The same in other nodes.
+Value gelu_formula(const Value& x);
+Value gelu_slope_formula(const Value& x);
 
 }  // namespace lockstep::graph

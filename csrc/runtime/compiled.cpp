@@ -2,15 +2,13 @@
 
 #include <algorithm>
 
-#include "graph/gelu.h"
-#include "graph/passes/complex_parts.h"
 #include "graph/passes/donation.h"
 #include "graph/passes/index_checks.h"
 #include "graph/passes/layout.h"
 #include "graph/passes/partitioning.h"
 #include "graph/passes/precision.h"
 #include "graph/passes/scalars.h"
-#include "graph/passes/strided_views.h"
+#include "graph/passes/spelling.h"
 #include "graph/passes/wrong_splits.h"
 #include "pjrt/compile_options.h"
 #include "runtime/diagnosis/metrics.h"
@@ -20,13 +18,8 @@
 namespace lockstep::runtime {
 namespace {
 
-// With only the nodes that StableHLO has for what the evaluator does in one step.
-graph::Function spelt_out(const graph::Function& function) {
-  return spell_out_gelus(spell_out_complex_parts(spell_out_strided_views(function)));
-}
-
 graph::Function lower(const Platform& platform, const graph::Function& given, bool is_partitioned) {
-  const graph::Function function = spelt_out(given);
+  const graph::Function function = spell_out(given);
   if (!is_partitioned) return platform.lower(function);
   const int64_t devices = platform.partition_count();
   const graph::Function lowered =
@@ -262,7 +255,7 @@ std::string stablehlo_of(const Platform& platform, const graph::Function& functi
 }
 
 std::string exported_stablehlo_of(const graph::Function& function) {
-  return stablehlo::print(narrow_products(sink_transposes(spelt_out(function))),
+  return stablehlo::print(narrow_products(sink_transposes(spell_out(function))),
                           graph::Ints(function.parameters.size(), -1));
 }
 

@@ -1,6 +1,8 @@
-#include "graph/passes/complex_parts.h"
+#include "graph/passes/spelling.h"
 
 #include "graph/arithmetic.h"
+#include "graph/gelu.h"
+#include "graph/view_positions.h"
 
 namespace lockstep::graph {
 namespace {
@@ -18,8 +20,14 @@ Value magnitude(const Value& x) {
 
 }  // namespace
 
-Function spell_out_complex_parts(const Function& function) {
+Function spell_out(const Function& function) {
   return rewrite(function, [](const Node& node, Values operands) -> Values {
+    if (node.op == Op::kStrided) {
+      return {
+          gather_strided(operands[0], operands[1], node.as<op::Strided>(), node.shape().dims())};
+    }
+    if (node.applies(Primitive::kGelu)) return {gelu_formula(operands.front())};
+    if (node.applies(Primitive::kGeluSlope)) return {gelu_slope_formula(operands.front())};
     const bool takes_complex = !operands.empty() && is_complex(operands.front().dtype());
     if (node.op == Op::kBitcast && takes_complex) return {as_parts(operands.front())};
     if (node.op == Op::kBitcast && is_complex(node.shape().dtype()))
