@@ -261,6 +261,23 @@ def test_the_padding_of_uneven_indices_is_scattered_nowhere():
 
 
 @in_spmd_mode
+def test_rows_taken_by_uneven_indices_can_be_split_anew():
+    grid, table = mesh(a=2, b=2), randn(8, 4, 5)
+    for count, of_table, of_rows in [
+        (3, (None, "a", None), (None, None, "b")),
+        (1, (None, "b", None), (None, "b", "a")),
+        (7, (None, None, "a"), (None, "b", None)),
+    ]:
+        rows = torch.arange(count, 0, -1)
+        found = sharded(table, grid, *of_table).index_select(0, sharded(rows, grid, ("a", "b")))
+        assert_close(sharded(found, grid, *of_rows), table[rows])
+    for count in 1, 2:
+        rows = torch.arange(1, count + 1)[:, None]
+        found = sharded(table[:, 0], grid, None, "b")[sharded(rows, grid, None, "a")]
+        assert_close(sharded(found, grid, "a", None, "b"), table[rows, 0])
+
+
+@in_spmd_mode
 def test_a_scatter_along_rows_takes_any_splits():
     grid, table, updates = mesh(a=2, b=2), randn(8, 8), randn(8, 2, seed=1)
     places = (randn(8, 2, seed=2) * 100).long() % 8

@@ -136,6 +136,14 @@ bool divides_factor(const Node& node, const Factors& factors, int64_t factor, in
   return all;
 }
 
+// A reshape keeps the uneven split of a dim only if it keeps that dim's size.
+bool takes_uneven(const Node& node, const Factors& factors, int64_t factor) {
+  if (node.op != Op::kReshape) return node.op != Op::kCustomCall && node.op != Op::kPluginCall;
+  const Ints& given = factors.operands.front();
+  return node.operands.front().dim(std::ranges::find(given, factor) - given.begin()) ==
+         node.shape().dims()[factor];
+}
+
 }  // namespace
 
 const Tiling* TilingGuesser::Plan::tiling(IntSpan dims) const {
@@ -222,8 +230,7 @@ TilingGuesser::Plan TilingGuesser::choose(const Node& node, Factors factors) con
       if (!is_wanted(offer) || plan.splits.contains(factor) || !joint.then(split).is_fair())
         continue;
       if (!divides_factor(node, plan.factors, factor, split.count)) {
-        if (node.op == Op::kCustomCall || node.op == Op::kPluginCall || node.op == Op::kReshape)
-          continue;
+        if (!takes_uneven(node, plan.factors, factor)) continue;
         plan.is_even = false;
       }
       joint = joint.then(split);

@@ -19,17 +19,10 @@ bool counts_along(const Value& column, const Value& table, int64_t dim) {
          column.dim(dim) == table.dim(dim);
 }
 
-// The partitioner aborts if it has to pad a scatter's indices, unless they have 32 bits.
-Value paddable(const Value& indices, const Value& table) {
-  return std::ranges::max(table.dims()) <= INT32_MAX ? convert(indices, DType::kI32)
-                                                     : tile(indices, nullptr);
-}
-
 template <class Indexing>
 Values batched(const Node& node, Values operands) {
   auto how = node.as<Indexing>();
-  const Value given = std::exchange(operands[1], paddable(operands[1], operands[0]));
-  const Node& stack = given.node();
+  const Node& stack = operands[1].node();
   if (stack.op != Op::kConcatenate) return rebuild(node, std::move(operands));
   Ints dims;
   Ints batch_dims;
@@ -43,7 +36,7 @@ Values batched(const Node& node, Values operands) {
   std::ranges::sort(batch_dims);
   how.dims = dims;
   how.batch_dims = batch_dims;
-  operands[1] = paddable(concatenate(columns, given.rank() - 1), operands[0]);
+  operands[1] = concatenate(columns, operands[1].rank() - 1);
   return {Node::make(how, node.shape(), std::move(operands))};
 }
 

@@ -18,6 +18,23 @@ Value keeping_nan(const Node& reduction, const Values& operands) {
                 std::numeric_limits<double>::quiet_NaN(), result);
 }
 
+// The partitioner aborts if it has to pad indices, unless they have 32 bits.
+Value paddable(const Value& indices, const Value& table) {
+  return std::ranges::max(table.dims()) <= INT32_MAX ? convert(indices, DType::kI32)
+                                                     : tile(indices, nullptr);
+}
+
+// By uneven indices, the partitioner makes invalid slices if the result is wanted in another
+// tiling.
+Value gather_safely(const Node& node, Values operands, const TilingGuesser& guesser) {
+  const TilingGuesser::Plan* plan = guesser.plan(node);
+  // No guess follows the split of a dim of one element.
+  if (std::ranges::count(IntSpan(operands[1].dims()).first(operands[1].rank() - 1), 1) > 0)
+    operands[1] = tile(operands[1], plan ? plan->tiling(plan->factors.operands[1]) : nullptr);
+  const Value rows = rebuild(node, std::move(operands)).front();
+  return plan && !plan->is_even ? tile(rows, plan->tiling(plan->factors.results[0])) : rows;
+}
+
 // The padding of an uneven shard of indices may name row 0, which would then get the padding of the
 // updates. And beside a batch, the parts of any split may be summed over the wrong devices. So
 // indices that could be split in those ways are given a tiling that is not.
@@ -59,6 +76,9 @@ Function avoid_wrong_splits(const Function& function, int64_t devices) {
   return rewrite(by_sample, [&](const Node& node, Values operands) {
     const auto is_local = [&](const Value& operand) { return is_manual(guesser.tiling(operand)); };
     if (std::ranges::any_of(node.operands, is_local)) return rebuild(node, std::move(operands));
+    if (node.op == Op::kGather || node.op == Op::kScatter)
+      operands[1] = paddable(operands[1], operands[0]);
+    if (node.op == Op::kGather) return Values{gather_safely(node, std::move(operands), guesser)};
     if (node.op == Op::kReduce) return Values{keeping_nan(node, operands)};
     if (node.op == Op::kScatter &&
         node.as<op::Scatter>().combiner.value_or(Combiner::kSum) == Combiner::kSum)
