@@ -1,4 +1,4 @@
-"""Runs a test in a process of its own, in SPMD mode on four devices."""
+"""Runs a test in a process of its own, in SPMD mode."""
 
 import functools
 import importlib
@@ -21,13 +21,14 @@ def _call(module, name, arguments):
 
 
 def in_spmd_mode(test):
-    """An argument called `kernels` sets LOCKSTEP_HOST_KERNELS."""
+    """An argument called `kernels` sets LOCKSTEP_HOST_KERNELS, and `devices` is 4 by default."""
 
     @functools.wraps(test)
     def run(**arguments):
         variables = {"XLA_USE_SPMD": 1, "LOCKSTEP_HOST_KERNELS": arguments.get("kernels", 1)}
         call = _call, test.__module__, test.__name__, arguments
-        ranks.in_process(*call, devices=4, **variables, **scripts.QUICK_COMPILES)
+        devices = arguments.get("devices", 4)
+        ranks.in_process(*call, devices=devices, **variables, **scripts.QUICK_COMPILES)
 
     return run
 
@@ -42,10 +43,11 @@ def sharded(tensor, grid, *spec):
 
 def shard_at_random(tensor, seed):
     count = torch_xla.runtime.global_runtime_device_count()
+    axes = (2, 2, count // 4) if count % 8 == 0 else (2, count // 2)
     spec, draw = [[] for _ in tensor.shape], random.Random(seed)
-    for axis in range(2 if spec else 0):
+    for axis in draw.sample(range(len(axes)), len(axes)):
         draw.choice([*spec, *spec, []]).append(axis)
-    xs.mark_sharding(tensor, xs.Mesh(range(count), (2, count // 2)), spec)
+    xs.mark_sharding(tensor, xs.Mesh(range(count), axes), spec)
 
 
 def shard_shapes(tensor):

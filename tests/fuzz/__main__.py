@@ -15,10 +15,11 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--minutes", type=float, default=1)
 parser.add_argument("--first", type=int, default=0, help="the first seed")
 parser.add_argument("--shown", type=int, default=2, help="examples for each subject")
-parser.add_argument("--sharded", action="store_true", help="splits inputs over 4 devices")
+parser.add_argument("--sharded", action="store_true", help="splits inputs at random")
 options = parser.parse_args()
 if options.sharded:
-    os.environ.update(XLA_USE_SPMD="1", CPU_NUM_DEVICES="4")
+    os.environ["XLA_USE_SPMD"] = "1"
+    os.environ.setdefault("CPU_NUM_DEVICES", "4")
 
 torch.set_num_threads(1)
 deadline = time.monotonic() + 60 * options.minutes

@@ -23,10 +23,11 @@ def main():
     parser.add_argument("--verbose", action="store_true", help="also list the fallbacks")
     parser.add_argument("--reference", default="cpu", help="eager's device")
     parser.add_argument("--minutes", type=float, help="tries ops in a shuffled order for so long")
-    parser.add_argument("--sharded", type=int, metavar="SEED", help="splits inputs over 4 devices")
+    parser.add_argument("--sharded", type=int, metavar="SEED", help="splits inputs and results")
     args = parser.parse_args()
     if args.sharded is not None:
-        os.environ.update(XLA_USE_SPMD="1", CPU_NUM_DEVICES="4")
+        os.environ["XLA_USE_SPMD"] = "1"
+        os.environ.setdefault("CPU_NUM_DEVICES", "4")
 
     comparable = [name for name in checks.OPS if name not in exceptions.NOT_COMPARABLE]
     names = [name for name in comparable if re.search(args.ops, name)]

@@ -104,6 +104,19 @@ def choose(samples, limit):
     return samples if len(samples) <= limit else random.Random(0).sample(samples, limit)
 
 
+def split_anew(results):
+    """Half of them. A mark spreads backwards, and so changes how the op itself is split."""
+    leaves = tree_leaves(results)
+    for index, each in enumerate(leaves):
+        if not (torch.is_tensor(each) and each.is_xla and each.layout == torch.strided):
+            continue
+        seed = f"{sharding_seed} {index} {each.shape}"
+        if random.Random(seed).random() < 0.5:
+            leaves[index] = each.detach().clone()
+            shard_at_random(leaves[index], seed + "mark")
+    return leaves
+
+
 def compare(op, samples, run, same_strides=False):
     """All samples are recorded before any is read, so that they compile as one program."""
     cases = []
@@ -117,13 +130,14 @@ def compare(op, samples, run, same_strides=False):
         with mock.patch.object(accelerator, "is_chosen", return_value=False):
             got = run(*arguments_of(op, sample, "xla"))
         if xm.get_rng_state() == SEED:  # A sample with dropout, say, cannot be compared.
-            cases.append((sample, want, got))
+            read = split_anew(got) if torch_xla.runtime.is_spmd() else got
+            cases.append((sample, want, got, read))
     if not cases:
         raise NotApplicableError
     torch_xla.sync()
-    for sample, want, got in cases:
+    for sample, want, got, read in cases:
         try:
-            assert_same(got, want, lambda s=sample: run(*arguments_of(op, s, "cpu", widen=True)))
+            assert_same(read, want, lambda s=sample: run(*arguments_of(op, s, "cpu", widen=True)))
             if same_strides:
                 assert moving_strides(got) == moving_strides(want), (
                     f"strides {moving_strides(got)}, expected {moving_strides(want)}"

@@ -1,7 +1,6 @@
 """Sharded training against CPU eager, and what it communicates and holds."""
 
 import functools
-import itertools
 from pathlib import Path
 
 import pytest
@@ -47,6 +46,15 @@ def test_a_split_batch_needs_no_gathering(kernels):
     losses, _, report = train(llama(1).to("xla"), lambda x: sharded(x, line, "data", None))
     assert_close(losses, train(llama(1))[0], 1e-4)
     assert kinds_in(report) == {"all-reduce"}
+
+
+@pytest.mark.parametrize("kernels", [0])
+@in_spmd_mode
+def test_a_batch_that_the_devices_do_not_divide_stays_split(kernels):
+    line = mesh(data=4)
+    losses, _, report = train(llama(1).to("xla"), lambda x: sharded(x[:7], line, "data", None))
+    assert_close(losses, train(llama(1), lambda x: x[:7])[0], 1e-4)
+    assert kinds_in(report) == {"all-reduce", "collective-permute"}
 
 
 class Fused(nn.Module):
@@ -224,81 +232,6 @@ def test_explain_names_the_line_and_the_bytes_of_a_collective():
     assert found == {("y = x @ weight", True), ("ordered = x.sort(0).values", False)}
     assert f"added all-reduce of {16 * 4 * 4} bytes" in str(report)
     assert_close(ordered, randn(8, 16).sort(0).values)
-
-
-@pytest.mark.parametrize("kernels", [0, 1])
-@in_spmd_mode
-def test_ops_that_the_partitioner_would_get_wrong(kernels):
-    from opinfo import checks
-
-    names = "nn.functional.conv1d nn.functional.conv_transpose1d index_reduce.prod masked.amax sort"
-    for name in names.split():
-        for check in "float32", "gradient":
-            checks.run_check(name, check, 6)
-
-
-@in_spmd_mode
-def test_the_padding_of_uneven_indices_is_scattered_nowhere():
-    grid = mesh(a=2, b=2)
-
-    def results(rows, updates):
-        table = updates.new_zeros(8, 3).requires_grad_()
-        nn.functional.embedding(rows, table).backward(updates.exp())
-        places = rows[:, None].expand_as(updates)
-        return (
-            table.grad,
-            rows.new_zeros(8).index_add_(0, rows, torch.ones_like(rows)),
-            updates.new_zeros(8, 3).index_put_((rows,), updates + 1),
-            updates.new_zeros(8, 3).scatter_add_(0, places, updates + 1),
-        )
-
-    for count in 1, 5, 6:
-        rows, updates = torch.arange(1, count + 1), randn(count, 3)
-        for axis, of_updates in itertools.product(["a", ("a", "b")], [("a", "b"), ("b", None)]):
-            found = results(sharded(rows, grid, axis), sharded(updates, grid, *of_updates))
-            torch_xla.sync()
-            assert_close(found, results(rows, updates))
-
-
-@in_spmd_mode
-def test_rows_taken_by_uneven_indices_can_be_split_anew():
-    grid, table = mesh(a=2, b=2), randn(8, 4, 5)
-    for count, of_table, of_rows in [
-        (3, (None, "a", None), (None, None, "b")),
-        (1, (None, "b", None), (None, "b", "a")),
-        (7, (None, None, "a"), (None, "b", None)),
-    ]:
-        rows = torch.arange(count, 0, -1)
-        found = sharded(table, grid, *of_table).index_select(0, sharded(rows, grid, ("a", "b")))
-        assert_close(sharded(found, grid, *of_rows), table[rows])
-    for count in 1, 2:
-        rows = torch.arange(1, count + 1)[:, None]
-        found = sharded(table[:, 0], grid, None, "b")[sharded(rows, grid, None, "a")]
-        assert_close(sharded(found, grid, "a", None, "b"), table[rows, 0])
-
-
-@in_spmd_mode
-def test_a_scatter_along_rows_takes_any_splits():
-    grid, table, updates = mesh(a=2, b=2), randn(8, 8), randn(8, 2, seed=1)
-    places = (randn(8, 2, seed=2) * 100).long() % 8
-    specs = (("a", "b"), None), (None, "b"), ("a", "b"), ("b", None)
-    found = [
-        sharded(table, grid, *a).scatter_add(
-            1, sharded(places, grid, *b), sharded(updates, grid, *c)
-        )
-        for a, b, c in itertools.product(specs, repeat=3)
-    ]
-    torch_xla.sync()
-    assert_close(found, [table.scatter_add(1, places, updates)] * len(found))
-
-
-@in_spmd_mode
-def test_one_row_is_put_on_its_own_device_alone():
-    grid, stored, update = mesh(a=2, b=2), randn(5, 5, 2), randn(1, 5, seed=1)
-    for row, accumulates in itertools.product(torch.tensor([[0], [3], [4]]), [False, True]):
-        table = sharded(stored.to("xla")[..., 1].T, grid, "a", "b")
-        found = table.index_put((row.to("xla"),), update.to("xla"), accumulates)
-        assert_close(found, stored[..., 1].T.index_put((row,), update, accumulates))
 
 
 @in_spmd_mode

@@ -58,6 +58,11 @@ Factors of_dot(const Node& node) {
   return {{left, right}, {range(0, depth)}};
 }
 
+Factors of_fft(const Node& node) {
+  const Ints rows = joined(range(0, node.shape().rank() - 1), Ints{kUnsplit});
+  return {{rows}, {rows}};
+}
+
 Factors of_convolution(const Node& node) {
   Factors factors = without_operands(node);
   const bool sums_samples = node.as<op::Convolution>().unknown == Unknown::kWeight;
@@ -102,6 +107,7 @@ std::optional<Factors> factors_of(const Node& node) {
       return moving(node, dims_after_reshape(node.operands[0].dims(), node.shape().dims()));
     case Op::kReduce: return of_reduce(node);
     case Op::kDot: return of_dot(node);
+    case Op::kFft: return of_fft(node);
     case Op::kConvolution: return of_convolution(node);
     case Op::kGather: {
       const auto [dims, batch_dims] = node.as<op::Gather>();
@@ -136,12 +142,14 @@ bool divides_factor(const Node& node, const Factors& factors, int64_t factor, in
   return all;
 }
 
-// A reshape keeps the uneven split of a dim only if it keeps that dim's size.
+// A reshape keeps the uneven split of a dim that it merges or divides, by moving the tiles' ends.
 bool takes_uneven(const Node& node, const Factors& factors, int64_t factor) {
-  if (node.op != Op::kReshape) return node.op != Op::kCustomCall && node.op != Op::kPluginCall;
+  if (node.op != Op::kReshape)
+    return node.op != Op::kCustomCall && node.op != Op::kPluginCall && node.op != Op::kFft;
   const Ints& given = factors.operands.front();
-  return node.operands.front().dim(std::ranges::find(given, factor) - given.begin()) ==
-         node.shape().dims()[factor];
+  const int64_t before = node.operands[0].dim(std::ranges::find(given, factor) - given.begin());
+  const int64_t after = node.shape().dims()[factor];
+  return before % after == 0 || after % before == 0;
 }
 
 }  // namespace

@@ -223,6 +223,9 @@ Function settle_tilings(const Function& function, size_t outputs_of_key, int64_t
       output = tile(output, Tiling::manual());
     } else if (i >= outputs_of_key || dependents[i] < 0 || output.node().op == Op::kParameter) {
       output = tile(output, tiling_of(output));
+    } else if (result.outputs.size() == 1) {
+      // If the compiler found that it is a parameter, that would lose its tiling.
+      output = barrier(output);
     }
   }
   return result;
