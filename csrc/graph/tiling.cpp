@@ -127,6 +127,17 @@ const Tiling* given_tiling(const Node& node) {
   return node.op == Op::kRetile ? node.as<op::Retile>().tiling : nullptr;
 }
 
+std::unordered_set<const Node*> find_manual(std::span<Node* const> nodes) {
+  std::unordered_set<const Node*> found;
+  const auto is_found = [&](const Value& x) { return found.contains(&x.node()); };
+  for (const Node* node : nodes) {
+    if (is_manual(given_tiling(*node)) ||
+        (node->op != Op::kRetile && std::ranges::any_of(node->operands, is_found)))
+      found.insert(node);
+  }
+  return found;
+}
+
 Value tile(const Value& x, const Tiling* tiling) {
   expect(tiling == nullptr || tiling->is_manual || std::ssize(tiling->splits) == x.rank(),
          "a tiling has a split for each dim", {x.shape()});

@@ -4,6 +4,8 @@
 // each device has the whole value.
 #pragma once
 
+#include <unordered_set>
+
 #include "graph/node.h"
 
 namespace lockstep::graph {
@@ -71,6 +73,8 @@ const Tiling* reshaped(const Tiling* tiling, IntSpan before, IntSpan after);
 const Tiling* tiling_of(const Value& x);
 // That of a kParameter or a kRetile.
 const Tiling* given_tiling(const Node& node);
+// Those whose results each device has of its own. The nodes come after their operands.
+std::unordered_set<const Node*> find_manual(std::span<Node* const> nodes);
 
 Value tile(const Value& x, const Tiling* tiling);
 // Each device's tile of `x`, as a manual value, and the way back.

@@ -33,6 +33,7 @@ class Printer {
   explicit Printer(bool is_partitioned) : is_partitioned_(is_partitioned) {}
 
   string module(const Function& function, IntSpan donations) {
+    if (is_partitioned_) manual_ = find_manual(function.nodes());
     const string signature = parameters(function, donations);
     const string results = listed(function.outputs, [&](const Value& output) {
       const bool is_pinned = output.node().op == Op::kRetile;
@@ -86,18 +87,10 @@ class Printer {
            "  }";
   }
 
-  // The partitioner aborts on some ops if it has to infer that they are manual.
-  bool note_if_manual(const Node& node) {
-    const auto is_local = [&](const Value& x) {
-      return is_manual(tiling_of(x)) || manual_.contains(&x.node());
-    };
-    return node.op != Op::kRetile && std::ranges::any_of(node.operands, is_local) &&
-           manual_.insert(&node).second;
-  }
-
   string operation(const Scopes& scopes, const Node& node) {
     auto [op, attributes, region] = syntax(node);
-    if (is_partitioned_ && note_if_manual(node))
+    // The partitioner aborts on some ops if it has to infer that they are manual.
+    if (node.op != Op::kRetile && manual_.contains(&node))
       attributes += (attributes.empty() ? "" : ", ") + manual_attribute(node.results().size());
     const bool is_loop = node.op == Op::kLoopEnd;
     const Values& operands = is_loop ? start_of(node).operands : node.operands;

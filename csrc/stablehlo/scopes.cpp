@@ -3,7 +3,10 @@
 #include <algorithm>
 #include <ranges>
 #include <set>
+#include <stdexcept>
 #include <unordered_set>
+
+#include "graph/tiling.h"
 
 namespace lockstep::stablehlo {
 namespace {
@@ -50,17 +53,28 @@ std::unordered_set<const Node*> find_expansions(std::span<Node* const> nodes) {
 }
 
 // What is made of broadcasts and counts costs nothing where it is used. Before the loop it would be
-// a whole array.
-void move_expansions_to_users(std::span<Node* const> nodes, const Values& outputs, Homes& homes) {
+// a whole array. And the partitioner aborts if a manual value enters a loop, or is made apart from
+// the mark that says how.
+void move_to_users(std::span<Node* const> nodes, const Values& outputs, Homes& homes) {
   const std::unordered_set<const Node*> expansions = find_expansions(nodes);
+  const std::unordered_set<const Node*> manual = find_manual(nodes);
+  std::unordered_set<const Node*> marks;
   std::unordered_map<const Node*, std::set<const Node*>> used_in;
   const auto use = [&](const Values& values, const Node* home) {
     for (const Value& value : values) used_in[&value.node()].insert(home);
   };
   use(outputs, nullptr);
   for (const Node* node : std::views::reverse(nodes)) {
-    if (expansions.contains(node) && used_in[node].size() == 1)
-      homes[node] = *used_in[node].begin();
+    const bool is_local = manual.contains(node);
+    const bool moves = expansions.contains(node) || marks.contains(node) ||
+                       (is_local && node->op != Op::kCollective);
+    if (moves && used_in[node].size() == 1) homes[node] = *used_in[node].begin();
+    if (is_local && used_in[node] != std::set{homes[node]}) {
+      throw std::invalid_argument("a loop cannot share a manual value of " + node->shape().text() +
+                                  " with the code around it. Write it in Python");
+    }
+    if (node->op == Op::kRetile && node->as<op::Retile>().kind == op::Retile::Kind::kToLocal)
+      marks.insert(&node->operands.front().node());
     if (node->op == Op::kLoopEnd) {
       use(node->operands, &start_of(*node));
       use(start_of(*node).operands, homes[node]);
@@ -77,7 +91,7 @@ Scopes scopes_of(const Function& function) {
   Homes homes;
   if (std::ranges::count(nodes, Op::kLoopEnd, &Node::op) > 0) {
     homes = homes_by_dependence(nodes);
-    move_expansions_to_users(nodes, function.outputs, homes);
+    move_to_users(nodes, function.outputs, homes);
   }
   Scopes scopes;
   for (const Node* node : nodes) {

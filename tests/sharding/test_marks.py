@@ -16,6 +16,7 @@ from meshes import in_spmd_mode, mesh, shard_shapes, sharded
 from models import assert_close, executions, randn
 from torch_xla._XLAC import _get_xla_sharding_spec as spec_of
 from torch_xla.distributed.spmd.debugging import visualize_tensor_sharding
+from torch_xla.experimental.scan import scan
 
 
 @in_spmd_mode
@@ -195,6 +196,20 @@ def test_a_manual_region_works_device_by_device(kernels):
     joined = xs.disable_manual_sharding(own * 2, ("a", None), (16, 8))
     joined.square().sum().backward()
     assert_close([joined, x.grad], [expected, whole.grad])
+
+
+@in_spmd_mode
+def test_a_loop_refuses_a_manual_value_that_it_would_share():
+    xs.set_global_mesh(mesh(a=4))
+    own = xs.enable_manual_sharding(randn(8).to("xla"), ("a",)) * 2
+
+    def step(carried, row):
+        local = xs.enable_manual_sharding(carried, ("a",)) * own
+        return xs.disable_manual_sharding(local, ("a",), (8,)) + row, row
+
+    last = scan(step, randn(8).to("xla"), randn(3, 8).to("xla"))[0]
+    with pytest.raises(RuntimeError, match="cannot share a manual value"):
+        last.cpu()
 
 
 @in_spmd_mode

@@ -8,7 +8,8 @@ from torch import nn
 
 import torch_xla
 from meshes import in_spmd_mode, mesh, shard_at_random, sharded
-from models import assert_close, randn
+from models import assert_close, randn, seeded
+from torch_xla.experimental.scan import scan
 
 
 @pytest.mark.parametrize("kernels", [0, 1])
@@ -142,3 +143,26 @@ def test_an_uneven_dim_can_be_divided_as_others_are_dropped():
     for before, after in ((6, 6, 1), (3, 12)), ((5, 2, 3), (1, 30)):
         found = sharded(randn(*before), grid, "a", None, None).reshape(after) + 1
         assert_close(sharded(found, grid, "a", None), randn(*before).reshape(after) + 1)
+
+
+@in_spmd_mode
+def test_kernels_in_a_loop_take_split_samples_and_weights_from_outside():
+    def results(device, place):
+        layer = seeded(nn.LSTM(8, 8)).to(device)
+        norm = nn.LayerNorm(8).to(device)
+        x = norm(layer(place(randn(5, 8, 8)))[0])
+
+        def step(carried, row):
+            return norm(carried @ layer.weight_hh_l0[:8] + row).tanh(), row
+
+        last = x[0]
+        if device == "xla":
+            last = scan(step, last, x)[0]
+        else:
+            for row in x:
+                last = step(last, row)[0]
+        return last, torch.autograd.grad(last[:, 0].sum(), [*layer.parameters(), norm.weight])
+
+    found = results("xla", lambda x: sharded(x, mesh(a=4), None, "a", None))
+    torch_xla.sync()
+    assert_close(found, results("cpu", lambda x: x), 1e-3)

@@ -79,48 +79,26 @@ const Tiling* tiling_to_move_to(const TilingGuesser& guesser, const Node& node, 
 }
 
 // The partitioner would spread manual tilings to whatever such an op shares with the others.
-class ManualRegions {
- public:
-  Values operator()(const Node& node, Values operands) {
-    const bool takes_manual = std::ranges::any_of(
-        node.operands, [&](const Value& operand) { return is_manual_value(operand); });
-    if (node.op == Op::kRetile) return retile(node, std::move(operands), takes_manual);
-    if (!takes_manual) return rebuild(node, std::move(operands));
-    if (node.op == Op::kLoopStart || node.op == Op::kLoopEnd)
-      throw std::invalid_argument("a loop cannot carry a manual value. Write it in Python");
-    manual_.insert(&node);
-    for (size_t i = 0; i < operands.size(); ++i) {
-      if (!is_manual_value(node.operands[i])) operands[i] = on_each_device(operands[i]);
-    }
-    return rebuild(node, std::move(operands));
-  }
-
-  bool is_manual_value(const Value& x) const {
-    return manual_.contains(&x.node()) || is_manual(tiling_of(x));
-  }
-
- private:
-  Values retile(const Node& node, Values operands, bool takes_manual) {
+Values keep_manual_apart(const Node& node, Values operands,
+                         const std::unordered_set<const Node*>& manual) {
+  const auto is_local = [&](const Value& x) { return manual.contains(&x.node()); };
+  const bool takes_manual = std::ranges::any_of(node.operands, is_local);
+  if (node.op == Op::kRetile) {
     const auto [kind, tiling] = node.as<op::Retile>();
-    if (kind != op::Retile::Kind::kIdentity) return rebuild(node, std::move(operands));
-    if (takes_manual && !is_manual(tiling)) {
-      throw std::invalid_argument("a manual value of " + node.shape().text() +
-                                  " was given a sharding, or written to a tensor that has one. "
-                                  "Call disable_manual_sharding on it first");
-    }
-    if (!takes_manual && is_manual(tiling)) return {on_each_device(operands.front())};
-    return rebuild(node, std::move(operands));
+    if (kind != op::Retile::Kind::kIdentity || takes_manual == is_manual(tiling))
+      return rebuild(node, std::move(operands));
+    if (!takes_manual) return {to_local(operands.front(), nullptr)};
+    throw std::invalid_argument("a manual value of " + node.shape().text() +
+                                " was given a sharding, or written to a tensor that has one. "
+                                "Call disable_manual_sharding on it first");
   }
-
-  Value on_each_device(const Value& x) {
-    Value& local = locals_[&x.result()];
-    if (!local) local = to_local(x, nullptr);
-    return local;
+  if (takes_manual && (node.op == Op::kLoopStart || node.op == Op::kLoopEnd))
+    throw std::invalid_argument("a loop cannot carry a manual value. Write it in Python");
+  for (size_t i = 0; takes_manual && i < operands.size(); ++i) {
+    if (!is_local(node.operands[i])) operands[i] = to_local(operands[i], nullptr);
   }
-
-  std::unordered_set<const Node*> manual_;
-  std::map<const Result*, Value> locals_;
-};
+  return rebuild(node, std::move(operands));
+}
 
 // The least and the greatest alternate.
 Value extremes_of_all(const Value& local, int64_t devices) {
@@ -211,12 +189,14 @@ Function settle_tilings(const Function& function, size_t outputs_of_key, int64_t
     if (given_tiling(*node) != nullptr) tiled.push_back(node);
   }
   const Ints dependents = find_dependents(function, tiled);
-  ManualRegions regions;
-  Function result = rewrite(function, std::ref(regions));
+  const std::unordered_set<const Node*> manual = find_manual(function.nodes());
+  Function result = rewrite(function, [&](const Node& node, Values operands) {
+    return keep_manual_apart(node, std::move(operands), manual);
+  });
   for (size_t i = 0; i < result.outputs.size(); ++i) {
     Value& output = result.outputs[i];
     if (output.node().op == Op::kRetile) continue;
-    const bool is_local = regions.is_manual_value(function.outputs[i]);
+    const bool is_local = manual.contains(&function.outputs[i].node());
     if (is_local && i >= outputs_of_key) {
       output = extremes_of_all(output, devices);
     } else if (is_local) {
